@@ -1,0 +1,203 @@
+"""Which baseline entries, allow_leak markers and ignore rules are no longer needed.
+
+An exemption is stale only when every test that could have used it has run, so each process
+lists the tests that it knows of and those that it ran, and the reporting process compares them.
+"""
+
+from collections import defaultdict
+from collections.abc import Generator, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from ..core.baseline import Entry, owner_key
+from ..core.findings import Finding, OwnerName, Severity, without_parameters
+from ..core.policy import Allowance
+from . import markers
+
+if TYPE_CHECKING:
+    from .run import Run
+
+
+@dataclass(frozen=True)
+class Review:
+    stale_entries: list[Entry]
+    stale_markers: list[str]
+    unused_rules: list[str]
+
+    @property
+    def stale(self) -> list[str]:
+        return [*(f"baseline entry {entry}" for entry in self.stale_entries), *self.stale_markers]
+
+
+class Attendance:
+    """Registered only when there are exemptions to review."""
+
+    def __init__(self) -> None:
+        self.ran: set[str] = set()
+        self.skipped: set[str] = set()
+        self.failed: set[str] = set()
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.failed and report.when != "teardown":
+            self.failed.add(report.nodeid)  # it may have stopped short of its leak
+        elif report.skipped and not (report.when == "call" and hasattr(report, "wasxfail")):
+            self.skipped.add(report.nodeid)
+        elif report.when == "call":
+            self.ran.add(report.nodeid)
+
+
+class Census:
+    """Every test and fixture that collection and setup saw. Registered only with a baseline."""
+
+    def __init__(self, run: "Run") -> None:
+        self.items: list[pytest.Item] = []
+        self.children: dict[str, set[str]] = defaultdict(set)
+        self.fixtures: set[str] = set()
+        self._run = run
+
+    # Innermost, to see the tests that --lf or a test id on the command line leaves out.
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_make_collect_report(self) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
+        for node in report.result if report.passed else ():
+            self.children[report.nodeid].add(without_parameters(node.nodeid))
+            if isinstance(node, pytest.Item):
+                self.items.append(node)
+        return report
+
+    def pytest_fixture_post_finalizer(self, fixturedef: Any) -> None:
+        file = self._run.engine.assessor.file_of(fixturedef.func)
+        self.fixtures.add(owner_key(OwnerName("fixture", fixturedef.argname, defined_in=file)))
+
+
+class Exemptions:
+    def __init__(self, run: "Run") -> None:
+        self._run = run
+        self._config = run.config
+        self._attendance = Attendance()
+        self._census = Census(run)
+        self._deselected: list[pytest.Item] = []
+        self._allowing: list[pytest.Item] = []
+        if run.settings.baseline:
+            self._config.pluginmanager.register(self._census, "threadguard-census")
+            self._take_attendance()
+
+    def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
+        self._deselected += items
+        for item in items:
+            self.consider(item, markers.markers_of(item))
+
+    def consider(self, item: pytest.Item, marked: markers.Marked) -> None:
+        if any(mark.name == "allow_leak" for _, mark in marked):
+            self._allowing.append(item)
+            self._take_attendance()
+
+    def _take_attendance(self) -> None:
+        if not self._config.pluginmanager.has_plugin("threadguard-attendance"):
+            self._config.pluginmanager.register(self._attendance, "threadguard-attendance")
+
+    def closing_word(self) -> dict[str, Any]:
+        """This process's part, as JSON values."""
+        assessor, attendance = self._run.engine.assessor, self._attendance
+        return {
+            "ran": sorted(attendance.ran - attendance.failed),
+            "skipped": sorted(attendance.skipped),
+            "fixtures": sorted(self._census.fixtures),
+            "entry_tests": self._tests_of_entries(),
+            "removed_entries": self._entries_of_removed_owners(),
+            "marker_tests": self._tests_of_markers(),
+            "used_entries": sorted(assessor.used_entries),
+            "used_markers": sorted(map(_marker_name, assessor.used_allowances)),
+            "used_rules": sorted(map(str, assessor.used_rules)),
+        }
+
+    def _tests_of_entries(self) -> list[tuple[Entry, list[str]]]:
+        """For each entry whose kind was checked, the tests that have to run before it can be stale."""
+        by_owner = defaultdict(list)
+        for item in self._census.items:
+            by_owner["test", without_parameters(item.nodeid)].append(item)
+            by_owner["session", "session"].append(item)
+            for name in getattr(item, "fixturenames", ()):
+                by_owner["fixture", name].append(item)
+        tests = []
+        for entry in self._run.settings.baseline:
+            name = entry.owner.rpartition("::")[2] if entry.owner_type == "fixture" else entry.owner
+            items = by_owner[entry.owner_type, name] if entry.owner_type != "session" or self._is_whole() else []
+            if entry.kind in self._run.kinds and all(self._is_checked(item, entry.kind) for item in items):
+                tests.append((entry, [item.nodeid for item in items]))
+        return tests
+
+    def _is_checked(self, item: pytest.Item, kind: str) -> bool:
+        return self._run.policy_of(markers.markers_of(item))[0].severity(kind) is not Severity.OFF
+
+    def _entries_of_removed_owners(self) -> list[Entry]:
+        if not self._census.items or not self._is_whole():
+            return []
+        return [
+            entry
+            for entry in self._run.settings.baseline
+            if entry.owner_type == "test" and self._is_removed(entry.owner)
+        ]
+
+    def _is_removed(self, test: str) -> bool:
+        parts = test.split("::")
+        if not (self._config.rootpath / parts[0]).exists():
+            return True
+        ancestors = ["::".join(parts[: depth + 1]) for depth in range(len(parts))]
+        children = self._census.children
+        return any(parent in children and child not in children[parent] for parent, child in pairwise(ancestors))
+
+    def _tests_of_markers(self) -> dict[str, list[str]]:
+        tests = defaultdict(list)
+        arguments = " ".join(self._config.args)
+        if self._config.getoption("lf", False) or ("::" in arguments and "[" in arguments):
+            return {}  # some tests are left out without being deselected
+        for item in self._allowing:
+            policy, _ = self._run.policy_of(markers.markers_of(item))
+            for allowance in policy.allowances if policy.strictest is not Severity.OFF else ():
+                if "::" not in arguments or allowance.node == item.nodeid:
+                    tests[_marker_name(allowance)].append(item.nodeid)
+        return tests
+
+    def _is_whole(self) -> bool:
+        """Whether the run was asked for whole folders, with nothing left out."""
+        folder = self._config.invocation_params.dir
+        if self._deselected or self._config.getoption("lf", False):
+            return False
+        return all((folder / argument).is_dir() for argument in self._config.args)
+
+    def review(self, words: Sequence[dict[str, Any]], findings: Iterable[Finding], finished: bool) -> Review:
+        """`finished` is false for a run that stopped early."""
+
+        def union(key: str) -> set[Any]:
+            return {Entry(*each) if key.endswith("entries") else each for word in words for each in word[key]}
+
+        ran, fixtures = union("ran"), union("fixtures")
+        attended = ran | union("skipped")
+        stale = union("removed_entries") if finished else set()
+        for fields, tests in (pair for word in words for pair in word["entry_tests"]):
+            entry = Entry(*fields)
+            if entry.owner_type == "fixture":
+                has_run = (
+                    entry.owner in fixtures and attended.issuperset(tests) and (not tests or not ran.isdisjoint(tests))
+                )
+            else:
+                has_run = bool(tests) and (ran if entry.owner_type == "test" else attended).issuperset(tests)
+            stale |= {entry} if has_run else set()
+        stale -= union("used_entries") | {Entry.of_finding(finding) for finding in findings}
+        unused_markers = {
+            name for word in words for name, tests in word["marker_tests"].items() if ran.issuperset(tests)
+        }
+        unused_rules = {str(rule): None for rule in self._run.settings.rules if str(rule) not in union("used_rules")}
+        return Review(
+            sorted(stale),
+            [f"{name} allowed nothing" for name in sorted(unused_markers - union("used_markers"))],
+            list(unused_rules),
+        )
+
+
+def _marker_name(allowance: Allowance) -> str:
+    return f"allow_leak({allowance.rule}) on {without_parameters(allowance.node)}"

@@ -1,0 +1,101 @@
+"""The object behind the `threadguard` fixture."""
+
+from collections.abc import Callable, Sequence
+from types import TracebackType
+from typing import TYPE_CHECKING, TypeVar
+
+from ..core.findings import Finding, Severity
+from ..core.judge import Suspect
+from ..core.owners import Verdict
+from ..core.parsing import BadValue, parse_duration, parse_severity
+from ..core.real import pause
+from ..core.snapshots import LeakError, Moment, Probe, Snapshot, moment_of, take_snapshot
+from ..reports.text import render
+from .async_wait import wait_out
+
+if TYPE_CHECKING:
+    from .run import Run
+
+T = TypeVar("T")
+
+
+def checked(argument: str, value: object, parse: Callable[[object], T]) -> T:
+    __tracebackhide__ = True
+    try:
+        return parse(value)
+    except BadValue as error:
+        raise ValueError(f"threadguard: {argument}: {error}") from None
+
+
+def _grace(value: float | str | None) -> float | None:
+    __tracebackhide__ = True
+    return None if value is None else checked("grace", value, parse_duration)
+
+
+class ThreadGuard:
+    """Checks that a test or fixture asks for. Get it from the `threadguard` fixture."""
+
+    def __init__(self, run: "Run") -> None:
+        self._run = run
+        self._engine = run.engine
+
+    def snapshot(self) -> Snapshot:
+        """What is alive now."""
+        return take_snapshot(self._engine)
+
+    def leaks_since(self, before: Snapshot, *, grace: float | str | None = None) -> list[Finding]:
+        """What the caller started since `before` and is still there after grace. Fails nothing."""
+        __tracebackhide__ = True
+        if not isinstance(before, Snapshot):
+            raise TypeError(f"threadguard: leaks_since takes the result of snapshot(), not {type(before).__name__}.")
+        probe = Probe(self._engine, moment_of(before), _grace(grace), Severity.ERROR)
+        for seconds in probe.pauses():
+            pause(seconds)
+        return [finding for _, finding in probe.leaks()]
+
+    def no_leaks(self, *, grace: float | str | None = None, severity: Severity | str = "error") -> "NoLeaks":
+        """For `with` or `async with`: raise LeakError if the block leaves anything behind."""
+        __tracebackhide__ = True
+        return NoLeaks(self._run, _grace(grace), checked("severity", severity, parse_severity))
+
+
+class NoLeaks:
+    def __init__(self, run: "Run", grace: float | None, severity: Severity) -> None:
+        self._run = run
+        self._grace = grace
+        self._severity = severity
+
+    def __enter__(self) -> None:
+        self._moment = Moment.now(self._run.engine)
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        __tracebackhide__ = True
+        if error is None:  # otherwise the block had no chance to clean up, and its own error matters more
+            probe = self._probe()
+            for seconds in probe.pauses():
+                pause(seconds)
+            raise_or_record(self._run, probe.leaks())
+
+    async def __aenter__(self) -> None:
+        self.__enter__()
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        __tracebackhide__ = True
+        if error is None:
+            raise_or_record(self._run, await wait_out(self._probe(), self._run.loops))
+
+    def _probe(self) -> Probe:
+        return Probe(self._run.engine, self._moment, self._grace, self._severity)
+
+
+def raise_or_record(run: "Run", leaks: Sequence[tuple[Suspect, Finding]]) -> None:
+    __tracebackhide__ = True
+    errors = [finding for _, finding in leaks if finding.severity is Severity.ERROR]
+    for suspect, finding in leaks:
+        if finding.severity is not Severity.ERROR:
+            suspect.pronounce(Verdict(finding.severity, finding.baselined))
+            run.engine.emit(finding, suspect.root)
+    if errors:
+        error = LeakError(render(errors), findings=errors)
+        run.outcomes.expect(error, leaks)
+        raise error

@@ -1,0 +1,98 @@
+"""Turn the markers on a node into its policy."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import pytest
+
+from ..core.findings import Severity
+from ..core.parsing import BadValue, not_one_of, parse_duration, parse_severity
+from ..core.policy import Allowance, Policy
+from ..core.rules import FIELDS, Rule
+
+DESCRIPTIONS = (
+    "threadguard(severity='error', grace=None): check this test for leaks, whatever the run's level.",
+    "allow_leak(kind=, name=, target=, started_by=, test=, fixture=, reason=): allow the leaks that match, or any.",
+    "must_stop([Class, ...], stop=None, start=None, severity='error'): every instance must be stopped.",
+    "no_starvation(overtakes=20, max_wait=None, include=(), severity='error'): no queue item may starve.",
+    "no_loop_blocking(threshold=0.1, severity='error'): no callback may hold the event loop.",
+    "explore_schedules(count=100, seed=0, include=(), reorder_tasks=False, granularity='line', severity='error'): "
+    "run the test under many interleavings.",
+)
+NAMES = frozenset(line.partition("(")[0] for line in DESCRIPTIONS)
+ASKING = NAMES - {"allow_leak"}
+
+Marked = list[tuple[Any, pytest.Mark]]
+"""Our markers with the nodes that carry them, nearest first."""
+
+
+class MarkerError(Exception):
+    """A marker's arguments are wrong. The message says which marker, where, and what is allowed."""
+
+
+def markers_of(node: Any) -> Marked:
+    """Faster than iter_markers, and this runs for every test."""
+    found = []
+    while node is not None:
+        for mark in node.own_markers:
+            if mark.name in NAMES:
+                found.append((node, mark))
+        node = node.parent
+    return found
+
+
+@contextmanager
+def blaming(node: Any, mark: pytest.Mark) -> Iterator[None]:
+    try:
+        yield
+    except BadValue as error:
+        raise MarkerError(f"@pytest.mark.{mark.name} on {node.nodeid or 'the session'}: {error}") from None
+
+
+def arguments(mark: pytest.Mark, parsers: Mapping[str, Callable[[Any], Any]], positional: int = 0) -> dict[str, Any]:
+    """The given arguments, each through its parser. The first `positional` may also come by position."""
+    names = list(parsers)
+    if len(mark.args) > positional:
+        raise BadValue(f"give {mark.args[positional]!r} by keyword. Allowed: {', '.join(names)}.")
+    parsed = {}
+    for name, value in (*zip(names, mark.args, strict=False), *mark.kwargs.items()):
+        if name not in parsers:
+            raise not_one_of("argument", name, names)
+        if name in parsed:
+            raise BadValue(f"{name} is given twice.")
+        try:
+            parsed[name] = parsers[name](value)
+        except BadValue as error:
+            raise BadValue(f"{name}: {error}") from None
+    return parsed
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str):
+        raise BadValue(f"{value!r} is not text. Give a string.")
+    return value
+
+
+def optional(parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda value: None if value is None else parse(value)
+
+
+def allowance(node: Any, mark: pytest.Mark, kinds: Collection[str]) -> Allowance:
+    given = arguments(mark, dict.fromkeys([*FIELDS, "reason"], text))
+    given.pop("reason", None)
+    return Allowance(Rule.of(given.items(), kinds), node.nodeid)
+
+
+def policy_from(marked: Marked, base: Policy, kinds: Collection[str]) -> Policy:
+    policy = base
+    for node, mark in reversed(marked):
+        with blaming(node, mark):
+            if mark.name == "threadguard":
+                given = arguments(mark, {"severity": parse_severity, "grace": optional(parse_duration)})
+                grace = policy.grace if given.get("grace") is None else given["grace"]
+                policy = replace(policy, marker_level=given.get("severity", Severity.ERROR), grace=grace)
+            elif mark.name == "allow_leak":
+                policy = replace(policy, allowances=(*policy.allowances, allowance(node, mark, kinds)))
+    return policy

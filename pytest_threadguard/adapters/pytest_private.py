@@ -1,0 +1,43 @@
+"""Every private pytest name that we use. tests/test_private_names.py pins them."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import pytest
+
+from ..core import cpython
+
+DIRECT_PARAMETER = "get_direct_param_fixture_func"
+"""The function of the fixture that stands for a parametrize argument."""
+
+
+def is_command_line_run() -> bool:
+    """During configure: was this run started by `pytest` itself, rather than by `pytest.main()`?"""
+    frame: Any = cpython.get_frame()
+    while frame is not None and not _is_in_config(frame, ("main", "_main")):
+        frame = frame.f_back
+    return (
+        frame is not None
+        and frame.f_back is not None
+        and _is_in_config(frame.f_back, ("console_main", "_console_main"))
+    )
+
+
+def _is_in_config(frame: Any, functions: tuple[str, ...]) -> bool:
+    return frame.f_globals.get("__name__") == "_pytest.config" and frame.f_code.co_name in functions
+
+
+def capturing_teardown_output(item: pytest.Item) -> AbstractContextManager[object]:
+    manager: Any = item.config.pluginmanager.get_plugin("capturemanager")
+    return nullcontext() if manager is None else manager.item_capture("teardown", item)
+
+
+def junit_writer(config: pytest.Config) -> Any:
+    plugins = config.pluginmanager.get_plugins()
+    return next((plugin for plugin in plugins if type(plugin).__name__ == "LogXML"), None)
+
+
+def ini_names(config: pytest.Config) -> list[str]:
+    """Every name in the ini file, known to a plugin or not."""
+    values = getattr(config, "_inicfg", None)
+    return list(config.inicfg if values is None else values)

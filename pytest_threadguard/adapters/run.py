@@ -1,0 +1,129 @@
+"""All the state of one pytest run, and its wiring."""
+
+import importlib
+from dataclasses import replace
+
+import pytest
+
+from ..core.engine import Engine
+from ..core.findings import KINDS, Severity
+from ..core.policy import Policy
+from ..detectors.loops import Loops
+from ..reports.text import counted, render
+from . import markers
+from .ending import Ending
+from .exemptions import Exemptions
+from .extensions import Extensions
+from .fixture import ThreadGuard
+from .outcomes import Outcomes
+from .phases import Phases
+from .results import Receiver, Results, Sender
+from .settings import read_settings
+
+_CHECK_ADAPTERS = {"no_starvation": "liveness", "no_loop_blocking": "liveness", "explore_schedules": "exploring"}
+
+
+class Run:
+    def __init__(self, config: pytest.Config) -> None:
+        self.config = config
+        self._extensions = Extensions(config)
+        detectors = self._extensions.new_detectors()
+        self.kinds = list(dict.fromkeys([*KINDS, *(detector.kind for detector in detectors)]))
+        self.settings = settings = read_settings(config, self.kinds)
+        self.policy = settings.policy
+        # When no test body runs, nothing has had its chance to clean up.
+        self._is_dry = any(config.getoption(name, False) for name in ("collectonly", "setuponly", "setupplan"))
+        if self._is_dry:
+            self.policy = replace(self.policy, level=Severity.OFF, kind_levels={})
+        self.usage_error: str | None = None
+        self._loaded_checks: set[str] = set()
+
+        self.engine = Engine(self.policy, str(config.rootpath), settings.baseline, settings.write_baseline)
+        self.engine.assessor.rules += [*self._extensions.new_rules(self.kinds), *settings.rules]
+        for detector in detectors:
+            self.engine.add_detector(detector)
+        self.loops = next(detector for detector in detectors if isinstance(detector, Loops))
+        self.results = Results(config, self.engine)
+        self.outcomes = Outcomes(config, self.engine, self.results)
+        self.exemptions = Exemptions(self)
+        self.engine.on_leak = self.outcomes.register
+        self._register()
+        if self.policy.strictest is not Severity.OFF:
+            self.engine.start()
+
+    def _register(self) -> None:
+        register = self.config.pluginmanager.register
+        register(self, "threadguard-run")
+        register(Phases(self), "threadguard-phases")
+        register(Ending(self), "threadguard-ending")
+        register(self.exemptions, "threadguard-exemptions")
+        if self.results.is_worker:
+            register(Sender(self.results), "threadguard-sender")
+        elif self.config.getoption("dist", "no") != "no":
+            register(Receiver(self.results), "threadguard-receiver")
+
+    def pytest_report_header(self) -> str:
+        policy = self.settings.policy
+        parts = [policy.level.value, *(f"{kind}={level}" for kind, level in policy.kind_levels.items())]
+        parts.append(f"grace {policy.grace:g} s")
+        if self.settings.baseline_path is not None:
+            parts.append(f"{counted(len(self.settings.baseline), 'known finding')}")
+        return f"threadguard: {', '.join(parts)}"
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        try:
+            self._read_what_collection_loaded()
+        except pytest.UsageError as error:
+            if not self.results.is_worker:
+                raise
+            # A worker that raises here becomes an internal error of the controller's.
+            self.usage_error = str(error)
+            session.items.clear()
+        if self._is_dry:
+            return
+        # Start before any wide fixture, or what it owns would look like the asking test's.
+        for item in session.items:
+            if marked := markers.markers_of(item):
+                self.prepare_for(marked)
+                self.exemptions.consider(item, marked)
+            if not self.engine.started and "threadguard" in getattr(item, "fixturenames", ()):
+                self.engine.start()
+
+    def prepare_for(self, marked: markers.Marked) -> None:
+        """Start what these markers ask for. The opt-in checks are not imported before this."""
+        for _, mark in marked:
+            if mark.name in markers.ASKING and not self._is_dry:
+                self.engine.start()
+                module = _CHECK_ADAPTERS.get(mark.name)
+                if module is not None and module not in self._loaded_checks:
+                    self._loaded_checks.add(module)
+                    importlib.import_module(f".{module}", __package__).register(self)
+
+    def _read_what_collection_loaded(self) -> None:
+        for detector in self._extensions.new_detectors():
+            self.kinds += [detector.kind] if detector.kind not in self.kinds else []
+            self.engine.add_detector(detector)
+        self.engine.assessor.rules += self._extensions.new_rules(self.kinds)
+        self.engine.unchecked += self._extensions.crashes
+
+    def policy_of(self, marked: markers.Marked) -> tuple[Policy, str | None]:
+        """With bad arguments: the run's policy, and what is wrong."""
+        try:
+            policy = markers.policy_from(marked, self.policy, self.kinds)
+        except markers.MarkerError as error:
+            return self.policy, str(error)
+        return (self.policy if self._is_dry else policy), None
+
+    def after_test(self, item: pytest.Item) -> None:
+        found = self.results.take_from_engine()
+        errors = [each for each in found if each.severity is Severity.ERROR and each.test == item.nodeid]
+        if errors:
+            self.outcomes.fail_teardown(item, render(errors))
+
+    def make_fixture(self) -> ThreadGuard:
+        self.engine.start()
+        return ThreadGuard(self)
+
+
+RUN = pytest.StashKey[Run]()

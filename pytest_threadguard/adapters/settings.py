@@ -1,0 +1,231 @@
+"""Options and ini values, checked and tidied."""
+
+import difflib
+import os
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pytest
+
+from ..core import baseline, files
+from ..core.findings import Severity
+from ..core.parsing import (
+    BadValue,
+    meaningful_lines,
+    not_one_of,
+    parse_boolean,
+    parse_duration,
+    parse_kind,
+    parse_severity,
+    unquote,
+    without_comment,
+)
+from ..core.policy import Policy
+from ..core.rules import Rule
+from . import pytest_private
+
+T = TypeVar("T")
+
+_INI_VALUES = {
+    "threadguard": "Severity of leaks: off, info, warn (default) or error.",
+    "threadguard_grace": "Seconds that a leak gets to end by itself (default 1).",
+    "threadguard_loop_grace": "Seconds to run a test runner's stopped loop for its pending tasks (default 0).",
+    "threadguard_late_log_after": "Seconds after its owner's end at which a log record is a finding (default 10).",
+    "threadguard_baseline": "File of known findings, relative to this file.",
+    "threadguard_github": "Whether to annotate under GitHub Actions (default true).",
+    "threadguard_force_exit": "End the process even if leaks that are not errors would hang it (default false).",
+}
+_INI_LISTS = {
+    "threadguard_kind_severity": "Lines of kind=level.",
+    "threadguard_ignore": "Ignore rules, one a line, such as: kind=thread started_by=pymongo.*",
+    "threadguard_must_stop": "Lines of package.Class or package.Class:method whose instances must be stopped.",
+}
+
+
+def add_options(parser: pytest.Parser) -> None:
+    add = parser.getgroup("threadguard", "leaked threads, tasks, processes and resources").addoption
+    add("--threadguard", metavar="LEVEL", help="Severity of leaks: off, info, warn (default) or error.")
+    add("--threadguard-grace", metavar="SECONDS", help="Time that a leak gets to end by itself (default 1).")
+    add(
+        "--threadguard-ignore",
+        metavar="RULE",
+        action="append",
+        help="Ignore what matches RULE. May be repeated.",
+    )
+    add("--threadguard-baseline", metavar="PATH", help="File of known findings, which fail nothing.")
+    add("--threadguard-write-baseline", action="store_true", help="Rewrite the baseline from this run.")
+    add("--threadguard-json", metavar="PATH", help="Write the findings to PATH as JSON.")
+    add("--threadguard-referrers", action="store_true", help="Say what still refers to a leaked object.")
+    add("--threadguard-graphs", metavar="DIR", help="Draw those references in DIR, one graph a cause.")
+    add("--threadguard-force-exit", action="store_true", help="End the process even if a leak would hang it.")
+    add("--threadguard-replay", metavar="TOKEN", help="Repeat one schedule of an explore_schedules test.")
+    for name, text in _INI_VALUES.items():
+        parser.addini(name, text)
+    for name, text in _INI_LISTS.items():
+        parser.addini(name, text, type="linelist")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    policy: Policy
+    rules: tuple[Rule, ...]
+    must_stop: tuple[str, ...]
+    baseline_path: Path | None
+    baseline: frozenset[baseline.Entry]
+    write_baseline: bool
+    json_path: Path | None
+    graphs_path: Path | None
+    referrers: bool
+    github: bool
+    force_exit: bool
+
+
+@contextmanager
+def blaming(setting: str) -> Iterator[None]:
+    try:
+        yield
+    except BadValue as error:
+        raise pytest.UsageError(f"{setting}: {error}") from None
+
+
+def read_settings(config: pytest.Config, kinds: Collection[str]) -> Settings:
+    source = Source(config)
+    source.reject_misspelt_names()
+    level = source.value("threadguard", parse_severity, Severity.WARN)
+    kind_levels = dict(source.lines("threadguard_kind_severity", lambda line: _kind_level(line, kinds)))
+    if level is Severity.OFF and config.getoption("threadguard") is not None:
+        kind_levels = {}
+    baseline_path = source.path("threadguard_baseline")
+    write_baseline = config.getoption("threadguard_write_baseline")
+    graphs_path = source.path("threadguard_graphs", lambda path: files.check_writable(path / "graph.dot"))
+    return Settings(
+        policy=Policy(
+            level=level,
+            kind_levels=kind_levels,
+            grace=source.value("threadguard_grace", parse_duration, 1.0),
+            loop_grace=source.value("threadguard_loop_grace", parse_duration, 0.0),
+            late_log_after=source.value("threadguard_late_log_after", parse_duration, 10.0),
+        ),
+        rules=tuple(source.lines("threadguard_ignore", lambda line: Rule.parse(line, kinds))),
+        must_stop=tuple(source.lines("threadguard_must_stop", unquote)),
+        baseline_path=baseline_path,
+        baseline=_read_baseline(source, baseline_path, write_baseline),
+        write_baseline=write_baseline,
+        json_path=source.path("threadguard_json", files.check_writable),
+        graphs_path=graphs_path,
+        referrers=config.getoption("threadguard_referrers") or graphs_path is not None,
+        github=source.value("threadguard_github", parse_boolean, True),
+        force_exit=source.value("threadguard_force_exit", parse_boolean, False),
+    )
+
+
+def _kind_level(line: str, kinds: Collection[str]) -> tuple[str, Severity]:
+    kind, *levels = unquote(line).split("=")
+    if len(levels) != 1:
+        raise BadValue("write one kind=level a line, such as task=warn.")
+    return parse_kind(kind.strip(), kinds), parse_severity(levels[0].strip())
+
+
+def _read_baseline(source: "Source", path: Path | None, writing: bool) -> frozenset[baseline.Entry]:
+    if path is None:
+        if writing:
+            raise pytest.UsageError(
+                "--threadguard-write-baseline: name the file with --threadguard-baseline=PATH or threadguard_baseline."
+            )
+        return frozenset()
+    with blaming(source.where("threadguard_baseline")):
+        if writing:
+            files.check_writable(path)
+        return frozenset() if writing and not path.exists() else baseline.load(path)
+
+
+class Source:
+    """Finds a setting on the command line, or else in the ini file, and can say which."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+
+    def where(self, name: str) -> str:
+        return self._flag(name) if self._option(name) is not None else self.where_in_ini(name)
+
+    def where_in_ini(self, name: str) -> str:
+        return f"{name} (given with -o)" if self._is_overridden(name) else f"{name} in {self._config.inipath}"
+
+    def value(self, name: str, parse: Callable[[object], T], default: T) -> T:
+        """Both places are checked, although the command line wins."""
+        value = default
+        if (given := self._ini_value(name)) != "":
+            with blaming(self.where_in_ini(name)):
+                value = parse(given)
+        if (given := self._option(name)) is not None:
+            with blaming(self._flag(name)):
+                value = parse(given)
+        return value
+
+    def lines(self, name: str, parse: Callable[[str], T]) -> list[T]:
+        """The ini file's lines, then those of the command line."""
+        given = self._ini(name)
+        in_ini = [str(each) for each in given] if isinstance(given, list) else [str(given)]
+        parsed = []
+        for where, lines in ((self.where_in_ini(name), in_ini), (self._flag(name), self._option(name) or [])):
+            for line in meaningful_lines(lines):
+                with blaming(f"{where}, in {line!r}"):
+                    parsed.append(parse(line))
+        return parsed
+
+    def path(self, name: str, check: Callable[[Path], None] = lambda path: None) -> Path | None:
+        config = self._config
+        on_command_line = self._option(name)
+        given = self._ini_value(name) if on_command_line is None else on_command_line
+        if on_command_line is None and given == "":
+            return None
+        with blaming(self.where(name)):
+            if not isinstance(given, str) or not unquote(given) or "\0" in given:
+                raise BadValue(f"{given!r} is not a path.")
+            from_ini = on_command_line is None and config.inipath is not None and not self._is_overridden(name)
+            folder = config.inipath.parent if config.inipath and from_ini else config.invocation_params.dir
+            path = folder / os.path.expanduser(unquote(given).replace("\\", "/"))
+            try:
+                check(path)
+            except OSError as error:
+                raise BadValue(f"cannot use {path}: {error.strerror}.") from None
+        return path
+
+    def reject_misspelt_names(self) -> None:
+        """pytest only warns of an unknown name, and a misspelt one here could leave CI green."""
+        known = [*_INI_VALUES, *_INI_LISTS]
+        for name in [*pytest_private.ini_names(self._config), *self._overridden_names()]:
+            if name not in known and difflib.get_close_matches(name.lower().replace("-", "_"), known, cutoff=0.9):
+                with blaming(self.where_in_ini(name)):
+                    raise not_one_of("setting", name, known)
+
+    def _flag(self, name: str) -> str:
+        return f"--{name.replace('_', '-')} (on the command line)"
+
+    def _option(self, name: str) -> Any:
+        given = self._config.getoption(name, None)
+        return None if given is False else given
+
+    def _overridden_names(self) -> list[str]:
+        return [each.partition("=")[0] for each in self._config.getoption("override_ini", None) or ()]
+
+    def _is_overridden(self, name: str) -> bool:
+        return name in self._overridden_names()
+
+    def _ini_value(self, name: str) -> object:
+        given = self._ini(name) if name in _INI_VALUES else ""
+        return without_comment(given) if isinstance(given, str) else given
+
+    def _ini(self, name: str) -> object:
+        try:
+            return self._config.getini(name)
+        except (TypeError, ValueError, pytest.UsageError):
+            # pytest's own TOML table allows one type a setting; we take 0.5 as well as "500ms".
+            import tomllib
+
+            document = tomllib.loads(Path(self._config.inipath or "").read_text(encoding="utf-8"))
+            table = document.get("pytest") or document["tool"]["pytest"]
+            return table.get("ini_options", table)[name]

@@ -1,0 +1,1 @@
+"""Ownership, grace and policy. Nothing here imports pytest."""

@@ -1,0 +1,53 @@
+"""A weak map that never hashes or compares the user's objects."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+V = TypeVar("V")
+
+
+class Entry(weakref.ref[Any], Generic[V]):
+    """Calling it gives the object, or None once that is gone."""
+
+    __slots__ = ("key", "value")
+    key: int
+    value: V
+
+
+class IdentityMap(Generic[V]):
+    def __init__(self, on_collected: Callable[[int, V], object] | None = None) -> None:
+        self.entries: dict[int, Entry[V]] = {}
+        self._on_collected = on_collected
+
+    def add(self, obj: object, value: V) -> Entry[V]:
+        entry: Entry[V] = Entry(obj, self._drop)
+        entry.key = id(obj)
+        entry.value = value
+        self.entries[entry.key] = entry
+        return entry
+
+    def get(self, obj: object) -> V | None:
+        entry = self.entries.get(id(obj))
+        return None if entry is None else entry.value
+
+    def pop(self, obj: object) -> V | None:
+        entry = self.entries.pop(id(obj), None)
+        return None if entry is None else self._release(entry)
+
+    def values(self) -> list[V]:
+        return [value for entry in self.entries.copy().values() if (value := getattr(entry, "value", None))]
+
+    def _drop(self, entry: Entry[V]) -> None:
+        if self.entries.get(entry.key) is entry:
+            del self.entries[entry.key]
+            value = self._release(entry)
+            if self._on_collected is not None:
+                self._on_collected(entry.key, value)
+
+    @staticmethod
+    def _release(entry: Entry[V]) -> V:
+        # Values often keep their entry; without this the pair would wait for the cycle collector.
+        value = entry.value
+        del entry.value
+        return value

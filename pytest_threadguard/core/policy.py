@@ -1,0 +1,45 @@
+"""The settings in force for one owner."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from .findings import Severity
+from .rules import Rule
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """A rule from an `allow_leak` marker, and the node that carries the marker."""
+
+    rule: Rule
+    node: str
+
+
+@dataclass(frozen=True)
+class StopRequirement:
+    """Instances of `cls` must be stopped."""
+
+    cls: type
+    stop: tuple[str, ...]
+    start: str | None = None
+    severity: Severity | None = None
+    """None leaves it to the run's settings."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    level: Severity = Severity.WARN
+    kind_levels: Mapping[str, Severity] = field(default_factory=dict)
+    marker_level: Severity | None = None
+    grace: float = 1.0
+    loop_grace: float = 0.0
+    late_log_after: float = 10.0
+    allowances: tuple[Allowance, ...] = ()
+    must_stop: tuple[StopRequirement, ...] = ()
+
+    def severity(self, kind: str) -> Severity:
+        return self.marker_level or self.kind_levels.get(kind, self.level)
+
+    @property
+    def strictest(self) -> Severity:
+        return self.marker_level or max([self.level, *self.kind_levels.values()])

@@ -1,0 +1,33 @@
+"""Functions as they were at import, out of reach of the user's mocks."""
+
+import os
+import sys
+import threading
+import time
+
+
+class Real:
+    """freezegun and pyfakefs rewrite module globals, but leave class attributes alone."""
+
+    monotonic = time.monotonic
+    sleep = time.sleep
+    native_ident = threading.get_native_id
+    getpid = os.getpid
+    listdir = os.listdir
+    open = os.open
+    read = os.read
+    close = os.close
+    Thread = threading.Thread
+    Timer = threading.Timer
+
+
+def pause(seconds: float) -> None:
+    """Sleep on the real clock, in a way that lets green threads run."""
+    gevent = sys.modules.get("gevent.monkey")
+    eventlet = sys.modules.get("eventlet.patcher")
+    if gevent is not None and gevent.is_anything_patched():
+        sys.modules["gevent"].sleep(seconds)
+    elif eventlet is not None and eventlet.is_monkey_patched("thread"):
+        sys.modules["eventlet"].sleep(seconds)
+    else:
+        Real.sleep(seconds)

@@ -1,0 +1,101 @@
+"""Ignore rules: `field=pattern` pairs that must all match."""
+
+import fnmatch
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from .findings import without_parameters
+from .parsing import BadValue, not_one_of, parse_kind, unquote
+
+FIELDS = ("kind", "name", "target", "started_by", "test", "fixture")
+_PAIR = re.compile(r"""\s*(?P<field>[\w-]+)\s*=(?P<gap>\s*)(?P<pattern>"[^"]*"|'[^']*'|\S*)(?:\s+|$)""")
+
+Facts = Mapping[str, Sequence[str]]
+"""For each field, the spellings that a pattern may match."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    pairs: tuple[tuple[str, str], ...]
+
+    @classmethod
+    def of(cls, pairs: Iterable[tuple[str, str]], kinds: Collection[str]) -> "Rule":
+        return cls(tuple(_tidy_pair(field, pattern, kinds) for field, pattern in pairs))
+
+    @classmethod
+    def parse(cls, line: str, kinds: Collection[str]) -> "Rule":
+        line = line.strip()
+        if "=" not in line:
+            return cls.of([("name", unquote(line))], kinds)
+        if unquote(line) != line and line.count(line[0]) == 2:
+            line = unquote(line)
+        pairs, position = [], 0
+        while position < len(line):
+            match = _PAIR.match(line, position)
+            if match is None:
+                raise BadValue(
+                    f"cannot read {line[position:]!r}. Write field=pattern pairs, "
+                    'and quote a pattern that has spaces: name="my worker".'
+                )
+            position = match.end()
+            pairs.append((match["field"], _pattern_of(match, is_last=position == len(line))))
+        return cls.of(pairs, kinds)
+
+    def matches(self, facts: Facts) -> bool:
+        return all(any(_fits(text, pattern) for text in facts[field]) for field, pattern in self.pairs)
+
+    def names(self, field: str) -> bool:
+        return any(field == named for named, _ in self.pairs)
+
+    def __str__(self) -> str:
+        return " ".join(f"{field}={_quoted(pattern)}" for field, pattern in self.pairs)
+
+
+def spellings_of_test(nodeid: str | None) -> list[str]:
+    """A test answers to its id and to its own name, each with or without parameters."""
+    if nodeid is None:
+        return []
+    plain = without_parameters(nodeid)
+    name = plain.rpartition("::")[2]
+    return [nodeid, plain, name, name + nodeid[len(plain) :]]
+
+
+def _pattern_of(match: re.Match[str], is_last: bool) -> str:
+    pattern = match["pattern"]
+    if unquote(pattern) != pattern:
+        return pattern[1:-1]
+    if pattern[:1] in ("'", '"'):
+        raise BadValue(f"the quote in {pattern} is not closed.")
+    if match["gap"] and pattern.partition("=")[0].lower() in FIELDS and "=" in pattern:
+        raise BadValue(f"{match['field']} has no pattern.")
+    if pattern.endswith(",") and not is_last:
+        raise BadValue(f"separate pairs with spaces, not commas, after {pattern!r}.")
+    return pattern
+
+
+def _tidy_pair(given_field: str, pattern: str, kinds: Collection[str]) -> tuple[str, str]:
+    field = given_field.lower().replace("-", "_")
+    if field not in FIELDS:
+        raise not_one_of("field", given_field, FIELDS)
+    if not pattern:
+        raise BadValue(f"{field} has no pattern.")
+    if field == "kind":
+        is_wildcard = "*" in pattern and any(_fits(kind, pattern.lower()) for kind in kinds)
+        return field, pattern.lower() if is_wildcard else parse_kind(pattern, kinds)
+    if field in ("started_by", "test"):
+        path, separator, rest = pattern.partition("::")
+        path, bracket, parameters = path.partition("[")
+        return field, path.replace("\\", "/").removeprefix("./") + bracket + parameters + separator + rest
+    return field, pattern
+
+
+def _fits(text: str, pattern: str) -> bool:
+    # Only * is special, so that test_x[1] means itself.
+    return fnmatch.fnmatchcase(text, pattern.replace("[", "[[]").replace("?", "[?]"))
+
+
+def _quoted(pattern: str) -> str:
+    if not re.search(r"""\s|^['"#;]|,$""", pattern):
+        return pattern
+    return f"'{pattern}'" if '"' in pattern and "'" not in pattern else '"' + pattern.replace('"', "*") + '"'

@@ -1,0 +1,43 @@
+"""Recognise functions behind functools.cache, whose C wrapper leaves no frame on the stack."""
+
+from collections.abc import Iterator
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from .cpython import CACHE_WRAPPER
+
+
+def is_decorated_with_cache(code: CodeType, namespace: dict[str, Any]) -> bool:
+    first, *rest = code.co_qualname.split(".")
+    found = namespace.get(first)
+    for name in rest:
+        found = vars(found).get(name) if issubclass(type(found), type) else None
+    return any(cached is code for cached in _cached_code(found))
+
+
+def cached_callees(code: CodeType, namespace: dict[str, Any]) -> frozenset[int]:
+    """Ids of the code that `code` calls through an alias such as `get_client = cache(Client)`."""
+    named = [namespace.get(name) for name in code.co_names]
+    modules = [value for value in named if type(value) is ModuleType]
+    named += [vars(module).get(name) for module in modules for name in code.co_names]
+    return frozenset(id(callee) for value in named if type(value) is CACHE_WRAPPER for callee in _cached_code(value))
+
+
+def _cached_code(function: Any) -> Iterator[CodeType]:
+    """Peel off decorators, and give the code of every layer below a cache."""
+    below_cache = False
+    for _ in range(20):
+        kind = type(function)
+        if kind is staticmethod or kind is classmethod:
+            function = function.__func__
+        elif kind is property:
+            function = function.fget
+        elif kind is CACHE_WRAPPER or kind is FunctionType:
+            if below_cache and kind is FunctionType:
+                yield function.__code__
+            below_cache = below_cache or kind is CACHE_WRAPPER
+            function = vars(function).get("__wrapped__")
+        elif below_cache and issubclass(kind, type):
+            function = function.__init__
+        else:
+            return

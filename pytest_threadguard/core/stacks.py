@@ -1,0 +1,159 @@
+"""Cheap stack capture: keep code objects and offsets, never frames, and format only to report."""
+
+import enum
+import linecache
+import os
+from collections.abc import Iterable, Sequence
+from types import CodeType, FrameType
+
+from . import cpython, singletons
+from .findings import Frame
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+_HIDDEN_PACKAGES = frozenset({"_pytest", "pytest", "pluggy", "pytest_threadguard"})
+_TEST_RUNNING_MODULES = frozenset(
+    f"_pytest.{name}" for name in ("runner", "python", "fixtures", "unittest", "doctest", "main", "config")
+)
+_RUNNING_FRAMES = cpython.RUNNING_FRAMES | {"trio._core._run.unrolled_run"}
+_WAITING_FRAMES = frozenset({"asyncio.base_events.BaseEventLoop.run_until_complete", "asyncio.runners.Runner.run"})
+LOOP_WRAPPER = "run_loop"
+MAX_DEPTH = 150
+_MAX_SITES = 5000
+
+
+class Role(enum.IntEnum):
+    PLAIN = 0
+    RUNS_BODY = 1
+    """Runs a test, thread, task or callback: the stack of the call ends here."""
+    SINGLETON = 2
+    """An import or a cached function."""
+    CALLS_CACHED = 3
+    AWAITS_TASK = 4
+    """Makes a task only to run the loop until it ends."""
+
+
+class Site:
+    """What we know about one code object."""
+
+    __slots__ = ("cached_callees", "class_name", "code", "hidden", "module", "role", "user")
+
+    def __init__(self, frame: FrameType, user: bool) -> None:
+        self.code = code = frame.f_code
+        module = frame.f_globals.get("__name__")
+        self.module = module if type(module) is str else ""
+        self.hidden = self.module.partition(".")[0] in _HIDDEN_PACKAGES
+        self.user = user and not self.hidden
+        holder = code.co_qualname.rpartition(".")[0]
+        self.class_name = "" if holder.endswith(">") or not code.co_argcount else holder.rpartition(".")[2]
+        self.cached_callees = frozenset() if self.hidden else singletons.cached_callees(code, frame.f_globals)
+        self.role = self._role(frame)
+
+    @property
+    def dotted(self) -> str:
+        return f"{self.module}.{self.code.co_qualname}"
+
+    def _role(self, frame: FrameType) -> Role:
+        if self.module in _TEST_RUNNING_MODULES or self.dotted in _RUNNING_FRAMES:
+            return Role.RUNS_BODY
+        if self.hidden and self.code.co_name == LOOP_WRAPPER:
+            return Role.RUNS_BODY  # uvloop has no Python frame of its own around a callback
+        if self.module in cpython.IMPORT_MODULES or singletons.is_decorated_with_cache(self.code, frame.f_globals):
+            return Role.SINGLETON
+        if self.dotted in _WAITING_FRAMES:
+            return Role.AWAITS_TASK
+        return Role.CALLS_CACHED if self.cached_callees else Role.PLAIN
+
+
+RawFrame = tuple[Site, int]
+RawStack = Sequence[RawFrame]
+"""Innermost first. The number is a bytecode offset, which is cheaper to get than a line."""
+
+
+class Sites:
+    """Classifies code as the user's or not, and turns raw stacks into frames."""
+
+    def __init__(self, root: str) -> None:
+        self.known: dict[int, Site] = {}
+        """By id, since hashing a code object reads all of it. Each Site keeps its code alive."""
+        self.aliases: dict[str, tuple[str, int]] = {}
+        """For code compiled from part of a file, such as a doctest: the file and the lines before it."""
+        self._root = root.rstrip(os.sep) + os.sep
+        self._resolved: dict[RawFrame, Frame] = {}
+
+    def of(self, frame: FrameType) -> Site:
+        return self.known.get(id(frame.f_code)) or self.learn(frame)
+
+    def learn(self, frame: FrameType) -> Site:
+        if len(self.known) > _MAX_SITES:
+            self.known.clear()
+        site = self.known[id(frame.f_code)] = Site(frame, self.is_users(frame.f_code.co_filename))
+        return site
+
+    def is_users(self, file: str) -> bool:
+        if file.startswith("<"):
+            return file in self.aliases
+        if file.startswith(_PACKAGE):
+            return False
+        if file.startswith(self._root) and not _STANDARD_LIBRARY.startswith(self._root):
+            return not any(folder in file[len(self._root) - 1 :] for folder in _INSTALLED)
+        if any(folder in file for folder in _INSTALLED):
+            return False
+        return not file.startswith(_STANDARD_LIBRARY) or self._root == _STANDARD_LIBRARY
+
+    def capture(self, frame: FrameType | None, limit: int = 40) -> list[RawFrame]:
+        """The stack from `frame` out to whatever runs it."""
+        stack: list[RawFrame] = []
+        while frame is not None and len(stack) < limit:
+            site = self.of(frame)
+            if site.role is Role.RUNS_BODY and site.code.co_name != LOOP_WRAPPER:
+                break
+            stack.append((site, frame.f_lasti))
+            frame = frame.f_back
+        return stack
+
+    def resolve(self, stack: Iterable[RawFrame]) -> tuple[Frame, ...]:
+        """Frames for a report, without pytest's, pluggy's or ours."""
+        return tuple(self._frame(raw) for raw in stack if not raw[0].hidden)
+
+    def origin(self, stack: RawStack) -> Frame | None:
+        return next((self._frame(raw) for raw in stack if raw[0].user), None)
+
+    def starters(self, stack: RawStack) -> list[str]:
+        """What `started_by` may match: each frame from the start call out to the user's first."""
+        names = []
+        for site, _ in stack:
+            if site.hidden:
+                continue
+            file = site.code.co_filename
+            names += [site.module, site.dotted, self.display_path(file), file.replace(os.sep, "/")]
+            if site.user:
+                break
+        return names
+
+    def display_path(self, file: str) -> str:
+        """Relative to the rootdir for the user's files, and to the install folder for others."""
+        if file.startswith("<"):
+            return self.display_path(self.aliases[file][0]) if file in self.aliases else file
+        if not self.is_users(file):
+            for folder in (*_INSTALLED, _STANDARD_LIBRARY):
+                file = file.rpartition(folder)[2]
+        elif file.startswith(self._root):
+            file = os.path.normpath(file[len(self._root) :])
+        elif os.path.isabs(file) and os.path.splitdrive(file)[0] == os.path.splitdrive(self._root)[0]:
+            file = os.path.relpath(file, self._root)
+        return file.replace(os.sep, "/")
+
+    def frame_at(self, code: CodeType, line: int) -> Frame:
+        file, lines_before = self.aliases.get(code.co_filename, (code.co_filename, 0))
+        line += lines_before
+        source = linecache.getline(file, line).strip()
+        return Frame(self.display_path(file), line, code.co_name, source, self.is_users(code.co_filename))
+
+    def _frame(self, raw: RawFrame) -> Frame:
+        if raw not in self._resolved:
+            site, offset = raw
+            lines = (line for start, end, line in site.code.co_lines() if start <= offset < end and line)
+            self._resolved[raw] = self.frame_at(site.code, next(lines, site.code.co_firstlineno))
+        return self._resolved[raw]

@@ -1,0 +1,18 @@
+"""Hooks for other plugins. The built-in detectors and rules arrive through them too."""
+
+import pytest
+
+from .core.detector import Detector
+from .core.findings import Finding
+
+
+def pytest_threadguard_detectors(config: pytest.Config) -> list[Detector]:  # type: ignore[empty-body]
+    """Return detectors to add. Called once a run, and once on each xdist worker."""
+
+
+def pytest_threadguard_ignore_rules(config: pytest.Config) -> list[str]:  # type: ignore[empty-body]
+    """Return ignore rules to add, each written as a line of `threadguard_ignore`."""
+
+
+def pytest_threadguard_finding(config: pytest.Config, finding: Finding) -> None:
+    """Be told of each finding once, in the process that writes the reports."""

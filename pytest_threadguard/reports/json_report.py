@@ -1,0 +1,19 @@
+"""The JSON report."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from ..core.findings import Finding, Unchecked
+
+FORMAT = 1
+
+
+def render(findings: Sequence[Finding], unchecked: Sequence[Unchecked], stale: Sequence[str]) -> str:
+    report = {
+        "format": FORMAT,
+        "findings": [finding.to_json() for finding in findings],
+        "unchecked": [asdict(each) for each in unchecked],
+        "stale": list(stale),
+    }
+    return json.dumps(report, indent=1) + "\n"
