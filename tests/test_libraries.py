@@ -1,0 +1,126 @@
+"""Threads that libraries keep by design, and tools that fake the clock, the disk or threads."""
+
+import pytest
+
+BY_DESIGN = {
+    "tqdm": "import io, tqdm; tqdm.tqdm(total=1, file=io.StringIO()).close()",
+    "pycares": "import pycares; pycares.Channel(servers=['127.0.0.1']).close()",
+    "trio": "import trio; trio.run(trio.to_thread.run_sync, int)",
+    "anyio": "import anyio; anyio.run(anyio.to_thread.run_sync, int)",
+    "gevent": "import gevent; gevent.get_hub().threadpool.apply(threading.current_thread)",
+    "execnet": "import execnet; execnet.makegateway('popen').exit(); execnet.default_group.terminate(30)",
+}
+SIMILAR_NAMES = ["tqdm_monitor", "Trio thread 0", "AnyIO worker thread", "pytest_timeout x", "pydevd.Reader"]
+
+
+@pytest.mark.parametrize("library", BY_DESIGN)
+def test_a_librarys_own_threads_are_ignored(suite, library):
+    pytest.importorskip(library)
+    source = f"@pytest.mark.threadguard(grace=5)\ndef test_it(): {BY_DESIGN[library]}"
+    outcome = suite(source)
+    outcome.assert_clean()
+    assert outcome.findings == []
+
+
+def test_the_debuggers_threads_are_ignored(suite):
+    pytest.importorskip("debugpy")
+    suite("""
+        def test_it():
+            import debugpy._vendored.force_pydevd
+            from _pydevd_bundle.pydevd_daemon_thread import PyDBDaemonThread
+
+            class Debugger:
+                created_pydb_daemon_threads = {}
+
+            KEPT.append(Debugger())
+            thread = PyDBDaemonThread(KEPT[0], (NEVER.wait, (), {}))
+            thread.daemon = True
+            thread.start()
+    """).assert_clean()
+
+
+def test_the_test_plugins_threads_are_ignored(suite):
+    pytest.importorskip("pytest_rerunfailures")
+    plugins = ["-p", "timeout", "-p", "rerunfailures", "-p", "xdist", "-n1"]
+    outcome = suite("def test_it(): pass", *plugins, "--timeout=100", "--timeout-method=thread")
+    assert (outcome.status, outcome.findings) == (0, [])
+
+
+def test_a_similar_name_hides_nothing(suite):
+    outcome = suite(f"def test_it(): [leak(name) for name in {SIMILAR_NAMES}]")
+    assert [each["name"] for each in outcome.errors] == SIMILAR_NAMES
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_a_reused_worker_that_is_stuck_is_a_leak(suite, backend):
+    pytest.importorskip(backend)
+    outcome = suite(f"""
+        import anyio
+
+        async def abandon():
+            started = threading.Event()
+
+            async def work():
+                await anyio.to_thread.run_sync(lambda: (started.set(), NEVER.wait()), abandon_on_cancel=True)
+
+            async with anyio.create_task_group() as group:
+                group.start_soon(work)
+                while not started.is_set():
+                    await anyio.sleep(0)
+                group.cancel_scope.cancel()
+
+        def test_it():
+            anyio.run(abandon, backend="{backend}")
+    """)
+    assert (outcome.status, outcome.blamed()) == (1, [("thread", "test_it")])
+
+
+def test_green_threads(suite):
+    pytest.importorskip("gevent")
+    suite.file("conftest.py", "from gevent import monkey; monkey.patch_all()")
+    suite("""
+        @pytest.mark.threadguard(grace=30)
+        def test_about_to_end():
+            threading.Timer(0.01, int).start()
+
+        def test_leaks():
+            leak()
+    """).assert_blames(("thread", "test_leaks"))
+
+
+@pytest.mark.parametrize(
+    ("library", "faking"),
+    [
+        ("freezegun", "__import__('freezegun').freeze_time('2020-01-01')"),
+        ("unittest", "mock.patch.multiple(time, monotonic=lambda: 0, sleep=None)"),
+        ("unittest", "mock.patch('threading.enumerate', None)"),
+    ],
+)
+def test_fakes_that_span_tests_change_nothing(suite, library, faking):
+    pytest.importorskip(library)
+    suite(f"""
+        from unittest import mock
+
+        @pytest.fixture(scope="module", autouse=True)
+        def fake():
+            with {faking}:
+                yield
+
+        def test_leaks():
+            leak()
+
+        def test_last():
+            pass
+    """).assert_blames(("thread", "test_leaks"))
+
+
+def test_a_fake_file_system_changes_nothing(suite):
+    pytest.importorskip("pyfakefs")
+    source = """
+        def test_leaks(fs_module):
+            leak()
+
+        def test_last(fs_module):
+            pass
+    """
+    suite(source, "-p", "pyfakefs.pytest_plugin").assert_blames(("thread", "test_leaks"))

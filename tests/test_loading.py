@@ -1,0 +1,46 @@
+import pytest
+
+import pytest_threadguard
+
+
+@pytest.mark.parametrize("autoload", [True, False], ids=["autoload", "no-autoload"])
+@pytest.mark.parametrize("way", ["-p pytest_threadguard", "-p threadguard", "conftest", "both"])
+def test_it_loads_once_in_every_way(suite, monkeypatch, autoload, way):
+    if autoload:
+        monkeypatch.delenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD")
+    if way in ("conftest", "both"):
+        suite.file("conftest.py", "pytest_plugins = ['pytest_threadguard']")
+    args = {"conftest": [], "both": ["-p", "pytest_threadguard"]}.get(way, way.split())
+    suite.write("def test_leaks(): leak()")
+    strict = ["-W", "error::pytest.PytestAssertRewriteWarning", "--threadguard-grace=0"]
+    result = suite.pytester.runpytest_subprocess(*args, *strict)
+    assert result.ret == 0
+    assert result.stdout.str().count("warn: thread 'leaked'") == 1
+
+
+def test_it_can_be_blocked(suite, monkeypatch):
+    monkeypatch.delenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD")
+    suite.write("def test_leaks(): leak()")
+    result = suite.pytester.runpytest_subprocess("-p", "no:threadguard")
+    assert result.ret == 0
+    assert "threadguard:" not in result.stdout.str()
+
+
+def test_nothing_heavy_is_imported_until_needed(suite):
+    suite.write(
+        """
+        import sys
+
+        def test_modules():
+            heavy = ("psutil", "objgraph", "asyncio", "multiprocessing", "pytest_threadguard.checks")
+            assert [name for name in heavy if name in sys.modules] == []
+        """,
+        prelude="",
+    )
+    suite.run().assert_clean()
+
+
+def test_the_public_api():
+    names = {"Detector", "Finding", "LeakError", "Resource", "Severity", "Snapshot", "ThreadGuard"}
+    assert set(pytest_threadguard.__all__) == names
+    assert all(hasattr(pytest_threadguard, name) for name in names)
