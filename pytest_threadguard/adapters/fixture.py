@@ -58,6 +58,14 @@ class ThreadGuard:
         __tracebackhide__ = True
         return NoLeaks(self._run, _grace(grace), checked("severity", severity, parse_severity))
 
+    def watch(self, obj: T, *, severity: Severity | str = "error") -> T:
+        """Report data races on `obj` until the caller ends. Use the object that this returns."""
+        __tracebackhide__ = True
+        from .watching import watch
+
+        watched: T = watch(self._run, obj, checked("severity", severity, parse_severity))
+        return watched
+
 
 class NoLeaks:
     def __init__(self, run: "Run", grace: float | None, severity: Severity) -> None:
