@@ -163,3 +163,17 @@ def hide_wrapper_from_debug_trace(handle_or_task: Any) -> None:
     trace = handle_or_task._source_traceback
     if trace:
         del trace[-1]
+
+
+QUEUE_PUT = "_put"
+QUEUE_GET = "_get"
+
+
+def queue_storage(queue: object) -> object:
+    """What holds the items of a queue of `queue` or `asyncio`, unless a subclass keeps them elsewhere."""
+    fields = vars(queue)
+    return fields.get("queue", fields.get("_queue"))
+
+
+def handle_callback(handle: Any) -> Any:
+    return handle._callback
