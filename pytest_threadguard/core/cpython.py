@@ -177,3 +177,7 @@ def queue_storage(queue: object) -> object:
 
 def handle_callback(handle: Any) -> Any:
     return handle._callback
+
+
+def has_gil() -> bool:
+    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
