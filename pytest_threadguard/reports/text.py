@@ -10,6 +10,7 @@ _LONGEST_LINE = 600
 _LABEL_WIDTH = 10
 _USER_FRAMES_SHOWN = 4
 _WHOLE_STACK_KINDS = ("task",)
+_FIRST_LABELS = {"starvation": "put at", "blocked-loop": "running"}
 
 
 def printable(text: str) -> str:
@@ -35,7 +36,10 @@ def details(group: Sequence[Finding], verbose: bool = False) -> list[str]:
     """The rows under an entry's headline."""
     first = group[0]
     rows: list[tuple[str, Sequence[str]]] = [
-        ("started", frame_lines(first.created, verbose) or ([] if first.notes else ["(not seen)"])),
+        (
+            _FIRST_LABELS.get(first.kind, "started"),
+            frame_lines(first.created, verbose) or ([] if first.notes else ["(not seen)"]),
+        ),
         ("now at", frame_lines(first.stack, verbose or first.kind in _WHOLE_STACK_KINDS)),
     ]
     rows += [(note.label, [*note.lines, *frame_lines(note.frames, verbose)]) for note in first.notes]
