@@ -1,0 +1,152 @@
+"""What waits in one queue and what was served ahead of it. A put or a get takes constant time."""
+
+from collections import Counter, deque
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import cast
+
+from ..core import cpython
+from ..core.names import dotted_name
+from ..core.real import Real
+from ..core.stacks import RawStack
+from .payloads import Payload, Payloads, fields_of, sketch
+
+_OVERTAKES_KEPT = 10_000
+_FREE_RECOUNT = 64
+
+
+@dataclass(slots=True, eq=False)
+class Ticket:
+    """One stay of an item in the queue. It does not refer to the item."""
+
+    number: int
+    text: str
+    stack: RawStack
+    put_at: float
+    payloads: list[Payload]
+    returning: Payload | None
+    is_ours: bool
+    """False if it was put before the test, or by what an earlier test left running."""
+
+
+def storage_of(queue: object) -> Collection[object] | None:
+    storage = cpython.queue_storage(queue)
+    return cast(Collection[object], storage) if type(storage) in (list, deque, set) else None
+
+
+def size_of(queue: object) -> int | None:
+    storage = storage_of(queue)
+    return None if storage is None else len(storage)
+
+
+def _is_literal(payload: object, stack: RawStack) -> bool:
+    """A constant such as (1, "tick") is one object however often it is put."""
+    return type(payload) is tuple and any(payload is each for site, _ in stack for each in site.code.co_consts)
+
+
+class Ledger:
+    """The queue's own lock, or its event loop, keeps calls apart."""
+
+    def __init__(self, queue: object, overtakes: int, max_wait: float | None) -> None:
+        self.queue_class = dotted_name(type(queue))
+        self.payloads = Payloads()
+        self.overtakers: deque[Ticket] = deque(maxlen=max(_OVERTAKES_KEPT, overtakes))
+        """The latest re-queued items that were served."""
+        self.slowest: tuple[float, Ticket] | None = None
+        self.served_late = 0
+        self.last_used = Real.monotonic()
+        self.freed_at: float | None = None
+        self.is_in_doubt = False
+        """Items came or went behind our back, and we have not recounted yet."""
+        self.lost_track = False
+        """A get gave an object that we never saw put."""
+        self._max_wait = max_wait
+        self._waiting: dict[int, deque[Ticket] | Ticket] = {}
+        """By the id of the item, which may be in the queue several times."""
+        self._numbers = 0
+        self._size: int | None = 0
+        self._calls_since_recount = 0
+        for item in list(storage_of(queue) or ()):
+            self.put(item, (), is_ours=False)
+        self._size = size_of(queue)
+
+    def before_call(self, queue: object) -> None:
+        size = size_of(queue)
+        self.is_in_doubt = self.is_in_doubt or size != self._size
+        self._size = size
+        self._calls_since_recount += 1
+        # A recount reads the whole queue, so a long queue pays for one with as many calls.
+        if self.is_in_doubt and (size or 0) <= self._calls_since_recount + _FREE_RECOUNT:
+            self.recount(queue)
+
+    def size_changed_by(self, queue: object, expected: int) -> bool:
+        """A subclass may drop duplicates or cancelled items as it goes."""
+        before, self._size = self._size, size_of(queue)
+        if before is None or self._size is None:
+            return True
+        self.is_in_doubt = self.is_in_doubt or self._size - before not in (0, expected)
+        return self._size != before
+
+    def put(self, item: object, stack: RawStack, is_ours: bool) -> None:
+        self._numbers += 1
+        self.last_used = Real.monotonic()
+        payloads, returning = self.payloads.arrive(item)
+        if returning is not None and (not is_ours or _is_literal(returning.get(), stack)):
+            returning = None
+        ticket = Ticket(self._numbers, sketch(item), stack, self.last_used, payloads, returning, is_ours)
+        earlier = self._waiting.setdefault(id(item), ticket)
+        if isinstance(earlier, deque):
+            earlier.append(ticket)
+        elif earlier is not ticket:
+            self._waiting[id(item)] = deque([earlier, ticket])
+
+    def got(self, item: object) -> None:
+        self.last_used = Real.monotonic()
+        ticket = self._take(id(item))
+        if ticket is None:
+            self.lost_track = self.is_in_doubt = True
+            return
+        for payload in ticket.payloads:
+            payload.served = True
+        if ticket.returning is not None:
+            self.overtakers.append(ticket)
+        waited = self.last_used - ticket.put_at
+        if self._max_wait is not None and waited > self._max_wait and ticket.is_ours and not self.is_in_doubt:
+            self.served_late += 1
+            if self.slowest is None or waited > self.slowest[0]:
+                self.slowest = waited, ticket
+
+    def recount(self, queue: object) -> None:
+        """Drop the tickets of items that are no longer there."""
+        storage = storage_of(queue)
+        if storage is None:
+            return
+        items = list(storage)
+        present = Counter(map(id, items))
+        # A subclass may wrap what it is given.
+        wrappers = [item for item in items if id(item) not in self._waiting]
+        present.update(id(part) for wrapper in wrappers for _, part in fields_of(wrapper))
+        for key, tickets in self._waiting.copy().items():
+            for _ in range((len(tickets) if isinstance(tickets, deque) else 1) - present[key]):
+                self._take(key)
+        self.is_in_doubt = False
+        self._calls_since_recount = 0
+
+    def waiting(self) -> list[Ticket]:
+        """The oldest first."""
+        found: list[Ticket] = []
+        for tickets in self._waiting.copy().values():
+            found += tickets.copy() if isinstance(tickets, deque) else [tickets]
+        return sorted(found, key=lambda ticket: ticket.number)
+
+    def _take(self, key: int) -> Ticket | None:
+        """Of several stays of one object the oldest ends first, which never overstates a wait."""
+        tickets = self._waiting.get(key)
+        if tickets is None:
+            return None
+        ticket = tickets.popleft() if isinstance(tickets, deque) else tickets
+        if ticket is tickets or not tickets:
+            self._waiting.pop(key, None)
+        for payload in ticket.payloads:
+            payload.waiting -= 1
+        return ticket

@@ -1,0 +1,166 @@
+"""How long a callback itself held its loop, and at which line.
+
+Wall time would blame a callback that had no core, or that waited for the GIL or the garbage collector.
+So the sum is of its own CPU time and of the waits that samples prove to be its own.
+"""
+
+import sys
+from dataclasses import dataclass
+
+from ..core import cpython
+from ..core.real import Real
+from ..core.stacks import RawFrame, RawStack, Sites
+from .thread_clocks import Raw, ThreadClocks
+
+_STACK_DEPTH = 100
+_LONGEST_TRAIL = 1000
+_WRAPPING_MODULE = "pytest_threadguard.checks.loop_blocking"
+_OUR_WORK = tuple(f"pytest_threadguard.{part}." for part in ("core", "adapters", "reports"))
+_TOOLS = (*_OUR_WORK, "_pytest.", "pluggy.", "coverage.", "asyncio.format_helpers.", "bdb.", "pdb.", "_pydevd_bundle.")
+_RUNNERS = ("pytest_asyncio.", "anyio.pytest_plugin.", "unittest.async_case.")
+
+
+class Collections:
+    """A gc callback that adds up the collector's time."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self.running: dict[int, Stopwatch] = {}
+        """By thread ident."""
+        self.began: tuple[float, float] | None = None
+
+    def __call__(self, phase: str, info: object) -> None:
+        if phase == "start":
+            self.began = Real.monotonic(), Raw.own_cpu()
+        elif (began := self.began) is not None:
+            self.seconds += Real.monotonic() - began[0]
+            if (stopwatch := self.running.get(Raw.ident())) is not None:
+                stopwatch.collecting += Raw.own_cpu() - began[1]
+            self.began = None
+
+
+@dataclass(frozen=True, slots=True)
+class _Reading:
+    at: float
+    cpu: float | None
+    collecting: float
+    others_cpu: float
+    collections: float
+
+
+@dataclass(slots=True)
+class Place:
+    stack: RawStack
+    seconds: float = 0.0
+
+
+class Stopwatch:
+    """For one run of one callback. Most are over before the first sample, so making one is cheap."""
+
+    collecting = 0.0
+    """CPU time that the collector took in this thread."""
+    excused = 0.0
+    """CPU time of the test runner's and ours."""
+    waited = 0.0
+    places: dict[RawFrame | None, Place] | None = None
+    """By the user's innermost frame."""
+    trail: list[tuple[float, RawStack]] | None = None
+    """When and where it was seen computing."""
+    _last: _Reading | None = None
+    _moved_at = 0.0
+    _queued: float | None = None
+    _debt = 0.0
+
+    def __init__(self, clocks: ThreadClocks) -> None:
+        self.clocks = clocks
+        self.began = Real.monotonic()
+        self.cpu_at_start = Raw.own_cpu()
+
+    def computed(self, cpu_now: float | None) -> float:
+        return 0.0 if cpu_now is None else max(0.0, cpu_now - self.cpu_at_start - self.collecting - self.excused)
+
+    def busiest_place(self) -> RawStack:
+        places = self.places.copy().values() if self.places else ()
+        return max(places, key=lambda place: place.seconds).stack if places else ()
+
+    def sample(self, sites: Sites, collections: Collections, interval: float, longest_gap: float) -> None:
+        """Called by the watchdog, which meant to sleep for `interval` since the last call."""
+        cpu, last = self.clocks.cpu(), self._last
+        others = Raw.process_cpu() - Raw.own_cpu() - (cpu or 0.0)
+        now = _Reading(Real.monotonic(), cpu, self.collecting, others, collections.seconds)
+        is_still = cpu is not None and last is not None and cpu == last.cpu
+        stack = _stack_of(sites, self.clocks.ident, is_still)
+        if collections.running.get(self.clocks.ident) is not self or collections.began is not None:
+            return
+        self._last = now
+        cpu_before, collecting_before = (last.cpu, last.collecting) if last else (self.cpu_at_start, 0.0)
+        computed = 0.0 if cpu is None or cpu_before is None else cpu - cpu_before
+        computed = max(0.0, computed - (now.collecting - collecting_before))
+        if not is_still:
+            self._moved_at = now.at
+        if _is_tools_work(stack):
+            self.excused += computed
+            return
+        if stack and stack[0][0].hidden and stack[0][0].module != _WRAPPING_MODULE:
+            self.excused += computed  # our wrapper's CPU time is ours, but a wait in it is its caller's
+            computed = 0.0
+        if computed:
+            self.trail = self.trail or []
+            if len(self.trail) < _LONGEST_TRAIL:
+                self.trail.append((now.at, stack))
+        place = self._place(stack)
+        place.seconds += computed if cpu is not None else interval
+        # Reading /proc lets the callback run on, so this comes last.
+        waited = (
+            self._wait_while_still(last, now, longest_gap) if last and is_still else self._wait(last, now, interval)
+        )
+        place.seconds += waited
+        self.waited += waited
+
+    def _place(self, stack: RawStack) -> Place:
+        if self.places is None:
+            self.places = {}
+        return self.places.setdefault(next((raw for raw in stack if raw[0].user), None), Place(stack))
+
+    def _wait_while_still(self, last: _Reading, now: _Reading, longest_gap: float) -> float:
+        """It has not run at all. A thread that wants the GIL would have, to ask again at each switch interval."""
+        gap = now.at - last.at - (now.collections - last.collections)
+        if now.at - self._moved_at < 2 * sys.getswitchinterval():
+            gap -= 2 * max(0.0, now.others_cpu - last.others_cpu)
+        if self.clocks.is_ready_to_run() or self.clocks.cpu() != now.cpu:
+            return 0.0
+        return max(0.0, min(gap, longest_gap))
+
+    def _wait(self, last: _Reading | None, now: _Reading, interval: float) -> float:
+        """It has run: what is left of the gap once everything that could have held it up is taken off."""
+        queued_before, self._queued = self._queued, self.clocks.seconds_queued()
+        if last is None:
+            return 0.0
+        if queued_before is not None and self._queued is not None:
+            # The kernel adds this only once the thread has a core again, so it may belong to an earlier gap.
+            self._debt += self._queued - queued_before
+        elif self.clocks.is_ready_to_run():
+            return 0.0
+        gap = now.at - last.at - (now.collections - last.collections)
+        spare = gap - ((now.cpu or 0.0) - (last.cpu or 0.0))
+        paid = max(0.0, min(self._debt, spare))
+        self._debt -= paid
+        lateness = max(0.0, gap - 1.5 * interval)  # what held the watchdog up may have held the callback up
+        return max(0.0, spare - max(paid, lateness) - 2 * max(0.0, now.others_cpu - last.others_cpu))
+
+
+def _stack_of(sites: Sites, ident: int, is_still: bool) -> RawStack:
+    # Without the GIL, following the frames of a thread that is running can crash the interpreter.
+    depth = _STACK_DEPTH if is_still or cpython.has_gil() else 1
+    frame = cpython.current_frames().get(ident)
+    return sites.capture(frame, depth) if depth > 1 or frame is None else [(sites.of(frame), frame.f_lasti)]
+
+
+def _is_tools_work(stack: RawStack) -> bool:
+    """Whether pytest, a debugger or this plugin is at work, nearer than any code of the user's."""
+    for site, _ in stack:
+        if site.user:
+            return False
+        if f"{site.module}.".startswith(_TOOLS):
+            return True
+    return any(f"{site.module}.".startswith(_RUNNERS) for site, _ in stack)
