@@ -1,5 +1,7 @@
 """What waits in one queue and what was served ahead of it. A put or a get takes constant time."""
 
+import dis
+import functools
 from collections import Counter, deque
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -8,7 +10,7 @@ from typing import cast
 from ..core import cpython
 from ..core.names import dotted_name
 from ..core.real import Real
-from ..core.stacks import RawStack
+from ..core.stacks import RawStack, Site
 from .payloads import Payload, Payloads, fields_of, sketch
 
 _OVERTAKES_KEPT = 10_000
@@ -40,8 +42,24 @@ def size_of(queue: object) -> int | None:
 
 
 def _is_literal(payload: object, stack: RawStack) -> bool:
-    """A constant such as (1, "tick") is one object however often it is put."""
-    return type(payload) is tuple and any(payload is each for site, _ in stack for each in site.code.co_consts)
+    """A constant such as (1, "tick") is one object however often it is written, which is not putting it back."""
+    if type(payload) is not tuple:
+        return False
+    for depth, (site, offset) in enumerate(raw for raw in stack if raw[0].user):
+        if any(payload is constant for constant in site.code.co_consts):
+            never_gets = depth == 0 and not {"get", "get_nowait"}.intersection(site.code.co_names)
+            if never_gets or any(payload is constant for constant in _constants_of_call(site, offset)):
+                return True
+    return False
+
+
+@functools.lru_cache(maxsize=256)
+def _constants_of_call(site: Site, offset: int) -> list[object]:
+    """Those written on the lines of the call at `offset`."""
+    placed = [(each, each.positions) for each in dis.get_instructions(site.code) if each.positions]
+    call = next(position for each, position in reversed(placed) if each.offset <= offset)
+    lines = range(call.lineno or 0, (call.end_lineno or 0) + 1)
+    return [each.argval for each, position in placed if each.opcode in dis.hasconst and position.lineno in lines]
 
 
 class Ledger:

@@ -33,7 +33,7 @@ class Spins:
 
     def _spin_in(self, stack: RawStack) -> object:
         """Only an outermost loop counts: many short spins do stretch on a busy machine."""
-        callers = []
+        callers: list[RawFrame] = []
         for raw in reversed(stack):
             if not raw[0].user:
                 continue

@@ -145,7 +145,7 @@ class StarvationCheck:
     def _queue_freed(self, key: int, ledger: Ledger) -> None:
         ledger.freed_at = Real.monotonic()
         ledger.payloads.release_unused()
-        if ledger.overtakers or self._limits.max_wait is not None:
+        if ledger.overtakers or ledger.lost_track or self._limits.max_wait is not None:
             self._of_freed_queues.append(ledger)
 
     def _before_collection(self, phase: str, info: dict[str, int]) -> None:
@@ -171,7 +171,7 @@ class StarvationCheck:
         is_opaque = ledger.lost_track and ledger.queue_class.rpartition(".")[0] not in _QUEUE_MODULES
         if problem is not None and is_certain:
             self._emit(ledger, *problem)
-        elif problem is not None or (is_opaque and waiting):
+        elif problem is not None or is_opaque:
             reason = f"no_starvation lost track of the items of a {ledger.queue_class}, which were changed or replaced"
             self._engine.cannot_check(reason)
 
@@ -197,7 +197,7 @@ class StarvationCheck:
             message=f"queue item {victim.text} was never served in {self._test.name}: "
             f"re-queued items overtook it {times}",
             notes=notes,
-            fix="rank an item lower each time it is retried, raise the rank of items as they wait, or limit the retries",
+            fix="rank an item lower at each retry, raise the rank of items as they wait, or limit the retries",
         )
         return victim, victim.stack or ahead[-1].stack, description
 

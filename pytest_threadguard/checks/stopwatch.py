@@ -5,6 +5,7 @@ So the sum is of its own CPU time and of the waits that samples prove to be its 
 """
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..core import cpython
@@ -18,6 +19,7 @@ _WRAPPING_MODULE = "pytest_threadguard.checks.loop_blocking"
 _OUR_WORK = tuple(f"pytest_threadguard.{part}." for part in ("core", "adapters", "reports"))
 _TOOLS = (*_OUR_WORK, "_pytest.", "pluggy.", "coverage.", "asyncio.format_helpers.", "bdb.", "pdb.", "_pydevd_bundle.")
 _RUNNERS = ("pytest_asyncio.", "anyio.pytest_plugin.", "unittest.async_case.")
+_Resumed = Callable[[], None]
 
 
 class Collections:
@@ -43,7 +45,6 @@ class Collections:
 class _Reading:
     at: float
     cpu: float | None
-    collecting: float
     others_cpu: float
     collections: float
 
@@ -67,6 +68,7 @@ class Stopwatch:
     trail: list[tuple[float, RawStack]] | None = None
     """When and where it was seen computing."""
     _last: _Reading | None = None
+    _placed = 0.0
     _moved_at = 0.0
     _queued: float | None = None
     _debt = 0.0
@@ -87,59 +89,71 @@ class Stopwatch:
         """Called by the watchdog, which meant to sleep for `interval` since the last call."""
         cpu, last = self.clocks.cpu(), self._last
         others = Raw.process_cpu() - Raw.own_cpu() - (cpu or 0.0)
-        now = _Reading(Real.monotonic(), cpu, self.collecting, others, collections.seconds)
+        now = _Reading(Real.monotonic(), cpu, others, collections.seconds)
         is_still = cpu is not None and last is not None and cpu == last.cpu
-        stack = _stack_of(sites, self.clocks.ident, is_still)
-        if collections.running.get(self.clocks.ident) is not self or collections.began is not None:
-            return
+        place = self._look(sites, collections, cpu, is_still)
         self._last = now
-        cpu_before, collecting_before = (last.cpu, last.collecting) if last else (self.cpu_at_start, 0.0)
-        computed = 0.0 if cpu is None or cpu_before is None else cpu - cpu_before
-        computed = max(0.0, computed - (now.collecting - collecting_before))
         if not is_still:
             self._moved_at = now.at
+        if place is None:
+            return
+
+        def resumed() -> None:
+            # It may have begun and ended a long call that holds the GIL, and this is our one chance to see where.
+            cpu_now = self.clocks.cpu()
+            if cpu_now is not None and cpu_now - self.cpu_at_start - self.collecting - self._placed > 2 * interval:
+                self._look(sites, collections, cpu_now, is_still=False)
+
+        if last is not None and is_still:
+            waited = self._wait_while_still(last, now, longest_gap, resumed)
+        else:
+            waited = self._wait(last, now, interval, resumed)
+        place.seconds += waited if cpu is not None else interval
+        self.waited += waited
+
+    def _look(self, sites: Sites, collections: Collections, cpu: float | None, is_still: bool) -> Place | None:
+        """Put its CPU time since the last look down to where it is now. None if that is not its own work."""
+        stack = _stack_of(sites, self.clocks.ident, is_still)
+        if collections.running.get(self.clocks.ident) is not self or collections.began is not None:
+            return None
+        computed = 0.0 if cpu is None else max(0.0, cpu - self.cpu_at_start - self.collecting - self._placed)
+        self._placed += computed
         if _is_tools_work(stack):
             self.excused += computed
-            return
+            return None
+        place = self._place(stack)
         if stack and stack[0][0].hidden and stack[0][0].module != _WRAPPING_MODULE:
             self.excused += computed  # our wrapper's CPU time is ours, but a wait in it is its caller's
-            computed = 0.0
-        if computed:
+        elif computed:
+            place.seconds += computed
             self.trail = self.trail or []
             if len(self.trail) < _LONGEST_TRAIL:
-                self.trail.append((now.at, stack))
-        place = self._place(stack)
-        place.seconds += computed if cpu is not None else interval
-        # Reading /proc lets the callback run on, so this comes last.
-        waited = (
-            self._wait_while_still(last, now, longest_gap) if last and is_still else self._wait(last, now, interval)
-        )
-        place.seconds += waited
-        self.waited += waited
+                self.trail.append((Real.monotonic(), stack))
+        return place
 
     def _place(self, stack: RawStack) -> Place:
         if self.places is None:
             self.places = {}
         return self.places.setdefault(next((raw for raw in stack if raw[0].user), None), Place(stack))
 
-    def _wait_while_still(self, last: _Reading, now: _Reading, longest_gap: float) -> float:
+    def _wait_while_still(self, last: _Reading, now: _Reading, longest_gap: float, resumed: _Resumed) -> float:
         """It has not run at all. A thread that wants the GIL would have, to ask again at each switch interval."""
         gap = now.at - last.at - (now.collections - last.collections)
         if now.at - self._moved_at < 2 * sys.getswitchinterval():
             gap -= 2 * max(0.0, now.others_cpu - last.others_cpu)
-        if self.clocks.is_ready_to_run() or self.clocks.cpu() != now.cpu:
+        if self.clocks.is_ready_to_run(resumed) or self.clocks.cpu() != now.cpu:
             return 0.0
         return max(0.0, min(gap, longest_gap))
 
-    def _wait(self, last: _Reading | None, now: _Reading, interval: float) -> float:
+    def _wait(self, last: _Reading | None, now: _Reading, interval: float, resumed: _Resumed) -> float:
         """It has run: what is left of the gap once everything that could have held it up is taken off."""
-        queued_before, self._queued = self._queued, self.clocks.seconds_queued()
+        queued_before, self._queued = self._queued, self.clocks.seconds_queued(resumed)
         if last is None:
             return 0.0
         if queued_before is not None and self._queued is not None:
             # The kernel adds this only once the thread has a core again, so it may belong to an earlier gap.
             self._debt += self._queued - queued_before
-        elif self.clocks.is_ready_to_run():
+        elif self.clocks.is_ready_to_run(resumed):
             return 0.0
         gap = now.at - last.at - (now.collections - last.collections)
         spare = gap - ((now.cpu or 0.0) - (last.cpu or 0.0))

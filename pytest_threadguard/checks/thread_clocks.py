@@ -3,6 +3,7 @@
 import _thread
 import os
 import time
+from collections.abc import Callable
 
 from ..core.real import Real
 
@@ -33,26 +34,31 @@ class ThreadClocks:
         except OSError:  # it has ended
             return None
 
-    def seconds_queued(self) -> float | None:
+    def seconds_queued(self, resumed: Callable[[], object]) -> float | None:
         """How long it has been ready to run with no core to run on."""
-        fields = self._read("schedstat").split()
+        fields = self._read("schedstat", resumed).split()
         return int(fields[1]) / 1e9 if len(fields) > 1 else None
 
-    def is_ready_to_run(self) -> bool:
-        return self._state() in (b"R", b"T", b"t")
+    def is_ready_to_run(self, resumed: Callable[[], object]) -> bool:
+        return self._state(resumed) in (b"R", b"T", b"t")
 
     def is_known_to_exist(self) -> bool:
-        return bool(self._state())
+        return bool(self._state(lambda: None))
 
-    def _state(self) -> bytes:
-        return self._read("stat").rpartition(b") ")[2][:1]
+    def _state(self, resumed: Callable[[], object]) -> bytes:
+        return self._read("stat", resumed).rpartition(b") ")[2][:1]
 
-    def _read(self, name: str) -> bytes:
+    def _read(self, name: str, resumed: Callable[[], object]) -> bytes:
+        """Each system call gives up the GIL. `resumed` is called whenever we have it back."""
         try:
             descriptor = Real.open(f"{self._folder}/{name}", os.O_RDONLY)
             try:
-                return Real.read(descriptor, 512)
+                resumed()
+                text = Real.read(descriptor, 512)
+                resumed()
             finally:
                 Real.close(descriptor)
+            resumed()
+            return text
         except OSError:
             return b""

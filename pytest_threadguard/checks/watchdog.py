@@ -54,6 +54,7 @@ class Watchdog:
     def _run(self, carry_on: Any, busy: Any) -> None:
         try:
             self._clocks = ThreadClocks()
+            self._tick()  # a call that holds the GIL may have kept us from starting until now
             while not carry_on.acquire(timeout=self._interval):
                 self._tick()
         finally:
