@@ -150,6 +150,11 @@ def cancellation_is_queued(task: Any) -> bool:
     return bool(getattr(task, "_must_cancel", False))
 
 
+def lists_its_timers(loop_class: type) -> bool:
+    """True for the standard library's loops, false for uvloop."""
+    return hasattr(loop_class, "_timer_handle_cancelled") and hasattr(loop_class, "_run_once")
+
+
 def seconds_until_woken(loop: Any, future: Any) -> float | None:
     """How long the sleep behind `future` has left, or None if it is no sleep that we can see."""
     for timer in list(getattr(loop, "_scheduled", ())):

@@ -90,7 +90,7 @@ class Engine:
 
     def _install(self, tracker: Tracker) -> None:
         shield = self.shield(tracker.kind)
-        for event in ("sweep", "begin", "before_teardown", "before_judging", "flush", "release"):
+        for event in ("sweep", "begin", "before_teardown", "after_teardown", "before_judging", "flush", "release"):
             if getattr(type(tracker), event) is not getattr(Tracker, event):
                 self._listeners.setdefault(event, []).append((shield, getattr(tracker, event)))
         # What is there already belongs to the session.
@@ -187,6 +187,7 @@ class Engine:
 
     def end_test(self, waiting: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
         """Judge the test, and the wider fixtures that ended during it."""
+        self.notify("after_teardown")
         self.notify("sweep")
         self._close_test()
         self._judge_ended(waiting)

@@ -15,6 +15,7 @@ class Real:
     getpid = os.getpid
     listdir = os.listdir
     open = os.open
+    read_only = os.O_RDONLY
     read = os.read
     close = os.close
     Thread = threading.Thread

@@ -119,6 +119,9 @@ class Tracker(Detector):
     def before_teardown(self) -> None:
         """A test's fixtures are about to be torn down."""
 
+    def after_teardown(self) -> None:
+        """They have been."""
+
     def before_judging(self, lifetime: Lifetime) -> None:
         """An owner that has resources has ended."""
 

@@ -23,8 +23,9 @@ _SCHEDULING_MODULE = "asyncio.base_events"
 class LoopRecord:
     ref: Entry["LoopRecord"]
 
-    def __init__(self, birth: Birth) -> None:
+    def __init__(self, birth: Birth, shows_timers: bool) -> None:
         self.birth = birth
+        self.shows_timers = shows_timers
         self.is_managed = not any(site.user for site, _ in birth.stack)
         """Made by a test runner or another plugin, which will also close it."""
         self.closed = False
@@ -81,7 +82,7 @@ class Loops(Tracker):
             birth = ownership.birth(made_in) if made_in else ownership.birth_for(ownership.session)
             if any(site.code.co_name == "get_event_loop" for site, _ in birth.stack[:6]):
                 birth.owner = ownership.session  # the thread's implicit loop is a singleton
-            record = LoopRecord(birth)
+            record = LoopRecord(birth, cpython.lists_its_timers(type(loop)))
             record.ref = self._records.add(loop, record)
         return record
 

@@ -1,0 +1,59 @@
+"""Read a suspended task without running it: where it waits, and how it took its cancellation."""
+
+import gc
+from collections.abc import Iterator
+from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
+from typing import Any
+
+from ..core import cpython
+from ..core.names import dotted_name
+from ..core.stacks import RawStack, Sites
+
+_LONGEST_CHAIN = 100
+_ASYNC_GENERATOR_STEPS = ("async_generator_asend", "async_generator_athrow", "coroutine_wrapper")
+
+
+def coroutine_name(coroutine: Any) -> str:
+    frame = coroutine.cr_frame if type(coroutine) is CoroutineType else None
+    if frame is not None:
+        return f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}"
+    return coroutine.__qualname__ if type(coroutine) is CoroutineType else dotted_name(type(coroutine))
+
+
+def _await_chain(task: Any) -> Iterator[tuple[object, FrameType]]:
+    """Outermost first."""
+    step = task.get_coro()
+    for _ in range(_LONGEST_CHAIN):
+        if type(step) is CoroutineType:
+            frame, inner = step.cr_frame, step.cr_await
+        elif type(step) is GeneratorType:
+            frame, inner = step.gi_frame, step.gi_yieldfrom
+        elif type(step) is AsyncGeneratorType:
+            frame, inner = step.ag_frame, step.ag_await
+        elif type(step).__name__ in _ASYNC_GENERATOR_STEPS:
+            frame, inner = None, next(iter(gc.get_referents(step)), None)  # it has no attribute for its generator
+        else:
+            return
+        if frame is not None:
+            yield step, frame
+        step = inner
+
+
+def await_stack(sites: Sites, task: Any) -> RawStack:
+    return [(sites.of(frame), max(frame.f_lasti, 0)) for _, frame in _await_chain(task)][::-1]
+
+
+def cancellation_is_on_its_way(task: Any) -> bool:
+    """It was cancelled, and has not run since."""
+    awaited = cpython.awaited_future(task)
+    if cpython.cancellation_is_queued(task) or awaited is None or awaited.done():
+        return True
+    # Cancelling a task that awaits others cancels those first.
+    others = cpython.gathered_futures(awaited) or [awaited]
+    return any(other.done() or (hasattr(other, "cancelling") and other.cancelling()) for other in others)
+
+
+def is_handling_cancellation(task: Any) -> bool:
+    """It waits inside an `except CancelledError`, a `finally` or an `__aexit__`."""
+    held = (value for step, _ in _await_chain(task) for value in gc.get_referents(step))
+    return any(type(value).__name__ == "CancelledError" for value in held)

@@ -1,0 +1,105 @@
+"""call_later and call_at handles that are left armed."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from types import BuiltinMethodType, MethodType, ModuleType
+from typing import Any
+
+from ..core.findings import Note
+from ..core.identity import Entry, IdentityMap
+from ..core.names import dotted_name
+from ..core.owners import Birth
+from ..core.patching import Function
+from ..core.tracking import Description, State, Tracked, Tracker
+from .loops import LoopRecord, Loops
+
+
+class TimerRecord(Tracked):
+    __slots__ = ("_cancels", "_stops_loop", "is_armed", "loop", "ref", "target")
+    kind = "loop-timer"
+    ref: Entry["TimerRecord"]
+
+    def __init__(self, birth: Birth, callback: object, loop: LoopRecord) -> None:
+        super().__init__(birth)
+        self.target = dotted_name(callback)
+        self.loop = loop
+        self.is_armed = True
+        receiver = callback.__self__ if isinstance(callback, MethodType | BuiltinMethodType) else None
+        self._stops_loop = self.name == "stop" and receiver is loop.ref()
+        is_future = self.name == "cancel" and hasattr(type(receiver), "add_done_callback")
+        self._cancels = weakref.ref(receiver) if is_future else None
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return self.target.rpartition(".")[2]
+
+    def subject(self) -> object:
+        return self.ref()
+
+    def state(self) -> State:
+        return self.loop.state_of_pending() if self.is_armed and not self._is_spent_deadline() else State.GONE
+
+    def _is_spent_deadline(self) -> bool:
+        """A safety net for a loop that has closed or a future that has finished: firing would do nothing."""
+        if self._cancels is not None:
+            future: Any = self._cancels()
+            return future is None or future.done()
+        return self._stops_loop and self.loop.closed
+
+    def part_of(self, alive: Mapping[int, Tracked]) -> Tracked | None:
+        """A library's timeout ends with the task that waits on it, and a timer that re-arms is one leak."""
+        parent = alive.get(self.birth.parent)
+        if parent is None or parent.kind == self.kind:
+            return parent
+        caller = next((site for site, _ in self.birth.stack if not site.module.startswith("asyncio.")), None)
+        return parent if parent.kind == "task" and not (caller and caller.user) else None
+
+    def can_interfere(self) -> bool:
+        return not self.loop.closed
+
+    def describe(self, parts: Sequence[Tracked]) -> Description:
+        return Description(
+            notes=[Note("calls", (self.target,))],
+            problem="was left armed by",
+            fix="keep the handle and cancel it, in the test or in a fixture's teardown",
+        )
+
+
+class LoopTimers(Tracker):
+    kind = "loop-timer"
+
+    def __init__(self, loops: Loops) -> None:
+        self._loops = loops
+        # A handle that is collected while armed went with its loop, so its record stays.
+        self._records: IdentityMap[TimerRecord] = IdentityMap()
+
+    def install(self) -> None:
+        self._loops.on_timer = self._armed
+        self._loops.on_timer_fired = self._disarmed
+        self._loops.on_close.append(self._before_close)
+        self.engine.when_imported(self.kind, "asyncio", self._patch_asyncio)
+
+    def _patch_asyncio(self, asyncio: ModuleType) -> None:
+        self.engine.patcher.wrap(asyncio.TimerHandle, "cancel", self._watch_cancel)
+
+    def _watch_cancel(self, original: Function) -> Function:
+        def cancel(timer: object, /) -> Any:
+            self._disarmed(timer)
+            return original(timer)
+
+        return cancel
+
+    def _armed(self, timer: object, callback: object, loop: LoopRecord, birth: Birth) -> None:
+        record = TimerRecord(birth, callback, loop)
+        record.ref = self._records.add(timer, record)
+        self.engine.track(record)
+
+    def _disarmed(self, timer: object) -> None:
+        if (record := self._records.pop(timer)) is not None:
+            record.is_armed = False
+            record.forget()
+
+    def _before_close(self, loop: LoopRecord, by_user: bool) -> None:
+        for record in self._records.values():
+            if record.loop is loop and not self._loops.ends_with(loop, record.birth.owner):
+                self._disarmed(record.ref())

@@ -1,0 +1,141 @@
+"""What we know about one asyncio task, and when it counts as leaked."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..core import cpython
+from ..core.findings import Note
+from ..core.identity import Entry
+from ..core.owners import Birth
+from ..core.stacks import RawStack, Role, Sites
+from ..core.tracking import Description, State, Tracked
+from . import coroutines
+from .loops import LoopRecord
+
+_PARTS_SHOWN = 3
+
+
+class TaskRecord(Tracked):
+    __slots__ = (
+        "_sites",
+        "fate",
+        "first_seen_cancelled",
+        "loop",
+        "name_at_end",
+        "ref",
+        "spared",
+        "stack_at_end",
+        "starter",
+        "target",
+    )
+    kind = "task"
+    ref: Entry["TaskRecord"]
+
+    def __init__(self, birth: Birth, target: str, loop: LoopRecord, sites: Sites) -> None:
+        super().__init__(birth)
+        self.target = target
+        self.loop = loop
+        self.starter: TaskRecord | None = None
+        """The task that awaits this one through gather, wait_for, a task group or the like."""
+        self.spared = False
+        self.fate = ""
+        """Set when it was found pending as its loop ended, after which it cannot be examined."""
+        self.name_at_end = ""
+        self.stack_at_end: RawStack = ()
+        self.first_seen_cancelled: tuple[float, int, RawStack, int] | None = None
+        self._sites = sites
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        task = self.ref()
+        name = self.name_at_end if task is None else task.get_name()
+        # "Task-17" says nothing, and changes from run to run.
+        is_default = not name or (name.startswith("Task-") and name[5:].isdigit())
+        return self.target.rpartition(".")[2] if is_default else name
+
+    def subject(self) -> object:
+        return self.ref()
+
+    def pending_task(self) -> Any:
+        task = self.ref()
+        return None if task is None or task.done() else task
+
+    @property
+    def is_runners_own(self) -> bool:
+        """A runner's main task, or the one that closes an abandoned async generator."""
+        if self.birth.stands_in or self.target.endswith("async_generator_athrow"):
+            return True
+        for site, _ in self.birth.stack:
+            if site.role is Role.AWAITS_TASK or not (site.hidden or site.module.startswith("asyncio.")):
+                return site.role is Role.AWAITS_TASK and self.loop.is_managed
+        return False
+
+    def freeze(self, task: Any, fate: str) -> None:
+        self.fate, self.name_at_end = fate, task.get_name()
+        self.stack_at_end = coroutines.await_stack(self._sites, task)
+
+    def state(self) -> State:
+        if self.spared:
+            return State.GONE
+        if self.fate:
+            return State.STUCK
+        if self.pending_task() is None or self.is_runners_own:
+            return State.GONE
+        state = self.loop.state_of_pending()
+        if state is not State.RUNNING and self.loop.will_run_again and self.is_winding_down():
+            return State.EXCUSED
+        return state
+
+    def is_winding_down(self) -> bool:
+        """It was asked to cancel, or the task that awaits it was, and it has not refused."""
+        task = self.pending_task()
+        if task is None:
+            return False
+        if not task.cancelling():
+            return self.starter is not None and self.starter.is_winding_down()
+        return coroutines.cancellation_is_on_its_way(task) or not self._refuses(task)
+
+    def _refuses(self, task: Any) -> bool:
+        grace = self.birth.owner.lifetime.policy.grace
+        awaited = cpython.awaited_future(task)
+        stack = coroutines.await_stack(self._sites, task)
+        if self.first_seen_cancelled is None:
+            self.first_seen_cancelled = (self.loop.seconds_run, self.loop.runs, stack, id(awaited))
+        seconds_run, runs, first_stack, first_awaited = self.first_seen_cancelled
+        asleep_for = cpython.seconds_until_woken(task.get_loop(), awaited)
+        if self.loop.seconds_run - seconds_run > grace or (asleep_for or 0) > grace:
+            return True
+        if coroutines.is_handling_cancellation(task):
+            return False
+        # It swallowed the cancellation. Only a short last sleep is still a way out.
+        came_round_again = self.loop.runs > runs and stack == first_stack and id(awaited) != first_awaited
+        return came_round_again or (asleep_for is None and self.loop.shows_timers)
+
+    def part_of(self, alive: Mapping[int, Tracked]) -> Tracked | None:
+        return None if self.starter is None else alive.get(self.starter.birth.serial)
+
+    def can_interfere(self) -> bool:
+        return not self.fate and not self.loop.closed
+
+    def stack(self) -> RawStack:
+        task = self.pending_task()
+        return self.stack_at_end if self.fate or task is None else coroutines.await_stack(self._sites, task)
+
+    def describe(self, parts: Sequence[Tracked]) -> Description:
+        task = self.pending_task()
+        fate = self.fate
+        if not fate and task is not None and task.cancelling():
+            is_on_its_way = coroutines.cancellation_is_on_its_way(task)
+            fate = "cancelled, but its loop never ran again" if is_on_its_way else "cancelled, but it did not end"
+        notes = [Note("state", (fate,))] if fate else []
+        awaited = [part for part in parts if isinstance(part, TaskRecord)]
+        for part in awaited[:_PARTS_SHOWN]:
+            notes.append(Note("awaits", (f"task '{part.name}'",), self._sites.resolve(part.stack())))
+        if len(awaited) > _PARTS_SHOWN:
+            notes.append(Note("awaits", (f"{len(awaited) - _PARTS_SHOWN} more tasks",)))
+        return Description(
+            stack=self.stack(),
+            notes=notes,
+            problem="was left pending by",
+            fix="await it, or cancel it and then await it, in the test or in a fixture's teardown",
+        )

@@ -1,0 +1,248 @@
+"""See asyncio tasks being made, and examine them before their loop ends."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from types import FrameType, ModuleType
+from typing import Any
+
+from ..core import cpython
+from ..core.findings import Severity
+from ..core.identity import IdentityMap
+from ..core.owners import Birth, Lifetime
+from ..core.patching import Function
+from ..core.real import Real, pause
+from ..core.stacks import RawStack
+from ..core.tracking import Tracker
+from . import coroutines
+from .by_design import RUNNER_TASKS
+from .loops import LoopRecord, Loops
+from .task_record import TaskRecord
+from .teardown_touch import TeardownTouch
+
+_REMEMBERED_AFTER_COLLECTION = 200
+_SUPERVISING_MODULES = ("asyncio.tasks", "asyncio.taskgroups", "asyncio.staggered", "anyio._backends._asyncio")
+_UNSUPERVISED_CALLS = ("create_task", "ensure_future", "_ensure_future", "callback", "factory")
+
+
+class Tasks(Tracker):
+    kind = "task"
+
+    def __init__(self, loops: Loops) -> None:
+        self._loops = loops
+        self._records: IdentityMap[TaskRecord] = IdentityMap(self._collected)
+        self._recently_collected: OrderedDict[int, TaskRecord] = OrderedDict()
+        self._touch = TeardownTouch()
+
+    def install(self) -> None:
+        self._shield = self.engine.shield(self.kind)
+        self._loops.on_close.append(self._before_close)
+        self._loops.on_task_step = self._notice_direct_task
+        self.engine.when_imported(self.kind, "asyncio", self._patch_asyncio)
+        self._loops.for_each_loop_class(self._patch_loop)
+
+    def alive(self) -> Sequence[object]:
+        loops = filter(None, (record.ref() for record in self._loops.records() if not record.closed))
+        return [task for loop in loops for task in self._asyncio.all_tasks(loop)]
+
+    def before_teardown(self) -> None:
+        self._touch.teardown_begins()
+
+    def after_teardown(self) -> None:
+        self._touch.teardown_ends()
+
+    def release(self) -> None:
+        self._touch.teardown_ends()
+
+    def before_judging(self, lifetime: Lifetime) -> None:
+        if lifetime.policy.loop_grace:
+            records = [each for each in lifetime.resources.copy() if isinstance(each, TaskRecord)]
+            for loop in {record.loop: None for record in records if record.loop.birth.owner.is_wide_fixture}:
+                self._run_for(loop, [record for record in records if record.loop is loop])
+
+    def _patch_asyncio(self, asyncio: ModuleType) -> None:
+        self._asyncio = asyncio
+        self.engine.ownership.running_task = self._birth_of_running
+        self.engine.patcher.wrap(asyncio.runners, cpython.CANCEL_ALL_TASKS, self._watch_runner_cancel)
+
+    def _patch_loop(self, cls: type) -> None:
+        self.engine.patcher.wrap(cls, "create_task", self._watch_create_task)
+        self.engine.patcher.wrap(cls, "call_exception_handler", self._watch_destruction)
+
+    def _running(self) -> TaskRecord | None:
+        loop = cpython.running_loop(self._asyncio)
+        return None if loop is None else self._records.get(self._asyncio.current_task(loop))
+
+    def _birth_of_running(self) -> Birth | None:
+        record = self._running()
+        return None if record is None else record.birth
+
+    def _watch_create_task(self, original: Function) -> Function:
+        ownership, shield = self.engine.ownership, self._shield
+
+        def create_task(loop: Any, /, coro: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            record = previous = task = None
+            try:  # cheaper than `with`, and a test may make many tasks
+                record = self._new_record(loop, coro, ownership.birth(cpython.get_frame(1), coro))
+                previous = ownership.act_as(record.birth)  # an eager task starts before we can record it
+            except Exception as error:
+                shield.__exit__(None, error, error.__traceback__)
+            try:
+                task = original(loop, coro, **kwargs)
+                if record is not None:
+                    self._track(task, record)
+                return task
+            finally:
+                if record is not None:
+                    ownership.act_as(previous)
+                del task, coro  # a failed eager task's traceback reaches this frame, and would close a cycle
+
+        return create_task
+
+    def _new_record(self, loop: object, coroutine: object, birth: Birth) -> TaskRecord:
+        target = coroutines.coroutine_name(coroutine)
+        record = TaskRecord(birth, target, self._loops.record_of(loop), self.engine.sites)
+        birth.stands_in = target in RUNNER_TASKS
+        if birth.parent and _is_supervised(birth.stack):
+            record.starter = self._running()
+        return record
+
+    def _track(self, task: Any, record: TaskRecord) -> None:
+        try:
+            if (earlier := self._records.pop(task)) is not None:
+                earlier.forget()  # a task factory made it, and we noticed that first
+            record.ref = self._records.add(task, record)
+            self.engine.track(record)
+            if self._recently_collected:
+                self._recently_collected.clear()
+            cpython.hide_wrapper_from_debug_trace(task)
+        except Exception as error:
+            self._shield.__exit__(None, error, error.__traceback__)
+
+    def _notice_direct_task(self, task: Any, scheduling: FrameType) -> None:
+        """`asyncio.Task(coro)` bypasses create_task, but schedules its first step."""
+        if id(task) not in self._records.entries:
+            creator = scheduling.f_back and scheduling.f_back.f_back
+            if creator is not None and creator.f_code.co_name != "create_task":
+                self._record_unseen(task, self.engine.ownership.birth(creator))
+
+    def _record_unseen(self, task: Any, birth: Birth) -> TaskRecord:
+        record = self._new_record(task.get_loop(), task.get_coro(), birth)
+        record.ref = self._records.add(task, record)
+        self.engine.track(record)
+        return record
+
+    def _collected(self, task_id: int, record: TaskRecord) -> None:
+        """Only its finalizer, which runs after this, can tell whether it was still pending."""
+        if not record.fate:
+            record.forget()
+            self._recently_collected[task_id] = record
+            if len(self._recently_collected) > _REMEMBERED_AFTER_COLLECTION:
+                self._recently_collected.popitem(last=False)
+
+    def _watch_destruction(self, original: Function) -> Function:
+        def call_exception_handler(loop: object, /, context: dict[str, Any]) -> Any:
+            __tracebackhide__ = True
+            with self._shield:
+                if str(context.get("message")).startswith("Task was destroyed but it is pending"):
+                    self._destroyed(context["task"])
+            return original(loop, context)
+
+        return call_exception_handler
+
+    def _destroyed(self, task: Any) -> None:
+        record = self._records.get(task) or self._recently_collected.pop(id(task), None)
+        if record is None or record.fate or record.spared or record.birth.verdict or record.is_runners_own:
+            return
+        if not record.birth.owner.lifetime.settled:
+            record.freeze(task, "garbage-collected while pending: nothing kept a reference to it")
+            self.engine.track(record)
+
+    def _watch_runner_cancel(self, original: Function) -> Function:
+        def cancel_all_tasks(loop: object, /) -> Any:
+            __tracebackhide__ = True
+            frozen = []
+            with self._shield:
+                frozen = self._examine(self._loops.record_of(loop), "pending until the runner cancelled it", False)
+            try:
+                return original(loop)
+            finally:
+                with self._shield:
+                    self._touch.watch(frozen)
+
+        return cancel_all_tasks
+
+    def _before_close(self, loop: LoopRecord, by_user: bool) -> None:
+        frozen = self._examine(loop, "pending when its loop was closed", by_user)
+        if not by_user:
+            self._touch.watch(frozen)
+
+    def _examine(self, loop: LoopRecord, fate: str, by_user: bool) -> list[TaskRecord]:
+        """Decide now about each task, since the end of the loop destroys the evidence."""
+        records = self._pending_on(loop)
+        if not by_user and loop.is_managed and self._run_for(loop, records):
+            records = self._pending_on(loop)
+        leaked = []
+        for record in records:
+            is_fine = record.is_runners_own or not self._loops.ends_with(loop, record.birth.owner)
+            if not is_fine and not by_user:
+                # A runner's task is pending here only if the test was interrupted.
+                is_fine = record.is_winding_down() or _serves_a_runner(record)
+            if is_fine:
+                record.spared = True
+            else:
+                leaked.append(record)
+        for record in leaked:
+            if (task := record.pending_task()) is not None:
+                record.freeze(task, f"cancelled, but still {fate}" if task.cancelling() else fate)
+        return leaked
+
+    def _pending_on(self, loop: LoopRecord) -> list[TaskRecord]:
+        ownership, records = self.engine.ownership, []
+        owner = self._loops.owner_of(loop)
+        if ownership.test is not None and owner.lifetime is ownership.test.lifetime:
+            owner = ownership.test
+        event_loop = loop.ref()
+        for task in () if event_loop is None else self._asyncio.all_tasks(event_loop):
+            record = self._records.get(task) or self._record_unseen(task, ownership.birth_for(owner))
+            if not (record.fate or record.spared or record.birth.verdict):
+                records.append(record)
+        return sorted(records, key=lambda record: record.birth.serial)
+
+    def _run_for(self, loop: LoopRecord, records: list[TaskRecord]) -> bool:
+        """With loop_grace, step a stopped loop until these end. Its own clock may be frozen."""
+        event_loop = loop.ref()
+        graces = {record: record.birth.owner.lifetime.policy.loop_grace for record in records}
+        if not any(graces.values()) or event_loop is None or event_loop.is_running() or event_loop.is_closed():
+            return False
+        if cpython.running_loop(self._asyncio) is not None:
+            return False
+        assessor = self.engine.assessor
+        suspects = [
+            each for each in records if not each.is_runners_own and assessor.verdict(each).severity > Severity.OFF
+        ]
+        deadline = Real.monotonic() + max(graces.values())
+        while any(record.pending_task() for record in suspects) and Real.monotonic() < deadline:
+            event_loop.call_soon(event_loop.stop)
+            event_loop.run_forever()
+            pause(0.001)
+        return True
+
+
+def _is_supervised(stack: RawStack) -> bool:
+    """Made by gather, wait_for, a task group or the like, on behalf of the task that awaits it."""
+    for site, _ in stack:
+        if site.module not in _SUPERVISING_MODULES:
+            return False
+        if site.class_name or site.code.co_name not in _UNSUPERVISED_CALLS:
+            return True
+    return False
+
+
+def _serves_a_runner(record: TaskRecord) -> bool:
+    starter = record.starter
+    return (
+        starter is not None
+        and starter.pending_task() is not None
+        and (starter.is_runners_own or _serves_a_runner(starter))
+    )
