@@ -42,8 +42,9 @@ def test_every_way_to_hold_a_loop_is_reported_with_its_line(suite):
         async def test_blocks_in_short_naps():
             for _ in range(200): time.sleep(0.002)  # origin
 
-        async def test_blocks_holding_the_gil():
-            re.match("(a+)+b", "a" * 23)  # origin
+        if getattr(sys, "_is_gil_enabled", lambda: True)():
+            async def test_blocks_holding_the_gil():
+                re.match("(a+)+b", "a" * 23)  # origin
 
         async def test_blocks_on_a_socket():
             ours, theirs = socket.socketpair()
@@ -149,6 +150,32 @@ def test_a_loop_that_an_earlier_test_left_is_not_this_tests(suite):
         def test_bystander():
             LOOP.append("go")
             done.wait()
+
+        @pytest.fixture(scope="module")
+        def runner():
+            with asyncio.Runner() as shared: yield shared
+
+        @pytest.mark.allow_leak
+        def test_leaves_a_task_and_a_timer(runner):
+            async def later():
+                await KEPT[0].wait()
+                time.sleep(0.2)
+                KEPT[1].set()
+            def poll():
+                if not KEPT[0].is_set(): return runner.get_loop().call_later(0.001, poll)
+                time.sleep(0.2)
+                KEPT[2].set()
+            async def start():
+                KEPT.extend([asyncio.Event(), asyncio.Event(), asyncio.Event(), asyncio.create_task(later())])
+                poll()
+            runner.run(start())
+
+        @pytest.mark.no_loop_blocking(threshold=0.05)
+        def test_shares_that_loop(runner):
+            async def wait():
+                KEPT[0].set()
+                await KEPT[1].wait(), await KEPT[2].wait()
+            runner.run(wait())
     """
     suite(source).assert_clean()
 

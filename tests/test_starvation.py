@@ -247,7 +247,8 @@ def test_a_librarys_queue_is_checked_only_when_included(suite):
         @pytest.mark.no_starvation(include=["pooling"])
         def test_starves(): use(http.Pool())  # origin
     """
-    assert_catches_the_starving(suite(source, "-o", "pythonpath=site-packages"))
+    suite.file("pytest.ini", "[pytest]\npythonpath = site-packages")
+    assert_catches_the_starving(suite(source))
 
 
 def test_max_wait(suite):

@@ -177,13 +177,22 @@ class LoopBlockingCheck:
     def _end(self, stopwatch: Stopwatch, handle: object) -> None:
         self._running.pop(stopwatch.clocks.ident, None)
         if self._active and Real.monotonic() - stopwatch.began > self._limits.threshold:
-            actor = self._engine.ownership.actor()
-            self._consider(stopwatch, Raw.own_cpu(), _name_of(cpython.handle_callback(handle)), actor)
+            callback = cpython.handle_callback(handle)
+            task = _task_of(callback)
+            actor = self._birth_of(task) or stopwatch.acts_for or self._engine.ownership.actor()
+            self._consider(stopwatch, Raw.own_cpu(), _name_of(callback, task), actor)
+
+    def _birth_of(self, task: object) -> Birth | None:
+        if task is None:
+            return None
+        births = (each.birth for each in self._engine.everything_tracked() if each.subject() is task)
+        return next((birth for birth in births if not birth.stands_in), None)
 
     def _sample(self) -> None:
         with self._shield:
-            for stopwatch in self._running.copy().values():
+            for ident, stopwatch in self._running.copy().items():
                 if Real.monotonic() - stopwatch.began > self._interval / 2:
+                    stopwatch.acts_for = stopwatch.acts_for or self._engine.ownership.acting.get(ident)
                     stopwatch.sample(self._engine.sites, self._collections, self._interval, self._limits.threshold / 2)
 
     def _consider(self, stopwatch: Stopwatch, cpu_now: float | None, callback: str, actor: Birth | None) -> None:
@@ -202,7 +211,7 @@ class LoopBlockingCheck:
     def report(self) -> None:
         ownership = self._engine.ownership
         for ident, stopwatch in self._running.copy().items():  # still held, in another thread
-            actor = ownership.acting.get(ident) or ownership.running_thread(ident)
+            actor = stopwatch.acts_for or ownership.running_thread(ident)
             self._consider(stopwatch, stopwatch.clocks.cpu(), "a callback", actor)
         by_line: dict[object, list[_Block]] = {}
         spins = Spins(self._engine.sites)
@@ -227,6 +236,8 @@ class LoopBlockingCheck:
             notes.insert(0, Note("inside", frames=frames[:1]))
         if not frames:
             notes.append(Note("line", ("not seen: no Python code of the callback's was running when we looked",)))
+        elif not users and not cpython.has_gil():
+            notes.append(Note("callers", ("not seen: without the GIL, a running thread's callers cannot be read",)))
         if count > 1:
             notes.append(Note("repeated", (f"{count} times; this was the longest",)))
         if block.computed > block.waited:
@@ -247,9 +258,13 @@ def _package_of(cls: type) -> str:
     return cls.__module__.partition(".")[0]
 
 
-def _name_of(callback: Any) -> str:
-    task: Any = getattr(callback, "__self__", None) if type(callback).__module__ in ("builtins", "_asyncio") else None
-    if issubclass(type(task), sys.modules["asyncio"].Task):
+def _task_of(callback: object) -> Any:
+    holder = getattr(callback, "__self__", None) if type(callback).__module__ in ("builtins", "_asyncio") else None
+    return holder if issubclass(type(holder), sys.modules["asyncio"].Task) else None
+
+
+def _name_of(callback: object, task: Any) -> str:
+    if task is not None:
         return str(getattr(task.get_coro(), "__qualname__", "a task"))
     return "a callback" if callback is None else dotted_name(callback)
 

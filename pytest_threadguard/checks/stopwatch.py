@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..core import cpython
+from ..core.owners import Birth
 from ..core.real import Real
 from ..core.stacks import RawFrame, RawStack, Sites
 from .thread_clocks import Raw, ThreadClocks
@@ -63,6 +64,8 @@ class Stopwatch:
     excused = 0.0
     """CPU time of the test runner's and ours."""
     waited = 0.0
+    acts_for: Birth | None = None
+    """Who registered the callback, which can be read only while it runs."""
     places: dict[RawFrame | None, Place] | None = None
     """By the user's innermost frame."""
     trail: list[tuple[float, RawStack]] | None = None
