@@ -100,12 +100,22 @@ class Ending:
         if settings.json_path is not None:
             report = json_report.render(results.findings, results.unchecked, self._review.stale)
             self._write(session, settings.json_path, report)
+        if settings.graphs_path is not None:
+            self._write_graphs(settings.graphs_path)
         if self._is_on_github and self._step_summary and (table := github.job_summary(results.findings)):
             try:
                 with open(self._step_summary, "a", encoding="utf-8") as file:
                     file.write(table)
             except OSError as error:
                 self._notices.append((printable(f"cannot append to GITHUB_STEP_SUMMARY: {error}"), YELLOW))
+
+    def _write_graphs(self, folder: Path) -> None:
+        from ..reports.graphs import write_graphs
+
+        try:
+            self._notices += [(printable(line), PLAIN) for line in write_graphs(self._results.findings, folder)]
+        except OSError as error:
+            self._notices.append((printable(f"cannot write the graphs: {error}"), YELLOW))
 
     def _write(self, session: pytest.Session, path: Path, text: str) -> bool:
         try:

@@ -4,14 +4,17 @@ from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, TypeVar
 
-from ..core.findings import Finding, Severity
+from ..core import cpython
+from ..core.findings import Finding, Frame, Severity
 from ..core.judge import Suspect
 from ..core.owners import Verdict
 from ..core.parsing import BadValue, parse_duration, parse_severity
 from ..core.real import pause
 from ..core.snapshots import LeakError, Moment, Probe, Snapshot, moment_of, take_snapshot
-from ..reports.text import render
-from .async_wait import wait_out
+from ..detectors.coroutines import await_stack
+from ..reports.text import frame_lines, printable, render
+from . import lifecycles
+from .async_wait import next_turn, wait_out
 
 if TYPE_CHECKING:
     from .run import Run
@@ -30,6 +33,13 @@ def checked(argument: str, value: object, parse: Callable[[object], T]) -> T:
 def _grace(value: float | str | None) -> float | None:
     __tracebackhide__ = True
     return None if value is None else checked("grace", value, parse_duration)
+
+
+def _checked_factory(factory: Callable[[], object]) -> Callable[[], object]:
+    __tracebackhide__ = True
+    if not callable(factory):
+        raise TypeError(f"threadguard: give a class or a function that makes a new {type(factory).__name__}, not one.")
+    return factory
 
 
 class ThreadGuard:
@@ -57,6 +67,76 @@ class ThreadGuard:
         """For `with` or `async with`: raise LeakError if the block leaves anything behind."""
         __tracebackhide__ = True
         return NoLeaks(self._run, _grace(grace), checked("severity", severity, parse_severity))
+
+    def register(
+        self,
+        obj: T,
+        *,
+        stop: str | Sequence[str] | None = None,
+        stopped: Callable[[T], object] | None = None,
+        severity: Severity | str = "error",
+    ) -> T:
+        """Require that `obj` is stopped by the time the caller ends. Returns `obj`.
+
+        It is stopped once its `stop` method has been called, or once `stopped(obj)` is true.
+        """
+        __tracebackhide__ = True
+        level = checked("severity", severity, parse_severity)
+        methods = None if stop is None else checked("stop", stop, lifecycles.method_names)
+        if stopped is None:
+            methods, stopped = checked("register", obj, lambda obj: lifecycles.how_to_see_stop(obj, methods))
+        elif not callable(stopped):
+            raise TypeError("threadguard: stopped= takes a function of the object, such as lambda obj: obj.closed.")
+        with self._engine.shield("resource"):
+            self._run.resources.register(obj, cpython.get_frame(1), methods or (), stopped, level)
+        return obj
+
+    def check_lifecycle(
+        self,
+        factory: Callable[[], object],
+        *,
+        start: str | None = None,
+        stop: str | None = None,
+        timeout: float | str = 5,
+        grace: float | str | None = None,
+    ) -> None:
+        """Raise LeakError unless the stop method of what `factory` makes keeps the contract.
+
+        It returns within `timeout`, leaves nothing running, and is safe to call twice and from two threads at once.
+        """
+        __tracebackhide__ = True
+        from ..checks.lifecycle import ThreadedContract
+
+        contract = ThreadedContract(
+            self._engine, start, stop, checked("timeout", timeout, parse_duration), _grace(grace)
+        )
+        contract.check(_checked_factory(factory))
+        raise_or_record(self._run, contract.leaks, contract.broken)
+
+    async def acheck_lifecycle(
+        self,
+        factory: Callable[[], object],
+        *,
+        start: str | None = None,
+        stop: str | None = None,
+        timeout: float | str = 5,
+        grace: float | str | None = None,
+    ) -> None:
+        """check_lifecycle under asyncio, where the factory, start and stop may each be async."""
+        __tracebackhide__ = True
+        from ..checks.lifecycle import AsyncContract
+
+        loops, sites = self._run.loops, self._engine.sites
+        if loops.running_loop() is None:
+            raise RuntimeError("threadguard: acheck_lifecycle needs a running asyncio loop.")
+        contract = AsyncContract(self._engine, start, stop, checked("timeout", timeout, parse_duration), _grace(grace))
+        await contract.check(
+            _checked_factory(factory),
+            next_turn=lambda: next_turn(loops),
+            wait_out=lambda probe: wait_out(probe, loops),
+            stack_of=lambda task: sites.resolve(await_stack(sites, task)),
+        )
+        raise_or_record(self._run, contract.leaks, contract.broken)
 
     def watch(self, obj: T, *, severity: Severity | str = "error") -> T:
         """Report data races on `obj` until the caller ends. Use the object that this returns."""
@@ -96,14 +176,18 @@ class NoLeaks:
         return Probe(self._run.engine, self._moment, self._grace, self._severity)
 
 
-def raise_or_record(run: "Run", leaks: Sequence[tuple[Suspect, Finding]]) -> None:
+def raise_or_record(
+    run: "Run", leaks: Sequence[tuple[Suspect, Finding]], broken: Sequence[tuple[str, Sequence[Frame]]] = ()
+) -> None:
+    """`broken` holds the clauses of a lifecycle contract that were not kept."""
     __tracebackhide__ = True
     errors = [finding for _, finding in leaks if finding.severity is Severity.ERROR]
     for suspect, finding in leaks:
         if finding.severity is not Severity.ERROR:
             suspect.pronounce(Verdict(finding.severity, finding.baselined))
             run.engine.emit(finding, suspect.root)
-    if errors:
-        error = LeakError(render(errors), findings=errors)
+    if errors or broken:
+        lines = [line for message, frames in broken for line in (message, *(f"  {row}" for row in frame_lines(frames)))]
+        error = LeakError("\n".join([*map(printable, lines), render(errors)]).strip(), findings=errors)
         run.outcomes.expect(error, leaks)
         raise error

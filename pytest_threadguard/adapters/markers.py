@@ -9,8 +9,9 @@ import pytest
 
 from ..core.findings import Severity
 from ..core.parsing import BadValue, not_one_of, parse_duration, parse_severity
-from ..core.policy import Allowance, Policy
+from ..core.policy import Allowance, Policy, StopRequirement
 from ..core.rules import FIELDS, Rule
+from . import lifecycles
 
 DESCRIPTIONS = (
     "threadguard(severity='error', grace=None): check this test for leaks, whatever the run's level.",
@@ -95,4 +96,21 @@ def policy_from(marked: Marked, base: Policy, kinds: Collection[str]) -> Policy:
                 policy = replace(policy, marker_level=given.get("severity", Severity.ERROR), grace=grace)
             elif mark.name == "allow_leak":
                 policy = replace(policy, allowances=(*policy.allowances, allowance(node, mark, kinds)))
+            elif mark.name == "must_stop":
+                policy = replace(policy, must_stop=(*_stop_requirements(mark), *policy.must_stop))
     return policy
+
+
+def _stop_requirements(mark: pytest.Mark) -> list[StopRequirement]:
+    if len(mark.args) != 1 and "classes" not in mark.kwargs:
+        shown = ", ".join(getattr(each, "__name__", "Class") for each in mark.args) or "Class"
+        raise BadValue(f"give the classes as one list: @pytest.mark.must_stop([{shown}])")
+    parsers = {
+        "classes": lifecycles.classes,
+        "stop": optional(lifecycles.method_names),
+        "start": optional(text),
+        "severity": parse_severity,
+    }
+    given = arguments(mark, parsers, positional=1)
+    severity = given.get("severity", Severity.ERROR)
+    return [lifecycles.requirement(cls, given.get("stop"), given.get("start"), severity) for cls in given["classes"]]

@@ -7,10 +7,12 @@ import pytest
 
 from ..core.engine import Engine
 from ..core.findings import KINDS, Severity
+from ..core.patching import Patcher
 from ..core.policy import Policy
 from ..detectors.loops import Loops
+from ..detectors.resources import Resources
 from ..reports.text import counted, render
-from . import markers
+from . import lifecycles, markers
 from .ending import Ending
 from .exemptions import Exemptions
 from .extensions import Extensions
@@ -18,7 +20,7 @@ from .fixture import ThreadGuard
 from .outcomes import Outcomes
 from .phases import Phases
 from .results import Receiver, Results, Sender
-from .settings import read_settings
+from .settings import Source, blaming, read_settings
 
 _CHECK_ADAPTERS = {"no_starvation": "liveness", "no_loop_blocking": "liveness", "explore_schedules": "exploring"}
 
@@ -43,11 +45,17 @@ class Run:
         for detector in detectors:
             self.engine.add_detector(detector)
         self.loops = next(detector for detector in detectors if isinstance(detector, Loops))
+        self.resources = next(detector for detector in detectors if isinstance(detector, Resources))
+        if settings.referrers:
+            from ..core.referrers import Referrers
+
+            self.engine.find_holders = Referrers()
         self.results = Results(config, self.engine)
         self.outcomes = Outcomes(config, self.engine, self.results)
         self.exemptions = Exemptions(self)
         self.engine.on_leak = self.outcomes.register
         self._register()
+        self._guard_must_stop()
         if self.policy.strictest is not Severity.OFF:
             self.engine.start()
 
@@ -61,6 +69,11 @@ class Run:
             register(Sender(self.results), "threadguard-sender")
         elif self.config.getoption("dist", "no") != "no":
             register(Receiver(self.results), "threadguard-receiver")
+
+    def _guard_must_stop(self) -> None:
+        patcher = Patcher()
+        patcher.replace(pytest.mark, "must_stop", lifecycles.MustStopDecorator(pytest.mark.must_stop))
+        self.config.add_cleanup(patcher.undo)
 
     def pytest_report_header(self) -> str:
         policy = self.settings.policy
@@ -106,6 +119,18 @@ class Run:
             self.engine.add_detector(detector)
         self.engine.assessor.rules += self._extensions.new_rules(self.kinds)
         self.engine.unchecked += self._extensions.crashes
+        if self.settings.must_stop:
+            self._require_stops()
+
+    def _require_stops(self) -> None:
+        """Not sooner, because the user's packages may not be importable before collection."""
+        requirements = []
+        for line in self.settings.must_stop:
+            with blaming(f"{Source(self.config).where_in_ini('threadguard_must_stop')}, in {line!r}"):
+                requirements.append(lifecycles.requirement_from_line(line))
+        session = self.engine.ownership.session.lifetime
+        self.policy = session.policy = replace(self.policy, must_stop=tuple(requirements))
+        self.engine.notify("begin", session)
 
     def policy_of(self, marked: markers.Marked) -> tuple[Policy, str | None]:
         """With bad arguments: the run's policy, and what is wrong."""

@@ -19,6 +19,8 @@ get_frame = sys._getframe
 current_frames = sys._current_frames
 run_exit_handlers = atexit._run_exitfuncs
 CACHE_WRAPPER: type = type(functools.cache(abs))
+IMMUTABLE_TYPE = 1 << 8
+"""The type flag of C types, whose attributes cannot be set."""
 
 IMPORT_MODULES = frozenset({"importlib._bootstrap", "_frozen_importlib"})
 # Frames that run a thread, job, callback or test. What lies outside them did not make the call.

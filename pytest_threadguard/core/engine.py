@@ -9,7 +9,7 @@ from types import ModuleType, TracebackType
 from .assessor import Assessor, Event
 from .baseline import Entry
 from .detector import Detector
-from .findings import Finding, Note, Severity, Unchecked
+from .findings import Finding, Link, Note, Severity, Unchecked
 from .judge import Judge
 from .names import describe_error
 from .owners import Lifetime, Owner
@@ -62,8 +62,7 @@ class Engine:
         self.findings: list[Finding] = []
         self.unchecked: list[Unchecked] = []
         """Both are drained by whoever reports."""
-        self.explain: Callable[[Finding, Tracked], Sequence[Note]] | None = None
-        """Adds notes about the leaked object to a finding."""
+        self.find_holders: Callable[[Finding, Tracked], tuple[tuple[Link, ...], str]] | None = None
         self.on_leak: Callable[[], object] = lambda: None
         """Called in the foreground whenever an owner has left something behind."""
         self.started = False
@@ -145,9 +144,11 @@ class Engine:
             (lifetime.findings if lifetime.ended_at is None else self.findings).append(finding)
 
     def emit(self, finding: Finding, tracked: Tracked) -> None:
-        if self.explain is not None:
+        if self.find_holders is not None:
             with self.shield("the search for referrers"):
-                finding = replace(finding, notes=(*finding.notes, *self.explain(finding, tracked)))
+                chain, why_not = self.find_holders(finding, tracked)
+                notes = finding.notes if chain else (*finding.notes, Note("held by", (why_not,)))
+                finding = replace(finding, held_by=chain, notes=notes)
         self.findings.append(finding)
 
     def cannot_check(self, reason: str, test: str | None = None) -> None:

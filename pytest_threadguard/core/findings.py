@@ -65,6 +65,14 @@ class Note:
 
 
 @dataclass(frozen=True, slots=True)
+class Link:
+    """One step of a chain of references, such as `.cache` or `[0]`, and the type that it leads to."""
+
+    step: str
+    type: str
+
+
+@dataclass(frozen=True, slots=True)
 class OwnerName:
     type: Literal["test", "fixture", "session"]
     name: str
@@ -95,6 +103,7 @@ class Finding:
     created: tuple[Frame, ...] = ()
     stack: tuple[Frame, ...] = ()
     notes: tuple[Note, ...] = ()
+    held_by: tuple[Link, ...] = ()
     fix: str = ""
     allow: str = ""
 
@@ -118,6 +127,7 @@ class Finding:
             "created": _frames(fields["created"]),
             "stack": _frames(fields["stack"]),
             "notes": tuple(notes),
+            "held_by": tuple(Link(**link) for link in fields["held_by"]),
         }
         return cls(**{**fields, **rebuilt})
 

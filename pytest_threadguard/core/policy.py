@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from .findings import Severity
 from .rules import Rule
 
+STOP_METHODS = ("stop", "close", "shutdown", "aclose")
+
 
 @dataclass(frozen=True)
 class Allowance:

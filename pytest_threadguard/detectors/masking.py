@@ -1,7 +1,6 @@
 """Hide what is plainly a password or token in a command line, which will end up in CI logs."""
 
 import re
-import shlex
 from collections.abc import Sequence
 
 _WORD = (
@@ -52,5 +51,11 @@ def masked(command: Sequence[str]) -> str:
         argument = argument[:_LONGEST_ARGUMENT]
         for secret in secrets:
             argument = re.sub(rf"(?:(?<!\w)|(?<=-p)){re.escape(secret)}(?!\w)", MASK, argument)
-        arguments.append(shlex.quote(argument) if re.search(r"\s|^$", argument) else argument)
+        arguments.append(_quoted(argument))
     return " ".join(arguments)
+
+
+def _quoted(argument: str) -> str:
+    """For the eye, not for a shell."""
+    quote = '"' if "'" in argument else "'"
+    return f"{quote}{argument}{quote}" if re.search(r"\s|^$", argument) else argument

@@ -39,6 +39,8 @@ def details(group: Sequence[Finding], verbose: bool = False) -> list[str]:
         ("now at", frame_lines(first.stack, verbose or first.kind in _WHOLE_STACK_KINDS)),
     ]
     rows += [(note.label, [*note.lines, *frame_lines(note.frames, verbose)]) for note in first.notes]
+    if first.held_by:
+        rows.append(("held by", [f"{''.join(link.step for link in first.held_by)}  ({first.held_by[-1].type})"]))
     if first.during and first.during != first.test:
         rows.append(("during", [first.during]))
     rows.append(("fix", [first.fix] if first.fix else []))

@@ -1,0 +1,157 @@
+"""Objects that must be stopped: instances of must_stop classes, and registered ones."""
+
+from collections.abc import Callable, Collection, Sequence
+from types import FrameType
+from typing import Any
+
+from ..core import cpython
+from ..core.findings import Severity
+from ..core.identity import IdentityMap
+from ..core.owners import Lifetime
+from ..core.stacks import MAX_DEPTH, Role
+from ..core.tracking import State, Tracked, Tracker
+from .class_watch import ClassWatch, Watched
+from .instance import Instance
+
+
+class Resources(Tracker):
+    kind = "resource"
+
+    def __init__(self) -> None:
+        self._classes = ClassWatch(self._made, self._not_made, self._called)
+        self._weak: IdentityMap[Instance] = IdentityMap(self._collected)
+        self._strong: dict[int, Instance] = {}
+        """Those that cannot be weakly referenced, or that a predicate must see. Kept until judged."""
+        self._just_collected: dict[int, Instance] = {}
+        """In a cycle, a __del__ that stops the object runs after its weak references are cleared."""
+        self._watching: dict[Lifetime, list[Watched]] = {}
+        self._class_names: set[str] = set()
+        self._covered: set[type] = set()
+
+    def begin(self, lifetime: Lifetime) -> None:
+        for requirement in lifetime.policy.must_stop:
+            if (requirement.severity or lifetime.policy.severity(self.kind)) is not Severity.OFF:
+                methods = ("__init__", *requirement.stop, *filter(None, [requirement.start]))
+                self._watch(lifetime, (requirement.cls, methods))
+
+    def register(
+        self,
+        obj: object,
+        frame: FrameType,
+        stop: tuple[str, ...],
+        is_stopped: Callable[[Any], object] | None,
+        severity: Severity,
+    ) -> None:
+        """Without `is_stopped`, the methods in `stop` must be ones that can be patched."""
+        record = self._record_of(obj)
+        if record is None or record.birth.owner.lifetime.ended_at is not None:
+            record = Instance(self.engine, self.engine.ownership.birth(frame), type(obj), stop, None, severity)
+        record.stop_methods, record.is_stopped, record.asked_severity = stop, is_stopped, severity
+        record.is_started = True
+        watched = [(type(obj), stop)] if is_stopped is None else []
+        self._watch(record.birth.owner.lifetime, *watched)
+        self._keep(obj, record, strongly=is_stopped is not None)
+
+    def alive(self) -> Sequence[object]:
+        records = (*self._weak.values(), *self._strong.copy().values())
+        return [obj for record in records if record.state() is not State.GONE and (obj := record.ref()) is not None]
+
+    def flush(self, last: bool) -> None:
+        """Restore the classes of owners that have ended, unless a stop may still come within grace."""
+        if not self._watching:
+            return
+        for lifetime in [each for each in self._watching if each.ended_at is not None]:
+            records = [each for each in lifetime.resources.copy() if isinstance(each, Instance)]
+            if lifetime.settled or not any(each.birth.verdict is None and each.stopped_by is None for each in records):
+                self._let_go(lifetime)
+
+    def release(self) -> None:
+        self._classes.release_all()
+        self._strong.clear()
+
+    def _watch(self, lifetime: Lifetime, *classes: Watched) -> None:
+        self.engine.ownership.find_maker = self._find_maker
+        watching = self._watching.setdefault(lifetime, [])
+        for watched in classes:
+            if watched not in watching:
+                watching.append(watched)
+                self._classes.acquire(watched)
+
+    def _let_go(self, lifetime: Lifetime) -> None:
+        for watched in self._watching.pop(lifetime):
+            self._classes.release(watched)
+        for key, record in self._strong.copy().items():
+            if record.birth.owner.lifetime is lifetime:
+                del self._strong[key]
+                record.ref = lambda: None
+        self._just_collected.clear()
+        self._covered.clear()
+        if not self._watching:
+            self.engine.ownership.find_maker = None
+            self._class_names.clear()
+
+    def _record_of(self, obj: object) -> Instance | None:
+        return self._weak.get(obj) or self._strong.get(id(obj))
+
+    def _keep(self, obj: object, record: Instance, strongly: bool = False) -> None:
+        self._just_collected.pop(id(obj), None)
+        self._weak.pop(obj)
+        if strongly or not type(obj).__weakrefoffset__:
+            self._strong[id(obj)] = record
+            record.ref = lambda: obj
+        else:
+            record.ref = self._weak.add(obj, record)
+        self._class_names.update(cls.__name__ for cls in type(obj).__mro__)
+        self.engine.track(record)
+
+    def _collected(self, key: int, record: Instance) -> None:
+        if record.state() is State.GONE:
+            record.forget()
+        else:
+            self._just_collected[key] = record
+
+    def _made(self, obj: object, frame: FrameType) -> bool:
+        with self.engine.shield(self.kind):
+            if self._record_of(obj) is not None:
+                return False  # a base class's __init__
+            self._just_collected.pop(id(obj), None)
+            birth = self.engine.ownership.birth(frame)
+            lifetime, bases = birth.owner.lifetime, type(obj).__mro__
+            fitting = [requirement for requirement in lifetime.policy.must_stop if requirement.cls in bases]
+            if not fitting or lifetime.ended_at is not None or lifetime not in self._watching:
+                return False
+            nearest = min(fitting, key=lambda requirement: bases.index(requirement.cls))
+            if (nearest.severity or lifetime.policy.severity(self.kind)) is Severity.OFF:
+                return False
+            if type(obj) not in self._covered:
+                self._covered.add(type(obj))
+                self._classes.cover(type(obj))  # a mixin may bring its own stop
+            self._keep(obj, Instance(self.engine, birth, type(obj), nearest.stop, nearest.start, nearest.severity))
+            return True
+        return False
+
+    def _not_made(self, obj: object) -> None:
+        """Its __init__ raised, so nobody has it to stop."""
+        if (record := self._weak.pop(obj) or self._strong.pop(id(obj), None)) is not None:
+            record.is_started = False
+            record.ref = lambda: None
+            record.forget()
+
+    def _called(self, obj: object, names: Collection[str]) -> None:
+        record = self._record_of(obj) or self._just_collected.get(id(obj))
+        if record is not None and record.cls in type(obj).__mro__:
+            record.called(names)
+            if record.stopped_by and record.start_method is None and self._strong.pop(id(obj), None):
+                record.ref = lambda: None
+
+    def _find_maker(self, innermost: FrameType, subject: object) -> Tracked | None:
+        """The tracked instance that is being started, or in whose method the call is made."""
+        frame: FrameType | None = innermost
+        maker = self._record_of(subject)
+        for _ in range(MAX_DEPTH):
+            if maker is not None or frame is None or (site := self.engine.sites.of(frame)).role is Role.RUNS_BODY:
+                break
+            if site.class_name in self._class_names:
+                maker = self._record_of(cpython.first_argument(frame))
+            frame = frame.f_back
+        return maker
