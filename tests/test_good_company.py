@@ -1,0 +1,183 @@
+"""Other plugins, and pytest's own modes."""
+
+import sys
+
+import pytest
+
+PAIR = """
+        def test_leaks():
+            leak()
+
+        def test_bystander():
+            pass
+"""
+LEAK = ("thread", "test_leaks")
+
+
+@pytest.mark.parametrize(
+    ("module", "args"),
+    [
+        ("pytest_cov", ("-p", "pytest_cov", "--cov=.")),
+        ("pytest_randomly", ("-p", "randomly", "-p", "no:cacheprovider", "--randomly-seed=3")),
+        ("pytest_timeout", ("-p", "timeout", "--timeout=100")),
+        ("pytest", ("--pdb",)),
+        ("pytest", ("-W", "error", "--strict-markers")),
+        ("pytest", ("-p", "no:terminal")),
+        ("pytest", ("-p", "no:capture")),
+    ],
+    ids=["cov", "randomly", "timeout", "pdb", "strict", "no terminal", "no capture"],
+)
+def test_the_same_verdict_beside(suite, module, args):
+    pytest.importorskip(module)
+    suite(PAIR, *args).assert_blames(LEAK)
+
+
+def test_run_parallel(suite):
+    pytest.importorskip("pytest_run_parallel")
+    suite(PAIR, "-p", "run-parallel", "--parallel-threads=2").assert_blames(LEAK, LEAK)
+
+
+def test_grace_does_not_count_against_a_timeout(suite):
+    source = "@pytest.mark.timeout(1.5)\ndef test_slow_exit(): threading.Timer(2, int).start()"
+    suite(source, "-p", "timeout", grace="30").assert_clean()
+
+
+@pytest.mark.parametrize(
+    ("plugin", "marker"),
+    [("rerunfailures", "flaky(reruns=1)"), ("flaky", "flaky(max_runs=2)")],
+    ids=["reruns", "flaky"],
+)
+def test_a_passing_rerun_does_not_turn_the_run_green(suite, plugin, marker):
+    source = f"""
+        @pytest.mark.{marker}
+        def test_leaks():
+            KEPT.append(KEPT or leak())
+            assert len(KEPT) > 1
+    """
+    outcome = suite(source, "-p", plugin)
+    assert (outcome.status, outcome.blamed()) == (1, [LEAK])
+    assert any("thread 'leaked' outlived" in "".join(case.itertext()) for case in outcome.junit)
+
+
+@pytest.mark.skipif(pytest.version_tuple < (9,), reason="subtests are built in from pytest 9")
+def test_subtests(suite):
+    suite("""
+        def test_leaks(subtests):
+            stop = threading.Event()
+            with subtests.test("starts"):
+                thread = leak(until=stop)
+                leak()
+            with subtests.test("stops one"):
+                stop.set(), thread.join()
+    """).assert_blames(LEAK)
+
+
+def test_hypothesis(suite):
+    source = """
+        from hypothesis import given, strategies
+
+        @given(strategies.integers())
+        def test_leaks(number):
+            KEPT.append(KEPT or leak())
+
+        @given(strategies.integers())
+        def test_bystander(number):
+            pass
+    """
+    suite(source, "-p", "hypothesispytest").assert_blames(LEAK)
+
+
+def test_djangos_live_server(suite):
+    pytest.importorskip("pytest_django")
+    suite.file(
+        "site_settings.py",
+        """
+        from django.http import HttpResponse
+        from django.urls import path
+
+        SECRET_KEY, ROOT_URLCONF, STATIC_URL, ALLOWED_HOSTS = "x", __name__, "/static/", ["*"]
+        DATABASES = {"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}}
+        urlpatterns = [path("", lambda request: HttpResponse("hello"))]
+        """,
+    )
+    source = """
+        import http.client
+
+        def get(server):
+            connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
+            connection.request("GET", "/")
+            assert connection.getresponse().read() == b"hello"
+            return connection
+
+        @pytest.fixture(scope="module")
+        def connections():
+            yield KEPT
+            KEPT.pop().close()
+
+        def test_keeps_its_connection(live_server, connections):
+            connections.append(get(live_server))
+
+        def test_leaks(live_server):
+            leak()
+
+        @pytest.mark.threadguard(grace=30)
+        def test_last(live_server):
+            pass
+    """
+    suite(source, "-p", "django", "--ds=site_settings", "--liveserver=127.0.0.1", grace="1").assert_blames(LEAK)
+
+
+def test_exit_first_and_last_failed(suite):
+    suite(PAIR, "-x").result.assert_outcomes(passed=1, errors=1)
+    suite.run("--lf").result.assert_outcomes(passed=1, errors=1)
+
+
+@pytest.mark.parametrize("mode", ["--collect-only", "--setup-plan", "--setup-only"])
+def test_modes_that_run_no_test_find_nothing(suite, mode):
+    outcome = suite("@pytest.fixture\ndef half(): leak()\ndef test_it(half): NEVER.set()", mode)
+    assert (outcome.status, outcome.findings) == (0, [])
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")
+def test_ctrl_c_keeps_what_was_found_and_blames_nobody_else(suite):
+    outcome = suite(f"""{PAIR}
+        def test_interrupted():
+            import signal
+            leak()
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            signal.raise_signal(signal.SIGINT)
+    """)
+    assert (outcome.status, outcome.blamed()) == (pytest.ExitCode.INTERRUPTED, [LEAK])
+
+
+def test_a_crashed_worker_keeps_what_it_had_found(suite):
+    outcome = suite(PAIR + "\n        def test_crashes(): __import__('os')._exit(1)", "-p", "xdist", "-n1")
+    assert (outcome.status, outcome.blamed()) == (1, [LEAK])
+    assert "crashed" in outcome.report["unchecked"][0]["reason"]
+
+
+def test_nested_runs(suite):
+    suite(
+        """
+        INNER = '''
+        import threading
+        def test_inner():
+            threading.Thread(target=threading.main_thread().release.wait, daemon=True).start()
+        '''
+
+        @pytest.mark.threadguard(grace=30)
+        def test_runs_pytest(pytester):
+            threading.main_thread().release = release = threading.Event()
+            before = threading.Thread.start
+            pytester.makepyfile(INNER)
+            result = pytester.runpytest_inprocess("-p", "threadguard", "--threadguard=error", "--threadguard-grace=0")
+            result.assert_outcomes(passed=1, errors=1)
+            assert threading.Thread.start is before
+            release.set()
+
+        def test_leaks():
+            leak()
+        """,
+        "-p",
+        "pytester",
+    ).assert_blames(LEAK)
