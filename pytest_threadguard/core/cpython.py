@@ -5,6 +5,9 @@ Threads are read through their fields because a subclass may override any of the
 
 import atexit
 import functools
+import gc
+import itertools
+import operator
 import sys
 import threading
 from collections.abc import Callable
@@ -16,7 +19,6 @@ from .real import Real
 _threading: Any = threading
 
 get_frame = sys._getframe
-current_frames = sys._current_frames
 run_exit_handlers = atexit._run_exitfuncs
 CACHE_WRAPPER: type = type(functools.cache(abs))
 IMMUTABLE_TYPE = 1 << 8
@@ -188,3 +190,15 @@ def handle_callback(handle: Any) -> Any:
 
 def has_gil() -> bool:
     return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
+
+
+def current_frames() -> dict[int, FrameType]:
+    """On 3.11 a collection inside this call deadlocks if it frees a threading.local, so none may start."""
+    if sys.version_info >= (3, 12):
+        return sys._current_frames()
+    # One C call does it all, so that no other thread sees the collector off.
+    results: list[Any] = []
+    steps: Any = (gc.isenabled, gc.disable, sys._current_frames)
+    results.extend(map(operator.call, itertools.chain(steps, itertools.compress([gc.enable], results))))
+    frames: dict[int, FrameType] = results.pop(2)
+    return frames
