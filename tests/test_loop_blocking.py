@@ -278,3 +278,25 @@ def test_the_private_names_of_handles_and_the_gil():
         loop.close()
     assert cpython.has_gil() or sysconfig.get_config_var("Py_GIL_DISABLED")
     assert sys.version_info < (3, 13) or cpython.has_gil() == sys._is_gil_enabled()
+
+
+def test_reading_stacks_survives_a_collection_of_thread_locals(suite):
+    source = """
+        import faulthandler, gc
+        from pytest_threadguard.core import cpython
+
+        def look(): return len(cpython.current_frames())
+
+        def test_it():
+            faulthandler.dump_traceback_later(30, exit=True, file=sys.__stderr__)
+            for threshold in range(1, 40):
+                gc.collect(0)
+                gc.set_threshold(threshold)
+                cycle = [threading.local()]
+                cycle.append(cycle)
+                del cycle
+                assert look() and gc.isenabled()
+            gc.disable()
+            assert look() and not gc.isenabled()
+    """
+    suite(source).assert_clean()
