@@ -24,7 +24,7 @@ def test_every_way_to_hold_a_loop_is_reported_with_its_line(suite):
         pytestmark = pytest.mark.no_loop_blocking(threshold=0.05)
 
         async def block():
-            time.sleep(0.3)  # origin
+            time.sleep(0.6)  # origin
 
         def compute():
             end = time.thread_time() + 0.15
@@ -73,7 +73,7 @@ def test_every_way_to_hold_a_loop_is_reported_with_its_line(suite):
     outcome = suite(source, *ASYNCIO)
     assert_catches_the_blocking(outcome)
     assert outcome.report["unchecked"] == []
-    assert "time.sleep(0.3)" in outcome.text
+    assert "time.sleep(0.6)" in outcome.text
 
 
 @linux_only

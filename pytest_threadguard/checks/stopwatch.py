@@ -116,7 +116,10 @@ class Stopwatch:
 
     def _look(self, sites: Sites, collections: Collections, cpu: float | None, is_still: bool) -> Place | None:
         """Put its CPU time since the last look down to where it is now. None if that is not its own work."""
+        began = Real.monotonic()
         stack = _stack_of(sites, self.clocks.ident, is_still)
+        if not is_still:
+            self._debt += Real.monotonic() - began  # looking holds it up: by the GIL, or by stopping the world
         if collections.running.get(self.clocks.ident) is not self or collections.began is not None:
             return None
         computed = 0.0 if cpu is None else max(0.0, cpu - self.cpu_at_start - self.collecting - self._placed)
@@ -163,7 +166,7 @@ class Stopwatch:
         paid = max(0.0, min(self._debt, spare))
         self._debt -= paid
         lateness = max(0.0, gap - 1.5 * interval)  # what held the watchdog up may have held the callback up
-        return max(0.0, spare - max(paid, lateness) - 2 * max(0.0, now.others_cpu - last.others_cpu))
+        return max(0.0, spare - paid - lateness - 2 * max(0.0, now.others_cpu - last.others_cpu))
 
 
 def _stack_of(sites: Sites, ident: int, is_still: bool) -> RawStack:
