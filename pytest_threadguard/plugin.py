@@ -1,6 +1,6 @@
 """Options, markers and the fixture.
 
-PYTEST_DONT_REWRITE: a conftest may import this before pytest registers it.
+PYTEST_DONT_REWRITE: the package imports this before pytest registers it.
 """
 
 import pytest

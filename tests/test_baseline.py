@@ -108,10 +108,11 @@ def test_a_whole_run_drops_the_entry_of_a_removed_test(suite):
         ("", "is empty"),
         ("[]", 'has no "format" number'),
         (FORMAT_1.replace('"kind"', '"knid"'), "entry 1 has no text for 'kind'"),
+        (FORMAT_1.replace('"fixture"', '"Fixture"'), "entry 1 has an unknown owner_type 'Fixture'. Did you mean"),
         (FORMAT_1.replace("  ]", "<<<<<<< HEAD\n=======\n>>>>>>> other\n  ]"), "merge conflict at line 7"),
         (FORMAT_1.replace('"format": 1', '"format": 2'), "has format 2, newer than this release reads"),
     ],
-    ids=["cut", "empty", "other JSON", "bad entry", "conflict", "newer"],
+    ids=["cut", "empty", "other JSON", "bad entry", "bad owner", "conflict", "newer"],
 )
 def test_an_unreadable_file_is_a_usage_error_and_is_never_overwritten(suite, text, cause):
     suite.file("known.json", text)

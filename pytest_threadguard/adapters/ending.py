@@ -15,12 +15,22 @@ from ..reports.summary import PLAIN, RED, YELLOW, Line
 from ..reports.text import counted, printable
 from . import pytest_private
 from .exemptions import Review
-from .junit import JUnitEntries
 
 if TYPE_CHECKING:
+    from .junit import JUnitEntries
     from .run import Run
 
 _GREEN = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
+
+
+def _junit_entries(config: pytest.Config) -> "JUnitEntries | None":
+    if (writer := pytest_private.junit_writer(config)) is None:
+        return None
+    from .junit import JUnitEntries
+
+    entries = JUnitEntries(writer)
+    config.pluginmanager.register(entries, "threadguard-junit")
+    return entries
 
 
 class Ending:
@@ -37,10 +47,7 @@ class Ending:
         self._is_on_github = run.settings.github and os.environ.get("GITHUB_ACTIONS", "").lower() == "true"
         self._workspace = os.environ.get("GITHUB_WORKSPACE")
         self._step_summary = os.environ.get("GITHUB_STEP_SUMMARY")
-        self._junit: JUnitEntries | None = None
-        if (writer := pytest_private.junit_writer(config)) is not None:
-            self._junit = JUnitEntries(writer)
-            config.pluginmanager.register(self._junit, "threadguard-junit")
+        self._junit = _junit_entries(config)
         config.add_cleanup(self._stop)
 
     # Innermost: after the last fixture's teardown, and before the summary or a worker's goodbye.

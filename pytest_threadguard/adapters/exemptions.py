@@ -6,9 +6,8 @@ lists the tests that it knows of and those that it ran, and the reporting proces
 
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pytest
 
@@ -21,8 +20,7 @@ if TYPE_CHECKING:
     from .run import Run
 
 
-@dataclass(frozen=True)
-class Review:
+class Review(NamedTuple):
     stale_entries: list[Entry]
     stale_markers: list[str]
     unused_rules: list[str]

@@ -13,7 +13,6 @@ from ..core.real import pause
 from ..core.snapshots import LeakError, Moment, Probe, Snapshot, moment_of, take_snapshot
 from ..detectors.coroutines import await_stack
 from ..reports.text import frame_lines, printable, render
-from . import lifecycles
 from .async_wait import next_turn, wait_out
 
 if TYPE_CHECKING:
@@ -81,6 +80,8 @@ class ThreadGuard:
         It is stopped once its `stop` method has been called, or once `stopped(obj)` is true.
         """
         __tracebackhide__ = True
+        from . import lifecycles
+
         level = checked("severity", severity, parse_severity)
         methods = None if stop is None else checked("stop", stop, lifecycles.method_names)
         if stopped is None:
@@ -88,7 +89,7 @@ class ThreadGuard:
         elif not callable(stopped):
             raise TypeError("threadguard: stopped= takes a function of the object, such as lambda obj: obj.closed.")
         with self._engine.shield("resource"):
-            self._run.resources.register(obj, cpython.get_frame(1), methods or (), stopped, level)
+            self._run.resources().register(obj, cpython.get_frame(1), methods or (), stopped, level)
         return obj
 
     def check_lifecycle(

@@ -1,11 +1,8 @@
 """Read what must_stop and register are given, and say what to do when it cannot work."""
 
-import pkgutil
 import sys
 from collections.abc import Callable
 from typing import Any
-
-import pytest
 
 from ..core.findings import Severity
 from ..core.names import describe_error, safe_repr
@@ -75,6 +72,8 @@ def _check_method(cls: type, name: str, role: str) -> None:
 def _class(value: object) -> type:
     found = value
     if isinstance(value, str):
+        import pkgutil
+
         try:
             found = pkgutil.resolve_name(value)
         except Exception as error:
@@ -108,24 +107,3 @@ def _is_closed_database(connection: Any) -> bool:
     except sys.modules["sqlite3"].ProgrammingError:
         return True
     return False
-
-
-class MustStopDecorator:
-    """Stands for pytest.mark.must_stop. Given a lone class, pytest would mark that class and drop the test."""
-
-    def __init__(self, decorator: pytest.MarkDecorator) -> None:
-        self._decorator = decorator
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and callable(args[0]) and not _looks_like_tests(args[0]):
-            return self._decorator.with_args(*args, **kwargs)  # which the test's setup then explains
-        return self._decorator(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._decorator, name)
-
-
-def _looks_like_tests(obj: Any) -> bool:
-    """What the bare marker decorates, as opposed to a lone argument."""
-    names = dir(obj) if isinstance(obj, type) else [getattr(obj, "__name__", "")]
-    return any(name.startswith("test") for name in names)

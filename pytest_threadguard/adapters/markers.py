@@ -11,7 +11,6 @@ from ..core.findings import Severity
 from ..core.parsing import BadValue, not_one_of, parse_duration, parse_severity
 from ..core.policy import Allowance, Policy, StopRequirement
 from ..core.rules import FIELDS, Rule
-from . import lifecycles
 
 DESCRIPTIONS = (
     "threadguard(severity='error', grace=None): check this test for leaks, whatever the run's level.",
@@ -102,6 +101,8 @@ def policy_from(marked: Marked, base: Policy, kinds: Collection[str]) -> Policy:
 
 
 def _stop_requirements(mark: pytest.Mark) -> list[StopRequirement]:
+    from . import lifecycles
+
     if len(mark.args) != 1 and "classes" not in mark.kwargs:
         shown = ", ".join(getattr(each, "__name__", "Class") for each in mark.args) or "Class"
         raise BadValue(f"give the classes as one list: @pytest.mark.must_stop([{shown}])")
@@ -114,3 +115,24 @@ def _stop_requirements(mark: pytest.Mark) -> list[StopRequirement]:
     given = arguments(mark, parsers, positional=1)
     severity = given.get("severity", Severity.ERROR)
     return [lifecycles.requirement(cls, given.get("stop"), given.get("start"), severity) for cls in given["classes"]]
+
+
+class MustStopDecorator:
+    """Stands for pytest.mark.must_stop. Given a lone class, pytest would mark that class and drop the test."""
+
+    def __init__(self, decorator: pytest.MarkDecorator) -> None:
+        self._decorator = decorator
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and callable(args[0]) and not _looks_like_tests(args[0]):
+            return self._decorator.with_args(*args, **kwargs)  # which the test's setup then explains
+        return self._decorator(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._decorator, name)
+
+
+def _looks_like_tests(obj: Any) -> bool:
+    """What the bare marker decorates, as opposed to a lone argument."""
+    names = dir(obj) if isinstance(obj, type) else [getattr(obj, "__name__", "")]
+    return any(name.startswith("test") for name in names)

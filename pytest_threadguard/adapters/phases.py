@@ -80,22 +80,14 @@ class Phases:
         owner = Owner("fixture", fixturedef.argname, test.lifetime, function, scope)
         foreground = self._ownership.foreground
         # Finalizers run last in, first out: these two bracket the fixture's own.
-        request.addfinalizer(functools.partial(self._finish, owner))
+        fixturedef.addfinalizer(functools.partial(_finish, foreground, owner))
         foreground.append(owner)
         try:
             return (yield)
         finally:
-            self._leave(owner)
-            request.addfinalizer(functools.partial(foreground.append, owner))
-
-    def _leave(self, owner: Owner) -> None:
-        foreground = self._ownership.foreground
-        while owner in foreground:
-            foreground.remove(owner)
-
-    def _finish(self, owner: Owner) -> None:
-        owner.finished = True
-        self._leave(owner)
+            if owner in foreground:
+                foreground.remove(owner)
+            fixturedef.addfinalizer(functools.partial(foreground.append, owner))
 
     def _set_up_wide(self, fixturedef: Any, request: Any) -> Generator[None, object, object]:
         engine = self._engine
@@ -110,7 +102,8 @@ class Phases:
 
         def leave() -> None:
             engine.notify("sweep")
-            self._leave(owner)
+            while owner in self._ownership.foreground:
+                self._ownership.foreground.remove(owner)
 
         def finish() -> None:
             leave()
@@ -139,6 +132,12 @@ class Phases:
         test = self._ownership.test
         named = [each for each in test.lifetime.policy.allowances if each.rule.names("fixture")] if test else []
         return replace(policy, allowances=(*policy.allowances, *named)) if named else policy
+
+
+def _finish(foreground: list[Owner], owner: Owner) -> None:
+    owner.finished = True
+    if owner in foreground:
+        foreground.remove(owner)
 
 
 def _namespace_of(request: Any) -> Any:

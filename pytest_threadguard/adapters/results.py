@@ -3,7 +3,6 @@
 import json
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import asdict
 from typing import Any
 
 import pytest
@@ -63,7 +62,7 @@ class Results:
         self._sent = (len(self.findings), len(self.unchecked))
         message = {
             "findings": [finding.to_json() for finding in findings],
-            "unchecked": [asdict(each) for each in unchecked],
+            "unchecked": [each._asdict() for each in unchecked],
             "closing_word": closing_word,
         }
         return json.dumps(message)

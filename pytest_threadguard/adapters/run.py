@@ -2,6 +2,7 @@
 
 import importlib
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import pytest
 
@@ -10,9 +11,8 @@ from ..core.findings import KINDS, Severity
 from ..core.patching import Patcher
 from ..core.policy import Policy
 from ..detectors.loops import Loops
-from ..detectors.resources import Resources
 from ..reports.text import counted, render
-from . import lifecycles, markers
+from . import markers
 from .ending import Ending
 from .exemptions import Exemptions
 from .extensions import Extensions
@@ -21,6 +21,9 @@ from .outcomes import Outcomes
 from .phases import Phases
 from .results import Receiver, Results, Sender
 from .settings import Source, blaming, read_settings
+
+if TYPE_CHECKING:
+    from ..detectors.resources import Resources
 
 _CHECK_ADAPTERS = {"no_starvation": "liveness", "no_loop_blocking": "liveness", "explore_schedules": "exploring"}
 
@@ -38,6 +41,7 @@ class Run:
         if self._is_dry:
             self.policy = replace(self.policy, level=Severity.OFF, kind_levels={})
         self.usage_error: str | None = None
+        self._resources: Resources | None = None
         self._loaded_checks: set[str] = set()
 
         self.engine = Engine(self.policy, str(config.rootpath), settings.baseline, settings.write_baseline)
@@ -45,7 +49,6 @@ class Run:
         for detector in detectors:
             self.engine.add_detector(detector)
         self.loops = next(detector for detector in detectors if isinstance(detector, Loops))
-        self.resources = next(detector for detector in detectors if isinstance(detector, Resources))
         if settings.referrers:
             from ..core.referrers import Referrers
 
@@ -58,6 +61,15 @@ class Run:
         self._guard_must_stop()
         if self.policy.strictest is not Severity.OFF:
             self.engine.start()
+
+    def resources(self) -> "Resources":
+        """Loaded only for a run that requires stops."""
+        from ..detectors.resources import Resources
+
+        if self._resources is None:
+            self._resources = Resources()
+            self.engine.add_detector(self._resources)
+        return self._resources
 
     def _register(self) -> None:
         register = self.config.pluginmanager.register
@@ -72,7 +84,7 @@ class Run:
 
     def _guard_must_stop(self) -> None:
         patcher = Patcher()
-        patcher.replace(pytest.mark, "must_stop", lifecycles.MustStopDecorator(pytest.mark.must_stop))
+        patcher.replace(pytest.mark, "must_stop", markers.MustStopDecorator(pytest.mark.must_stop))
         self.config.add_cleanup(patcher.undo)
 
     def pytest_report_header(self) -> str:
@@ -95,6 +107,7 @@ class Run:
             session.items.clear()
         if self._is_dry:
             return
+        self.engine.notify("sweep")  # what collection started is the session's
         # Start before any wide fixture, or what it owns would look like the asking test's.
         for item in session.items:
             if marked := markers.markers_of(item):
@@ -108,6 +121,8 @@ class Run:
         for _, mark in marked:
             if mark.name in markers.ASKING and not self._is_dry:
                 self.engine.start()
+                if mark.name == "must_stop":
+                    self.resources()
                 module = _CHECK_ADAPTERS.get(mark.name)
                 if module is not None and module not in self._loaded_checks:
                     self._loaded_checks.add(module)
@@ -124,12 +139,15 @@ class Run:
 
     def _require_stops(self) -> None:
         """Not sooner, because the user's packages may not be importable before collection."""
+        from . import lifecycles
+
         requirements = []
         for line in self.settings.must_stop:
             with blaming(f"{Source(self.config).where_in_ini('threadguard_must_stop')}, in {line!r}"):
                 requirements.append(lifecycles.requirement_from_line(line))
         session = self.engine.ownership.session.lifetime
         self.policy = session.policy = replace(self.policy, must_stop=tuple(requirements))
+        self.resources()
         self.engine.notify("begin", session)
 
     def policy_of(self, marked: markers.Marked) -> tuple[Policy, str | None]:

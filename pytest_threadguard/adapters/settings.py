@@ -1,12 +1,10 @@
 """Options and ini values, checked and tidied."""
 
-import difflib
 import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import pytest
 
@@ -15,6 +13,7 @@ from ..core.findings import Severity
 from ..core.parsing import (
     BadValue,
     meaningful_lines,
+    nearest,
     not_one_of,
     parse_boolean,
     parse_duration,
@@ -68,8 +67,7 @@ def add_options(parser: pytest.Parser) -> None:
         parser.addini(name, text, type="linelist")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Settings:
+class Settings(NamedTuple):
     policy: Policy
     rules: tuple[Rule, ...]
     must_stop: tuple[str, ...]
@@ -198,7 +196,7 @@ class Source:
         """pytest only warns of an unknown name, and a misspelt one here could leave CI green."""
         known = [*_INI_VALUES, *_INI_LISTS]
         for name in [*pytest_private.ini_names(self._config), *self._overridden_names()]:
-            if name not in known and difflib.get_close_matches(name.lower().replace("-", "_"), known, cutoff=0.9):
+            if name not in known and name.lower().startswith("thr") and nearest(name.replace("-", "_"), known, 0.9):
                 with blaming(self.where_in_ini(name)):
                     raise not_one_of("setting", name, known)
 
@@ -217,7 +215,7 @@ class Source:
 
     def _ini_value(self, name: str) -> object:
         given = self._ini(name) if name in _INI_VALUES else ""
-        return without_comment(given) if isinstance(given, str) else given
+        return without_comment(given) if given and isinstance(given, str) else given
 
     def _ini(self, name: str) -> object:
         try:

@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from types import FrameType
 from typing import Any
 
-from ..core import cpython
 from ..core.engine import Engine
 from ..core.findings import Finding, Frame, Severity
 from ..core.judge import Suspect
@@ -135,9 +134,7 @@ class ThreadedContract(Contract):
             _refuse_awaitable(result, self._call)
         if stuck := [thread for thread in threads if thread.is_alive()]:
             sites = self._engine.sites
-            self._timed_out(
-                clause, sites.resolve(sites.capture(cpython.current_frames().get(stuck[0].ident or 0))), stuck
-            )
+            self._timed_out(clause, sites.resolve(sites.stack_of_thread(stuck[0].ident)), stuck)
         elif errors:
             self._raised(errors[0], clause)
         return not stuck and not errors

@@ -9,7 +9,7 @@ from typing import Any
 from . import cpython
 from .names import code_of
 from .owners import Owner
-from .stacks import Site
+from .stacks import Role, Site
 
 # These run or take work for others, so what passes through them is not theirs.
 _NEVER_ADOPT = frozenset(
@@ -28,13 +28,16 @@ _RUNNING_PACKAGES = frozenset({"asyncio", "backports", "anyio", "tornado", "conc
 _TESTING_PACKAGES = frozenset({"_pytest", "pluggy", "pytest_threadguard"})
 _WIDEST_FIRST = {"session": 0, "package": 1, "module": 2, "class": 3}
 _MAX_HELD = 500
+_MAX_STRANGERS = 5000
 
 
 class Adoption:
     def __init__(self) -> None:
         self.adopters: list[tuple[Owner, list[object]]] = []
-        self.strangers: set[Site | type] = set()
-        """Code and classes that no adopter has. Kept for one test, since adopters gain attributes."""
+        self.strangers: dict[int, object] = {}
+        """By id: plain code, and classes, that no adopter has. Kept for one test, since adopters gain attributes."""
+        self.held_code: set[str | int] | None = None
+        """Names of the classes, and ids of the functions' code, that adopters have. Kept for one birth."""
         self._familiar: set[Site] = set()
 
     def offer(self, owner: Owner, values: Iterable[object]) -> None:
@@ -51,18 +54,19 @@ class Adoption:
     def holder_of(self, obj: object) -> Owner | None:
         """The fixture that returned `obj`, or an object that holds it."""
         kind = type(obj)
-        if kind in self.strangers:
+        if id(kind) in self.strangers:
             return None
         alike = [(owner, held) for owner, held in self._everything_held() if type(held) is kind]
         if not alike:
-            self.strangers.add(kind)
+            self.strangers[id(kind)] = kind
         return next((owner for owner, held in alike if held is obj), None)
 
     def claim(self, frame: FrameType, site: Site) -> Owner | None:
         """The fixture whose function or method runs in `frame`."""
         if site not in self._familiar:
-            if site.hidden or not any(_may_run(site, held) for _, held in self._everything_held()):
-                self.strangers.add(site)
+            if site.hidden or not self._may_run(site):
+                if site.role is Role.PLAIN and len(self.strangers) < _MAX_STRANGERS:
+                    self.strangers[id(site.code)] = site
                 return None
             self._familiar.add(site)
         receiver = cpython.first_argument(frame) if site.class_name else None
@@ -72,6 +76,15 @@ class Adoption:
             if not site.class_name and code_of(held) is site.code and _shares_closure(held, frame):
                 return owner
         return None
+
+    def _may_run(self, site: Site) -> bool:
+        held_code = self.held_code
+        if held_code is None:
+            held = [each for _, each in self._everything_held()]
+            kinds = {id(each) if issubclass(type(each), type) else id(type(each)): each for each in held}
+            names = {cls.__name__ for each in kinds.values() for cls in _classes(each)}
+            held_code = self.held_code = {*names, *(id(code_of(each)) for each in held if type(each) is FunctionType)}
+        return (site.class_name or id(site.code)) in held_code
 
     def _everything_held(self) -> Iterator[tuple[Owner, object]]:
         # A fixture that returned the object comes before one that merely holds it.
@@ -103,12 +116,6 @@ def _may_adopt(value: object) -> bool:
         if package in _TESTING_PACKAGES or (cls.__name__ in _NEVER_ADOPT and package in _RUNNING_PACKAGES):
             return False
     return True
-
-
-def _may_run(site: Site, held: object) -> bool:
-    if site.class_name:
-        return any(cls.__name__ == site.class_name for cls in _classes(held))
-    return code_of(held) is site.code
 
 
 def _held_by(value: Any) -> list[object]:

@@ -2,8 +2,8 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from .baseline import Entry
 from .findings import Finding, Frame, Note, OwnerName, Severity
@@ -20,8 +20,7 @@ _IGNORED = Verdict(Severity.OFF, ignored=True)
 _KNOWN = Verdict(Severity.INFO, baselined=True)
 
 
-@dataclass(frozen=True)
-class Event:
+class Event(NamedTuple):
     """A problem that happened, as opposed to a resource that is still there."""
 
     kind: str

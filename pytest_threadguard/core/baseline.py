@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .findings import Finding, Frame, OwnerName, without_parameters
-from .parsing import BadValue
+from .parsing import BadValue, not_one_of
 
 FORMAT = 1
-_CONFLICT_MARKER = re.compile(r"^(<{7}|={7}|>{7})( |$)", re.MULTILINE)
+_OWNER_TYPES = ("test", "fixture", "session")
+_CONFLICT_MARKER = r"(?m)^(<{7}|={7}|>{7})( |$)"
 
 
 class Entry(NamedTuple):
@@ -70,7 +71,7 @@ def parse(data: bytes) -> frozenset[Entry]:
         text = data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         raise BadValue(f"is corrupt: it is not UTF-8 text (byte {error.start}).") from None
-    if conflict := _CONFLICT_MARKER.search(text):
+    if conflict := re.search(_CONFLICT_MARKER, text):
         line = text.count("\n", 0, conflict.start()) + 1
         raise BadValue(f"has an unresolved merge conflict at line {line}. Keep the entries of both sides.")
     if not text.strip():
@@ -97,5 +98,7 @@ def _entry(fields: Any, number: int) -> Entry:
         if not isinstance(fields, dict) or not isinstance(fields.get(name), str):
             raise BadValue(f"is corrupt: entry {number} has no text for {name!r}.")
     entry = Entry(*(fields[name] for name in Entry._fields))
+    if entry.owner_type not in _OWNER_TYPES:
+        raise BadValue(f"is corrupt: entry {number} has an {not_one_of('owner_type', entry.owner_type, _OWNER_TYPES)}")
     path, separator, name = entry.owner.partition("::")
     return entry._replace(owner=path.replace("\\", "/") + separator + name, file=entry.file.replace("\\", "/"))

@@ -18,7 +18,7 @@ from .patching import Patcher
 from .policy import Policy
 from .real import Real
 from .stacks import Sites
-from .tracking import Description, Scanner, State, Tracked, Tracker
+from .tracking import EVENTS, Description, Scanner, State, Tracked, Tracker
 
 
 class Shield:
@@ -69,7 +69,8 @@ class Engine:
         self.looks = 0
         """Goes up before each look, so that detectors can share one scan within it."""
         self._shields: dict[str, Shield] = {}
-        self._listeners: dict[str, list[tuple[Shield, Callable[..., None]]]] = {}
+        self._listeners: dict[str, list[tuple[Shield, Callable[..., None]]]] = {event: [] for event in EVENTS}
+        self._awake: set[Tracker] = set()
         self._ended: list[Lifetime] = []
 
     def add_detector(self, detector: Detector) -> None:
@@ -87,11 +88,19 @@ class Engine:
             for tracker in self.trackers:
                 self._install(tracker)
 
+    def wake(self, tracker: Tracker) -> None:
+        """From now on, tell `tracker` of each event that it has a method for."""
+        if tracker not in self._awake:
+            self._awake.add(tracker)
+            for event in EVENTS:
+                if getattr(type(tracker), event) is not getattr(Tracker, event):
+                    listener = (self.shield(tracker.kind), getattr(tracker, event))
+                    self._listeners[event] = [*self._listeners[event], listener]
+
     def _install(self, tracker: Tracker) -> None:
         shield = self.shield(tracker.kind)
-        for event in ("sweep", "begin", "before_teardown", "after_teardown", "before_judging", "flush", "release"):
-            if getattr(type(tracker), event) is not getattr(Tracker, event):
-                self._listeners.setdefault(event, []).append((shield, getattr(tracker, event)))
+        if not tracker.wakes_itself:
+            self.wake(tracker)
         # What is there already belongs to the session.
         self.ownership.foreground.append(self.ownership.session)
         with shield:
@@ -103,7 +112,7 @@ class Engine:
         self.notify("release")
         self.patcher.undo()
         self.started = False
-        self._listeners.clear()
+        self._listeners = {event: [] for event in EVENTS}
 
     def shield(self, name: str) -> Shield:
         """For a kind's detector, or for any other part that is named in full."""
@@ -117,7 +126,7 @@ class Engine:
         self.patcher.when_imported(module_name, shielded)
 
     def notify(self, event: str, *arguments: object) -> None:
-        for shield, listener in self._listeners.get(event, ()):
+        for shield, listener in self._listeners[event]:
             try:  # cheaper than `with`, and this runs for every test
                 if not shield.broken or event == "release":
                     listener(*arguments)
@@ -179,7 +188,7 @@ class Engine:
         ownership = self.ownership
         if ownership.test is not None:
             self.abandon_test()
-        self.notify("sweep")
+        self.notify("sweep_between_tests")
         ownership.test = Owner("test", name, Lifetime(policy, name), body)
         ownership.foreground.append(ownership.test)
         ownership.adoption.strangers.clear()

@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 KINDS = (
     "thread",
@@ -136,8 +136,7 @@ def _frames(fields: Iterable[dict[str, Any]]) -> tuple[Frame, ...]:
     return tuple(Frame(**frame) for frame in fields)
 
 
-@dataclass(frozen=True, slots=True)
-class Unchecked:
+class Unchecked(NamedTuple):
     """Something that we could not check, so its silence means nothing."""
 
     test: str | None

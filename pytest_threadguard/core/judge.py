@@ -141,7 +141,9 @@ class Judge:
             self._last_sweep = now
         for lifetime in list(self.deferred if sweep else self._watched_closely):
             case = self.deferred[lifetime]
-            self._conclude(lifetime, case, self._look(case))
+            # Before the deadline, only the staleness of baseline entries depends on a look.
+            if now >= case.deadline or case.baselined_in_grace or lifetime in self._watched_closely:
+                self._conclude(lifetime, case, self._look(case))
 
     def finish(self) -> None:
         """At the end of the session: one last wait, shared by every open case."""
@@ -182,18 +184,22 @@ class Judge:
         grave = [suspect for suspect in suspects if matters_now(case.verdicts[suspect.root])]
         return bool(need_grace(self._worth_waiting_for(grave), suspects))
 
+    def _pronounce(self, case: Case, suspect: Suspect) -> None:
+        # Assessed again, since it may have changed: a child process may have become a zombie.
+        verdict = self._engine.assessor.verdict(suspect.root)
+        if verdict.severity is not Severity.OFF:
+            self._engine.emit(case.finding(suspect, verdict), suspect.root)
+        suspect.pronounce(verdict)
+
     def _conclude(self, lifetime: Lifetime, case: Case, suspects: list[Suspect], last: bool = False) -> None:
         assessor = self._engine.assessor
         in_grace = not last and Real.monotonic() < case.deadline
         waiting = {suspect.root for suspect in need_grace(suspects, suspects)} if in_grace else set()
         excused = {suspect.root for suspect in suspects if suspect.is_excused}
-        for suspect in suspects:
-            if suspect.root not in waiting and suspect.root not in excused:
-                # Assessed again, since it may have changed: a child process may have become a zombie.
-                verdict = assessor.verdict(suspect.root)
-                if verdict.severity is not Severity.OFF:
-                    self._engine.emit(case.finding(suspect, verdict), suspect.root)
-                suspect.pronounce(verdict)
+        with self._engine.sites.one_look_at_threads():
+            for suspect in suspects:
+                if suspect.root not in waiting and suspect.root not in excused:
+                    self._pronounce(case, suspect)
         if Real.monotonic() < case.deadline:
             case.baselined_in_grace = [tracked for tracked in waiting if case.verdicts[tracked].baselined]
         else:

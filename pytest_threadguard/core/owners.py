@@ -1,8 +1,7 @@
 """Owners, and the record of how a resource was born."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from .findings import Finding, Severity
 from .policy import Policy
@@ -56,8 +55,7 @@ class Owner:
         return self.type == "fixture" and self.lifetime.test is None
 
 
-@dataclass(frozen=True, slots=True)
-class Verdict:
+class Verdict(NamedTuple):
     severity: Severity
     baselined: bool = False
     ignored: bool = False

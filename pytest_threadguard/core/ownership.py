@@ -13,12 +13,12 @@ from .names import code_of
 from .owners import Birth, Lifetime, Owner
 from .policy import Policy
 from .real import Real
-from .stacks import MAX_DEPTH, RawFrame, Role, Site, Sites
+from .stacks import MAX_DEPTH, RawFrame, Role, Sites
 
 if TYPE_CHECKING:
     from .tracking import Tracked
 
-_FRAMES_FROM_ORIGIN = 8
+_FRAMES_FROM_ORIGIN = 6
 _FRAMES_INHERITED = 24
 _POOL_PACKAGES = ("multiprocessing.", "concurrent.futures.")
 
@@ -68,12 +68,13 @@ class Ownership:
         """A birth that we did not witness, or whose owner is given."""
         return Birth(owner, (), self.test.name if self.test else None, self.next_serial())
 
-    def birth(self, frame: FrameType, subject: object = None, held: bool = False) -> Birth:
+    def birth(self, frame: FrameType, subject: object = None, held: bool = False, reach: int = MAX_DEPTH) -> Birth:
         """Apply the ownership rules to the call in `frame`, which starts `subject`.
 
         With `held`, the call is a method of the subject, so a fixture that returned it adopts it.
+        `reach` is how many frames are searched beyond the recorded ones.
         """
-        stack, owner, has_origin = self._walk(frame, subject)
+        stack, owner, has_origin = self._walk(frame, subject, reach)
         if held and owner is None and self.adoption.adopters:
             owner = self.adoption.holder_of(subject)
         actor = self.actor()
@@ -112,36 +113,38 @@ class Ownership:
             return self.session  # a callback of an owner that was found clean
         return actor.owner
 
-    def _walk(self, innermost: FrameType, subject: object) -> tuple[list[RawFrame], Owner | None, bool]:
+    def _walk(self, innermost: FrameType, subject: object, reach: int) -> tuple[list[RawFrame], Owner | None, bool]:
         """The creating frames, the owner that they decide if any, and whether one is the user's."""
-        known, learn = self._sites.known, self._sites.learn
         strangers = self.adoption.strangers
-        adopting = bool(self.adoption.adopters)
+        self.adoption.held_code = None
         owner = None
         stack: list[RawFrame] = []
         room = _FRAMES_FROM_ORIGIN
         awaited = False
-        inner: Site | None = None
         frame: FrameType | None = innermost
+        inner = innermost
         for _ in range(MAX_DEPTH):
             if frame is None:
                 break
-            site = known.get(id(frame.f_code)) or learn(frame)
-            if role := site.role:
-                if role is Role.RUNS_BODY:
+            # Nearly every frame is plain code that decides nothing, and costs only this look-up.
+            site: Any = strangers.get(id(frame.f_code))
+            if site is None:
+                site = self._sites.of(frame)
+                if site.role is Role.RUNS_BODY:
                     break
-                if role is Role.SINGLETON or (inner is not None and id(inner.code) in site.cached_callees):
-                    owner, adopting = self.session, False
-                awaited = awaited or role is Role.AWAITS_TASK
-            if room:
+                if site.role is Role.SINGLETON or id(inner.f_code) in site.cached_callees:
+                    owner = self.session
+                awaited = awaited or site.role is Role.AWAITS_TASK
+                if owner is None and (owner := self.adoption.claim(frame, site)) and awaited:
+                    # A fixture that only runs its caller's coroutine to the end adopts nothing.
+                    owner = None if _was_handed(frame, subject) else owner
+            if room > 0:
                 stack.append((site, frame.f_lasti))
                 if site.user or room < _FRAMES_FROM_ORIGIN:
                     room -= 1
-            if adopting and site not in strangers and (owner := self.adoption.claim(frame, site)):
-                adopting = False
-                if awaited and _was_handed(frame, subject):
-                    owner = None  # the fixture only runs its caller's coroutine to the end
-            inner = site
+            elif (room := room - 1) < -reach:
+                break
+            inner = frame
             frame = frame.f_back
         return stack, owner, room < _FRAMES_FROM_ORIGIN
 

@@ -1,13 +1,12 @@
 """Read values as people type them."""
 
-import difflib
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator
 
 from .findings import Severity
 
-_DURATION = re.compile(r"(?P<number>[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?)\s*(?P<unit>[a-z]*)")
+_DURATION = r"(?P<number>[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?)\s*(?P<unit>[a-z]*)"
 _SECONDS = {"": 1, "s": 1, "sec": 1, "second": 1, "seconds": 1, "ms": 0.001, "m": 60, "min": 60}
 _LEVEL_SPELLINGS = {"warning": "warn", "warnings": "warn", "errors": "error"}
 _BOOLEANS = {
@@ -26,9 +25,15 @@ class BadValue(ValueError):
     """Says what is wrong with a value. The caller adds which setting it is and where it came from."""
 
 
+def nearest(given: str, allowed: Collection[str], likeness: float = 0.6) -> str | None:
+    import difflib
+
+    return next(iter(difflib.get_close_matches(given.lower(), list(allowed), n=1, cutoff=likeness)), None)
+
+
 def not_one_of(what: str, given: object, allowed: Collection[str]) -> BadValue:
-    near = difflib.get_close_matches(str(given).lower(), list(allowed), n=1)
-    hint = f" Did you mean {near[0]!r}?" if near else ""
+    near = nearest(str(given), allowed)
+    hint = f" Did you mean {near!r}?" if near else ""
     return BadValue(f"unknown {what} {given!r}.{hint} Allowed: {', '.join(allowed) or 'none'}.")
 
 
@@ -70,7 +75,7 @@ def parse_kind(value: object, kinds: Collection[str]) -> str:
 
 
 def parse_duration(value: object) -> float:
-    match = None if isinstance(value, bool) else _DURATION.fullmatch(_word(value))
+    match = None if isinstance(value, bool) else re.fullmatch(_DURATION, _word(value))
     if match and match["unit"] in _SECONDS:
         seconds = float(match["number"]) * _SECONDS[match["unit"]]
         if seconds >= 0 and math.isfinite(seconds):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from .findings import Severity
 from .rules import Rule
@@ -9,16 +10,14 @@ from .rules import Rule
 STOP_METHODS = ("stop", "close", "shutdown", "aclose")
 
 
-@dataclass(frozen=True)
-class Allowance:
+class Allowance(NamedTuple):
     """A rule from an `allow_leak` marker, and the node that carries the marker."""
 
     rule: Rule
     node: str
 
 
-@dataclass(frozen=True)
-class StopRequirement:
+class StopRequirement(NamedTuple):
     """Instances of `cls` must be stopped."""
 
     cls: type

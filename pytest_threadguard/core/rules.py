@@ -1,9 +1,10 @@
 """Ignore rules: `field=pattern` pairs that must all match."""
 
 import fnmatch
+import functools
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from .findings import without_parameters
 from .parsing import BadValue, not_one_of, parse_kind, unquote
@@ -15,8 +16,7 @@ Facts = Mapping[str, Sequence[str]]
 """For each field, the spellings that a pattern may match."""
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(NamedTuple):
     pairs: tuple[tuple[str, str], ...]
 
     @classmethod
@@ -43,7 +43,7 @@ class Rule:
         return cls.of(pairs, kinds)
 
     def matches(self, facts: Facts) -> bool:
-        return all(any(_fits(text, pattern) for text in facts[field]) for field, pattern in self.pairs)
+        return all(any(map(_matcher(pattern), facts[field])) for field, pattern in self.pairs)
 
     def names(self, field: str) -> bool:
         return any(field == named for named, _ in self.pairs)
@@ -81,7 +81,7 @@ def _tidy_pair(given_field: str, pattern: str, kinds: Collection[str]) -> tuple[
     if not pattern:
         raise BadValue(f"{field} has no pattern.")
     if field == "kind":
-        is_wildcard = "*" in pattern and any(_fits(kind, pattern.lower()) for kind in kinds)
+        is_wildcard = "*" in pattern and any(map(_matcher(pattern.lower()), kinds))
         return field, pattern.lower() if is_wildcard else parse_kind(pattern, kinds)
     if field in ("started_by", "test"):
         path, separator, rest = pattern.partition("::")
@@ -90,9 +90,12 @@ def _tidy_pair(given_field: str, pattern: str, kinds: Collection[str]) -> tuple[
     return field, pattern
 
 
-def _fits(text: str, pattern: str) -> bool:
+@functools.lru_cache(maxsize=1024)
+def _matcher(pattern: str) -> Callable[[str], object]:
+    if "*" not in pattern:
+        return pattern.__eq__
     # Only * is special, so that test_x[1] means itself.
-    return fnmatch.fnmatchcase(text, pattern.replace("[", "[[]").replace("?", "[?]"))
+    return re.compile(fnmatch.translate(pattern.replace("[", "[[]").replace("?", "[?]"))).match
 
 
 def _quoted(pattern: str) -> str:

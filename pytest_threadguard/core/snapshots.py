@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .engine import Engine
 from .findings import Finding, Severity
@@ -16,8 +16,7 @@ if TYPE_CHECKING:
     import threading
 
 
-@dataclass(frozen=True)
-class Moment:
+class Moment(NamedTuple):
     serial: int
     time: float
 

@@ -1,9 +1,10 @@
 """Cheap stack capture: keep code objects and offsets, never frames, and format only to report."""
 
+import contextlib
 import enum
 import linecache
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType, FrameType
 
 from . import cpython, singletons
@@ -37,22 +38,19 @@ class Role(enum.IntEnum):
 class Site:
     """What we know about one code object."""
 
-    __slots__ = ("cached_callees", "class_name", "code", "hidden", "module", "role", "user")
+    __slots__ = ("cached_callees", "class_name", "code", "dotted", "hidden", "module", "role", "user")
 
     def __init__(self, frame: FrameType, user: bool) -> None:
         self.code = code = frame.f_code
         module = frame.f_globals.get("__name__")
         self.module = module if type(module) is str else ""
+        self.dotted = f"{self.module}.{code.co_qualname}"
         self.hidden = self.module.partition(".")[0] in _HIDDEN_PACKAGES
         self.user = user and not self.hidden
         holder = code.co_qualname.rpartition(".")[0]
         self.class_name = "" if holder.endswith(">") or not code.co_argcount else holder.rpartition(".")[2]
         self.cached_callees = frozenset() if self.hidden else singletons.cached_callees(code, frame.f_globals)
         self.role = self._role(frame)
-
-    @property
-    def dotted(self) -> str:
-        return f"{self.module}.{self.code.co_qualname}"
 
     def _role(self, frame: FrameType) -> Role:
         if self.module in _TEST_RUNNING_MODULES or self.dotted in _RUNNING_FRAMES:
@@ -80,6 +78,7 @@ class Sites:
         self.aliases: dict[str, tuple[str, int]] = {}
         """For code compiled from part of a file, such as a doctest: the file and the lines before it."""
         self._root = root.rstrip(os.sep) + os.sep
+        self._thread_frames: dict[int, FrameType] | None = None
         self._resolved: dict[RawFrame, Frame] = {}
 
     def of(self, frame: FrameType) -> Site:
@@ -112,6 +111,23 @@ class Sites:
             stack.append((site, frame.f_lasti))
             frame = frame.f_back
         return stack
+
+    def stack_of_thread(self, ident: int | None) -> RawStack:
+        frames = self._thread_frames
+        if not frames:
+            frames = cpython.current_frames()
+            if self._thread_frames is not None:
+                self._thread_frames = frames
+        return self.capture(frames.get(ident or 0))
+
+    @contextlib.contextmanager
+    def one_look_at_threads(self) -> Iterator[None]:
+        """Asking for one thread's frame visits them all, so share the answer when describing many."""
+        self._thread_frames = {}
+        try:
+            yield
+        finally:
+            self._thread_frames = None
 
     def resolve(self, stack: Iterable[RawFrame]) -> tuple[Frame, ...]:
         """Frames for a report, without pytest's, pluggy's or ours."""

@@ -2,8 +2,7 @@
 
 import enum
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from .detector import Detector, Resource
 from .findings import Note, Severity
@@ -26,8 +25,7 @@ class State(enum.Enum):
     """On its way out, but cannot finish until its loop runs again."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Description:
+class Description(NamedTuple):
     stack: RawStack = ()
     """Where it is now."""
     notes: Sequence[Note] = ()
@@ -98,16 +96,33 @@ class Tracked:
             self.home.pop(self, None)
 
 
+EVENTS = (
+    "sweep",
+    "sweep_between_tests",
+    "begin",
+    "before_teardown",
+    "after_teardown",
+    "before_judging",
+    "flush",
+    "release",
+)
+
+
 class Tracker(Detector):
     """A detector that patches what starts its resources. It never waits, chooses a severity or prints."""
 
     engine: "Engine"
+    wakes_itself = False
+    """True if it calls `engine.wake` once it has work, so that runs without any do not pay for its events."""
 
     def install(self) -> None:
         """Patch, through `engine.patcher`."""
 
     def sweep(self) -> None:
         """Catch up on births that no patch saw; they go to the owner in the foreground."""
+
+    def sweep_between_tests(self) -> None:
+        """The same before a test, when they go to the session."""
 
     def alive(self) -> Sequence[object]:
         """For a snapshot."""
@@ -146,6 +161,8 @@ class Scanner(Tracker):
             birth = self.engine.ownership.birth_for(self.engine.ownership.foreground[-1])
             record = self._records[resource.key] = _Scanned(birth, self, resource)
             self.engine.track(record)
+
+    sweep_between_tests = sweep
 
     def still_sees(self, record: "_Scanned") -> bool:
         if self._scanned_at_look != self.engine.looks:

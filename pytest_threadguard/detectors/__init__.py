@@ -6,11 +6,10 @@ from .loop_timers import LoopTimers
 from .loops import Loops
 from .pools import Pools
 from .processes import Processes
-from .resources import Resources
 from .tasks import Tasks
 from .threads import Threads
 
 
 def built_in_detectors() -> list[Detector]:
     loops = Loops()
-    return [loops, Threads(loops), Pools(loops), Tasks(loops), LoopTimers(loops), Processes(), Resources(), LateLogs()]
+    return [loops, Threads(loops), Pools(loops), Tasks(loops), LoopTimers(loops), Processes(), LateLogs()]

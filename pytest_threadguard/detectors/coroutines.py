@@ -13,11 +13,13 @@ _LONGEST_CHAIN = 100
 _ASYNC_GENERATOR_STEPS = ("async_generator_asend", "async_generator_athrow", "coroutine_wrapper")
 
 
-def coroutine_name(coroutine: Any) -> str:
-    frame = coroutine.cr_frame if type(coroutine) is CoroutineType else None
-    if frame is not None:
-        return f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}"
-    return coroutine.__qualname__ if type(coroutine) is CoroutineType else dotted_name(type(coroutine))
+def coroutine_name(sites: Sites, coroutine: Any) -> str:
+    if type(coroutine) is not CoroutineType:
+        return dotted_name(type(coroutine))
+    site = sites.known.get(id(coroutine.cr_code))
+    if site is None and coroutine.cr_frame is not None:
+        site = sites.learn(coroutine.cr_frame)
+    return coroutine.__qualname__ if site is None else site.dotted
 
 
 def _await_chain(task: Any) -> Iterator[tuple[object, FrameType]]:

@@ -1,8 +1,7 @@
 """Log records from a thread or task whose owner has ended."""
 
 import logging
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..core import cpython
 from ..core.assessor import Event
@@ -18,8 +17,7 @@ _MOST_LOGGERS_AN_OWNER = 20
 _LONGEST_MESSAGE = 300
 
 
-@dataclass(frozen=True)
-class LateRecord:
+class LateRecord(NamedTuple):
     birth: Birth
     logger: str
     source: str
@@ -33,6 +31,7 @@ class LateLogs(Tracker):
     """Keeps the first record of each logging thread or task, and only until its owner is reported."""
 
     kind = "late-log"
+    wakes_itself = True
 
     def __init__(self) -> None:
         self._prompt: dict[Owner, dict[Birth, LateRecord]] = {}
@@ -67,6 +66,7 @@ class LateLogs(Tracker):
         is_late = delay > owner.lifetime.policy.late_log_after
         records = (self._late if is_late else self._prompt).setdefault(owner, {})
         if actor not in records and len(records) < _MOST_LOGGERS_AN_OWNER:
+            self.engine.wake(self)
             test = self.engine.ownership.test
             stack = [raw for raw in self.engine.sites.capture(cpython.get_frame()) if raw[0].module != "logging"]
             task = getattr(record, "taskName", None)

@@ -9,7 +9,6 @@ from ..core.findings import Note
 from ..core.owners import Birth
 from ..core.real import Real
 from ..core.tracking import Description, State, Tracked
-from . import masking
 from .process_table import ProcessInfo
 
 if TYPE_CHECKING:
@@ -40,6 +39,8 @@ class Launch(Tracked):
     def name(self) -> str:  # type: ignore[override]
         if self.given_name:
             return self.given_name
+        from . import masking  # its patterns take longer to compile than the rest of the plugin to import
+
         program, *arguments = self._command() or ["process"]
         name = masking.masked([re.split(r"[/\\]", program)[-1] if " " not in program else program, *arguments])
         return name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 3] + "..."
@@ -95,6 +96,8 @@ class Launch(Tracked):
         return self.is_joined_at_exit and self._is_running()
 
     def describe(self, parts: Sequence[Tracked]) -> Description:
+        from . import masking
+
         own = [self.pid] if self.pid is not None and self._is_running() else []
         others = [*(self._table.descendants(own[0]) if own else ()), *self._survivors()]
         commands = {pid: self._table.command(pid) for pid in (*own, *others)}

@@ -59,6 +59,8 @@ class Loops(Tracker):
         self.on_default_executor: Callable[[object, LoopRecord], None] = lambda pool, loop: None
         self.on_close: list[Callable[[LoopRecord, bool], None]] = []
         """Called before a loop closes, with whether the user's own code closes it."""
+        self.is_creating_task = False
+        """Spares on_task_step the first step of a task that create_task is about to record."""
         self.on_task_step: Callable[[Any, FrameType], None] = lambda task, frame: None
         self.on_timer: Callable[[Any, object, LoopRecord, Birth], None] = lambda timer, callback, loop, birth: None
         self.on_timer_fired: Callable[[object], None] = lambda timer: None
@@ -210,7 +212,8 @@ class Loops(Tracker):
                 cpython.hide_wrapper_from_debug_trace(handle)
                 kind = type(callback).__name__
                 if kind == cpython.TASK_STEP:
-                    self.on_task_step(callback.__self__, cpython.get_frame(1))
+                    if not self.is_creating_task:
+                        self.on_task_step(callback.__self__, cpython.get_frame(1))
                 elif kind != "builtin_function_or_method" or not isinstance(callback.__self__, asyncio.Task):
                     self._register(handle, callback, loop, context, cpython.get_frame(1))
             except Exception as error:

@@ -17,7 +17,6 @@ from ..core.real import pause
 from ..core.stacks import RawStack
 from ..core.tracking import Description, State, Tracked, Tracker
 from .loops import LoopRecord, Loops
-from .threads import stack_of_thread
 
 _ASYNC_POOL_CALLS = ("apply_async", cpython.MAP_ASYNC, "imap", "imap_unordered")
 
@@ -140,7 +139,7 @@ class JobRecord(Tracked):
         return self._is_pending is not cpython.pool_result_is_pending and self.state() is State.RUNNING
 
     def describe(self, parts: Sequence[Tracked]) -> Description:
-        stack: RawStack = stack_of_thread(self._engine.sites, self.worker) if self.worker else ()
+        stack: RawStack = self._engine.sites.stack_of_thread(self.worker) if self.worker else ()
         state = "running" if self.worker else "queued" if self.pool.kind == "thread" else "unfinished"
         return Description(
             stack=stack,

@@ -17,7 +17,7 @@ from ..core.tracking import Tracker
 from .launch import Launch
 from .process_table import open_table, open_tags
 
-_SUPPORT_COMMAND = re.compile(r"from [\w.]*\b(?P<role>resource_tracker|forkserver) import main")
+_SUPPORT_COMMAND = r"from [\w.]*\b(?P<role>resource_tracker|forkserver) import main"
 
 
 class Processes(Tracker):
@@ -72,7 +72,7 @@ class Processes(Tracker):
 
     def is_support(self, pid: int) -> bool:
         """multiprocessing's resource tracker and fork server, which live until exit by design."""
-        match = _SUPPORT_COMMAND.search(" ".join(self.table.command(pid)))
+        match = re.search(_SUPPORT_COMMAND, " ".join(self.table.command(pid)))
         if match is None or match["role"] == "resource_tracker":
             return match is not None
         info = self.table.info(pid)  # the server's children share its command line

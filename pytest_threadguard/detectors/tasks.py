@@ -19,6 +19,8 @@ from .loops import LoopRecord, Loops
 from .task_record import TaskRecord
 from .teardown_touch import TeardownTouch
 
+_REACH = 24
+"""Tasks are too many to search their whole stack for a fixture, an import or a cache."""
 _REMEMBERED_AFTER_COLLECTION = 200
 _SUPERVISING_MODULES = ("asyncio.tasks", "asyncio.taskgroups", "asyncio.staggered", "anyio._backends._asyncio")
 _UNSUPERVISED_CALLS = ("create_task", "ensure_future", "_ensure_future", "callback", "factory")
@@ -26,6 +28,7 @@ _UNSUPERVISED_CALLS = ("create_task", "ensure_future", "_ensure_future", "callba
 
 class Tasks(Tracker):
     kind = "task"
+    wakes_itself = True
 
     def __init__(self, loops: Loops) -> None:
         self._loops = loops
@@ -61,6 +64,7 @@ class Tasks(Tracker):
 
     def _patch_asyncio(self, asyncio: ModuleType) -> None:
         self._asyncio = asyncio
+        self.engine.wake(self)
         self.engine.ownership.running_task = self._birth_of_running
         self.engine.patcher.wrap(asyncio.runners, cpython.CANCEL_ALL_TASKS, self._watch_runner_cancel)
 
@@ -77,30 +81,35 @@ class Tasks(Tracker):
         return None if record is None else record.birth
 
     def _watch_create_task(self, original: Function) -> Function:
-        ownership, shield = self.engine.ownership, self._shield
+        ownership, shield, loops = self.engine.ownership, self._shield, self._loops
 
         def create_task(loop: Any, /, coro: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
             record = previous = task = None
+            may_be_eager = False
             try:  # cheaper than `with`, and a test may make many tasks
-                record = self._new_record(loop, coro, ownership.birth(cpython.get_frame(1), coro))
-                previous = ownership.act_as(record.birth)  # an eager task starts before we can record it
+                record = self._new_record(loop, coro, ownership.birth(cpython.get_frame(1), coro, False, _REACH))
+                may_be_eager = "eager_start" in kwargs or loop.get_task_factory() is not None
+                if may_be_eager:
+                    previous = ownership.act_as(record.birth)  # it would start before we can record it
             except Exception as error:
                 shield.__exit__(None, error, error.__traceback__)
+            loops.is_creating_task = not may_be_eager
             try:
                 task = original(loop, coro, **kwargs)
                 if record is not None:
                     self._track(task, record)
                 return task
             finally:
-                if record is not None:
+                loops.is_creating_task = False
+                if may_be_eager:
                     ownership.act_as(previous)
                 del task, coro  # a failed eager task's traceback reaches this frame, and would close a cycle
 
         return create_task
 
     def _new_record(self, loop: object, coroutine: object, birth: Birth) -> TaskRecord:
-        target = coroutines.coroutine_name(coroutine)
+        target = coroutines.coroutine_name(self.engine.sites, coroutine)
         record = TaskRecord(birth, target, self._loops.record_of(loop), self.engine.sites)
         birth.stands_in = target in RUNNER_TASKS
         if birth.parent and _is_supervised(birth.stack):
@@ -109,7 +118,7 @@ class Tasks(Tracker):
 
     def _track(self, task: Any, record: TaskRecord) -> None:
         try:
-            if (earlier := self._records.pop(task)) is not None:
+            if id(task) in self._records.entries and (earlier := self._records.pop(task)) is not None:
                 earlier.forget()  # a task factory made it, and we noticed that first
             record.ref = self._records.add(task, record)
             self.engine.track(record)

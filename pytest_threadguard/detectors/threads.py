@@ -18,10 +18,6 @@ from .loops import Loops
 _JOINED_WHEN_IDLE = ("concurrent.futures.thread._worker", "concurrent.futures.process.")
 
 
-def stack_of_thread(sites: Sites, ident: int | None) -> RawStack:
-    return sites.capture(cpython.current_frames().get(ident or 0))
-
-
 class ThreadRecord(Tracked):
     __slots__ = ("_annotated", "_is_timer", "_name", "_sites", "ref", "starting", "target")
     kind = "thread"
@@ -53,7 +49,7 @@ class ThreadRecord(Tracked):
     def stack(self) -> RawStack:
         thread = self.ref()
         is_running = thread is not None and cpython.is_running(thread)
-        return stack_of_thread(self._sites, cpython.thread_ident(thread)) if thread and is_running else ()
+        return self._sites.stack_of_thread(cpython.thread_ident(thread)) if thread is not None and is_running else ()
 
     def _is_idle_worker(self) -> bool:
         if self.target not in REUSED_WORKERS:
@@ -115,6 +111,8 @@ class Threads(Tracker):
             for thread in table.copy().values():
                 if self._records.get(thread) is None and not cpython.is_foreign(thread):
                     self._record(thread, ownership.birth_for(ownership.foreground[-1]))
+
+    sweep_between_tests = sweep
 
     def alive(self) -> Sequence[object]:
         return list(cpython.running_threads().copy().values())

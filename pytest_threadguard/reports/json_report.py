@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict
 
 from ..core.findings import Finding, Unchecked
 
@@ -13,7 +12,7 @@ def render(findings: Sequence[Finding], unchecked: Sequence[Unchecked], stale: S
     report = {
         "format": FORMAT,
         "findings": [finding.to_json() for finding in findings],
-        "unchecked": [asdict(each) for each in unchecked],
+        "unchecked": [each._asdict() for each in unchecked],
         "stale": list(stale),
     }
     return json.dumps(report, indent=1) + "\n"

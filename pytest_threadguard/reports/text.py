@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ..core.findings import Finding, Frame
 
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+_UNPRINTABLE = "[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 _LONGEST_LINE = 600
 _LABEL_WIDTH = 10
 _USER_FRAMES_SHOWN = 4
@@ -14,7 +14,7 @@ _WHOLE_STACK_KINDS = ("task",)
 
 def printable(text: str) -> str:
     """Escape what could start a new line, move the cursor, break an encoder or forge a CI command."""
-    text = _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    text = re.sub(_UNPRINTABLE, lambda match: match[0].encode("unicode_escape").decode(), text)
     text = text.replace("##[", "##\\[").replace("##vso[", "##vso\\[")
     return text if len(text) <= _LONGEST_LINE else text[:_LONGEST_LINE] + "..."
 
