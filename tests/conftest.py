@@ -11,4 +11,6 @@ def suite(pytester, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
     for name in ("GITHUB_ACTIONS", "GITHUB_STEP_SUMMARY", "GITHUB_WORKSPACE", "CI", "PYTEST_XDIST_WORKER"):
         monkeypatch.delenv(name, raising=False)
+    # Hundreds of subprocesses would each compile the plugin anew.
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     return Suite(pytester)

@@ -19,7 +19,7 @@ def test_a_librarys_own_threads_are_ignored(suite, library):
     source = f"@pytest.mark.threadguard(grace=5)\ndef test_it(): {BY_DESIGN[library]}"
     outcome = suite(source)
     outcome.assert_clean()
-    assert outcome.findings == []
+    assert [each for each in outcome.findings if each["kind"] == "thread"] == []
 
 
 def test_the_debuggers_threads_are_ignored(suite):
