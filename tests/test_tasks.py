@@ -225,7 +225,9 @@ def test_what_a_fixtures_teardown_stops_is_clean(suite):
             handles = []
             yield handles
             for handle in handles:
-                handle.cancel()
+                # Before 1.1, pytest-asyncio has closed the loop without cancelling the task.
+                with __import__("contextlib").suppress(RuntimeError):
+                    handle.cancel()
 
         async def test_async_fixture(awaits):
             awaits.append(forget())

@@ -243,3 +243,16 @@ def test_nothing_is_kept_alive(suite):
         """,
         PATIENT,
     ).assert_clean()
+
+
+def test_a_deep_call_still_shows_the_tests_own_line(suite):
+    outcome = suite("""
+        def deep(levels):
+            return deep(levels - 1) if levels else leak()
+
+        def test_leaks():
+            deep(60)
+    """)
+    outcome.result.stdout.fnmatch_lines(
+        ["  started * in leak *", "* in deep *", "* in deep *", "* in test_leaks *deep(60)"]
+    )

@@ -131,6 +131,8 @@ class Ownership:
             if site is None:
                 site = self._sites.of(frame)
                 if site.role is Role.RUNS_BODY:
+                    if room < 0 and (outermost := self._sites.of(inner)).user:
+                        stack.append((outermost, inner.f_lasti))  # the test's own line, however deep the call
                     break
                 if site.role is Role.SINGLETON or id(inner.f_code) in site.cached_callees:
                     owner = self.session

@@ -69,7 +69,8 @@ def frame_lines(frames: Sequence[Frame], everything: bool = False) -> list[str]:
     if not everything:
         # Without a frame of the user's, threading's own are the least telling.
         telling = [frame for frame in frames if frame.file != "threading.py"] or shown
-        shown = users[:_USER_FRAMES_SHOWN] or telling[:2]
+        users[_USER_FRAMES_SHOWN - 1 : -1] = []  # the outermost one is in the test itself
+        shown = users or telling[:2]
     places = [f"{frame.file}:{frame.line} in {frame.function}" for frame in shown]
     width = max(map(len, places), default=0)
     return [f"{place.ljust(width)}    {frame.source}".rstrip() for place, frame in zip(places, shown, strict=True)]
