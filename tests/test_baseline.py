@@ -157,3 +157,27 @@ def test_stale_markers_and_unused_rules(suite, args):
     partial = suite.run(*args, "-k", "False")
     assert partial.report["stale"] == []
     assert "matched nothing" not in partial.text
+
+
+def test_entries_hold_no_temporary_path_and_name_the_file_of_a_set_up_class(suite):
+    source = """
+        import runpy, unittest
+
+        def test_script(tmp_path):
+            script = tmp_path / "script.py"
+            script.write_text("import threading; threading.Thread(target=never.wait, daemon=True).start()")
+            runpy.run_path(str(script), {"never": NEVER})
+
+        class Old(unittest.TestCase):
+            setUpClass = classmethod(lambda cls: leak())
+            def test_it(self):
+                pass
+    """
+    suite(source, *WRITE, f"--basetemp={suite.path}-first")
+    entries = json.loads((suite.path / "known.json").read_text())["entries"]
+    assert (
+        {entry["owner"].partition("::")[0] for entry in entries}
+        == {entry["file"] for entry in entries}
+        == {"test_it.py"}
+    )
+    assert suite.run(USE, f"--basetemp={suite.path}-second").status == 0

@@ -90,3 +90,23 @@ def test_coverage_data_survives(suite):
     command = ["-m", "coverage", "run", "-m", "pytest", "-p", "threadguard", "--threadguard=error"]
     assert suite.pytester.run(sys.executable, *command, timeout=60).ret == 1
     assert "test_it.py" in suite.pytester.run(sys.executable, "-m", "coverage", "report").stdout.str()
+
+
+def test_a_timer_that_keeps_replacing_itself(suite):
+    suite("""
+        def heartbeat():
+            threading.Timer(0.02, heartbeat).start()  # origin
+
+        def test_leaks():
+            heartbeat()
+    """).assert_blames(("thread", "test_leaks"))
+
+
+def test_a_queue_that_nobody_reads(suite):
+    suite("""
+        import multiprocessing
+
+        def test_leaks():
+            KEPT.append(multiprocessing.Queue())
+            KEPT[0].put(b"x" * 2**21)  # origin
+    """).assert_blames(("thread", "test_leaks"))

@@ -8,6 +8,9 @@ BY_DESIGN = {
     "trio": "import trio; trio.run(trio.to_thread.run_sync, int)",
     "anyio": "import anyio; anyio.run(anyio.to_thread.run_sync, int)",
     "gevent": "import gevent; gevent.get_hub().threadpool.apply(threading.current_thread)",
+    "joblib": "import joblib; joblib.Parallel(2)([joblib.delayed(int)()])",
+    "fsspec": "import fsspec.asyn; fsspec.asyn.sync(fsspec.asyn.get_loop(), asyncio.to_thread, int)",
+    "dask": "import dask; dask.delayed(int)().compute()",
     "execnet": "import execnet; execnet.makegateway('popen').exit(); execnet.default_group.terminate(30)",
 }
 SIMILAR_NAMES = ["tqdm_monitor", "Trio thread 0", "AnyIO worker thread", "pytest_timeout x", "pydevd.Reader"]
@@ -20,6 +23,7 @@ def test_a_librarys_own_threads_are_ignored(suite, library):
     outcome = suite(source)
     outcome.assert_clean()
     assert [each for each in outcome.findings if each["kind"] == "thread"] == []
+    assert "keep the interpreter" not in outcome.text
 
 
 def test_the_debuggers_threads_are_ignored(suite):

@@ -139,8 +139,8 @@ def test_start_async_stop_and_fixtures(suite):
         import inspect
 
         class Server(Service):
-            def start(self):
-                pass
+            def start(self, port=0):
+                assert port >= 0
 
         class Feed:
             async def aclose(self):
@@ -159,6 +159,8 @@ def test_start_async_stop_and_fixtures(suite):
         @pytest.mark.must_stop([Server], start="start")
         def test_never_started():
             Server()
+            with pytest.raises(AssertionError):
+                Server().start(-1)
 
         @pytest.mark.must_stop([Server], start="start")
         def test_restarted():

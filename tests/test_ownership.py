@@ -316,3 +316,104 @@ def test_fixtures_that_end_after_the_run_stopped_are_judged_but_the_stopped_test
     """)
     assert outcome.blamed() == [("thread", "leaky")]
     assert [each["test"] for each in outcome.report["unchecked"]] == ["test_it.py::test_stops"]
+
+
+def test_adoption_goes_by_the_very_object(suite):
+    suite.file(
+        "site-packages/database.py",
+        """
+        import threading
+
+        class Engine:
+            def __init__(self):
+                self.closing = threading.Event()
+
+        class Connection:
+            def __init__(self, engine):
+                self.engine = engine
+            def open(self):
+                threading.Thread(target=self.engine.closing.wait, daemon=True).start()
+        """,
+    )
+    suite(
+        """
+        import functools, database
+
+        def connect(self):
+            leak(until=self.closing)
+
+        class Client:
+            assigned = connect
+            def __init__(self):
+                self.closing, self.inner = threading.Event(), None
+            def starred(*args):
+                leak(until=args[0].closing)
+
+        class Part:
+            def start(self, until):
+                return leak(until=until)
+
+        @pytest.fixture(scope="module", autouse=True)
+        def client():
+            yield (client := Client())
+            client.closing.set()
+
+        @pytest.fixture(scope="module", autouse=True)
+        def spawn(client):
+            return functools.partial(leak, "bound", client.closing)
+
+        @pytest.fixture(scope="module")
+        def engine():
+            yield (engine := database.Engine())
+            engine.closing.set()
+
+        def test_unusual_methods(client, spawn):
+            client.assigned(), client.starred(), spawn()
+
+        def test_attached_after_its_class_was_seen(client):
+            done = threading.Event()
+            done.set()
+            Part().start(done).join()
+            client.inner = Part()
+            client.inner.start(client.closing)
+
+        def test_a_librarys_handle(engine):
+            database.Connection(engine).open()
+
+        @pytest.mark.threadguard(grace=0)
+        def test_the_partials_function_with_other_arguments():
+            leak("mine")
+
+        @pytest.mark.threadguard(grace=0)
+        def test_a_handle_on_its_own_engine(engine):
+            database.Connection(database.Engine()).open()  # origin
+        """,
+        "--override-ini=pythonpath=site-packages",
+        PATIENT,
+    ).assert_blames(
+        ("thread", "test_the_partials_function_with_other_arguments"), ("thread", "test_a_handle_on_its_own_engine")
+    )
+
+
+def test_less_usual_caches_are_singletons_too(suite):
+    suite("""
+        import functools
+
+        def without_wraps(function):
+            return lambda: function()
+
+        @without_wraps
+        @functools.cache
+        def decorated():
+            leak()
+
+        class Registry:
+            @functools.cache
+            def __private(self):
+                leak()
+            def get(self):
+                self.__private()
+
+        def test_it():
+            decorated(), Registry().get()
+    """).assert_clean()

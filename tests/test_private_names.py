@@ -9,6 +9,7 @@ import importlib
 import multiprocessing
 import multiprocessing.managers
 import multiprocessing.pool
+import multiprocessing.queues
 import pkgutil
 import sqlite3
 import subprocess
@@ -28,6 +29,7 @@ from pytest_threadguard.core import cpython
         (concurrent.futures.ThreadPoolExecutor, cpython.ADD_POOL_WORKER),
         (multiprocessing.pool.Pool, cpython.MAP_ASYNC),
         (multiprocessing.managers.BaseManager, cpython.MANAGER_SERVER.lstrip(".")),
+        (multiprocessing.queues.Queue, cpython.QUEUE_FEEDER.rpartition(".")[2]),
         (asyncio.Handle, cpython.RUN_HANDLE),
         (asyncio.runners, cpython.CANCEL_ALL_TASKS),
         (subprocess.Popen, cpython.EXECUTE_CHILD),

@@ -90,6 +90,11 @@ def test_pools_managers_and_queues(suite):
         def test_manager():
             KEPT.append(CONTEXT.Manager())  # origin
 
+        SHARED = CONTEXT.Queue()
+
+        def test_first_to_use_a_shared_queue():
+            SHARED.put(1)
+
         def test_queue():
             KEPT.append(CONTEXT.Queue())
             KEPT[-1].put(1)  # origin
@@ -118,6 +123,10 @@ def test_fork_uvloop_and_posix_spawn(suite):
         import uvloop
 
         READ, WRITE = os.pipe()
+
+        @pytest.fixture(scope="module", autouse=True)
+        def holds_none():
+            return {{"proxy": None}}
 
         def fork():
             pid = os.fork()  # origin

@@ -519,3 +519,124 @@ def test_a_test_sees_nothing_of_ours(suite):
         """,
         *ASYNCIO,
     ).assert_clean()
+
+
+@pytest.mark.parametrize("scope", ["function", "module"])
+def test_what_an_unwinding_task_or_generator_will_cancel_is_fine(suite, scope):
+    suite(
+        f"""{HELPERS}
+        pytestmark = pytest.mark.asyncio({LOOP_SCOPE}="{scope}")
+
+        async def test_cancelled_parent():
+            async def parent():
+                child, timer = forget(), asyncio.get_running_loop().call_later(600, int)
+                try:
+                    await asyncio.gather(asyncio.wait_for(asyncio.sleep(600), 600))
+                finally:
+                    child.cancel(), timer.cancel()
+
+            task = forget(parent())
+            for _ in range(5):
+                await asyncio.sleep(0)
+            task.cancel()
+
+        async def test_abandoned_generator():
+            async def ticks():
+                child = forget()
+                try:
+                    yield
+                finally:
+                    child.cancel()
+
+            async for _ in ticks():
+                break
+
+        async def test_runs_the_loop():
+            for _ in range(20):
+                await asyncio.sleep(0)
+        """,
+        *ASYNCIO,
+    ).assert_clean()
+
+
+@pytest.mark.parametrize("library", ["asyncio", "uvloop"])
+def test_work_still_queued_for_a_busy_loop_is_waited_for(suite, library):
+    pytest.importorskip(library)
+    suite(f"""
+        import {library}
+
+        LOOP = {library}.new_event_loop()
+        threading.Thread(target=LOOP.run_forever, daemon=True).start()
+
+        @pytest.mark.threadguard(grace=1)
+        def test_leaks():
+            busy, released = threading.Event(), threading.Event()
+            LOOP.call_soon_threadsafe(lambda: (busy.set(), released.wait()))
+            busy.wait()
+            asyncio.run_coroutine_threadsafe(asyncio.sleep(600), LOOP)  # origin
+            threading.Timer(0.05, released.set).start()
+    """).assert_blames(("task", "test_leaks"))
+
+
+@needs_loop_scope
+def test_a_fixtures_done_callback_is_not_the_finishers(suite):
+    suite(
+        f"""{HELPERS}
+        import pytest_asyncio
+
+        pytestmark = pytest.mark.asyncio(loop_scope="module")
+
+        @pytest_asyncio.fixture(scope="module", loop_scope="module")
+        async def trigger():
+            future = asyncio.get_running_loop().create_future()
+            future.add_done_callback(lambda _: forget())
+            yield future
+            KEPT[0].cancel()
+
+        async def test_finishes_it(trigger):
+            trigger.set_result(None)
+            await asyncio.sleep(0)
+
+        async def test_last(trigger):
+            pass
+        """,
+        *ASYNCIO,
+    ).assert_clean()
+
+
+def test_the_users_mocks_are_never_called(suite):
+    suite(
+        """
+        from unittest import mock
+
+        @pytest.mark.parametrize(
+            "name",
+            ["asyncio.Task", "asyncio.TimerHandle", "asyncio.current_task", "asyncio.all_tasks", "threading.get_ident"],
+        )
+        def test_it(name):
+            async def main():
+                await asyncio.create_task(asyncio.sleep(0.001))
+
+            loop = asyncio.new_event_loop()
+            with mock.patch(name) as mocked:
+                loop.run_until_complete(main())
+                loop.close()
+                subprocess.run([sys.executable, "-c", ""])
+            assert mocked.call_count == (name == "threading.get_ident")  # the loop's own call
+        """
+    ).assert_clean()
+
+
+def test_the_main_task_of_an_interrupted_run_is_the_runners(suite):
+    suite("""
+        def test_it():
+            async def exits():
+                raise SystemExit
+
+            async def main():
+                KEPT.append(asyncio.create_task(exits()))
+                await asyncio.sleep(600)
+
+            with pytest.raises(SystemExit):
+                asyncio.run(main())
+    """).assert_clean()

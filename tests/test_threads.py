@@ -186,6 +186,9 @@ def test_jobs_on_a_shared_pool_belong_to_their_submitter(suite):
         def test_pool_job_starts_thread(pools):
             pools[1].apply(leak)
 
+        def test_callback_starts_thread(pools):
+            pools[1].apply_async(str, callback=leak).wait()
+
         @pytest.mark.threadguard(grace=30)
         def test_waits(pools):
             assert pools[0].submit(abs, -1).result() == pools[1].apply(abs, (-1,))
@@ -198,6 +201,7 @@ def test_jobs_on_a_shared_pool_belong_to_their_submitter(suite):
         ("job", "test_pool_job"),
         ("thread", "test_job_starts_thread"),
         ("thread", "test_pool_job_starts_thread"),
+        ("thread", "test_callback_starts_thread"),
     )
 
 

@@ -135,7 +135,8 @@ class Ending:
 
     def _exit_notice(self) -> list[str]:
         engine = self._run.engine
-        stuck = exit_rule.blockers(engine)
+        # A library that keeps a thread for the process also stops it at exit.
+        stuck = [each for each in exit_rule.blockers(engine) if not engine.assessor.is_by_design(each)]
         if not stuck:
             return []
         if not self._may_end_process:
@@ -191,8 +192,10 @@ class Ending:
 
     def _stop(self) -> None:
         engine, force = self._run.engine, self._run.settings.force_exit
-        engine.stop()
-        if not self._may_end_process or self._session is None:
-            return
-        if force or any(map(exit_rule.failed_the_run, exit_rule.blockers(engine))):
+        may_end = self._may_end_process and self._session is not None
+        stuck = exit_rule.blockers(engine) if may_end else []
+        is_doomed = any(map(exit_rule.failed_the_run, stuck))
+        if not is_doomed:
+            engine.stop()  # otherwise the watchdog must still see a leak replace itself
+        if self._session is not None and may_end and (force or is_doomed):
             exit_rule.Watchdog(engine, int(self._session.exitstatus), force).arm()

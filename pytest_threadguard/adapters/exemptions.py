@@ -66,8 +66,8 @@ class Census:
                 self.items.append(node)
         return report
 
-    def pytest_fixture_post_finalizer(self, fixturedef: Any) -> None:
-        file = self._run.engine.assessor.file_of(fixturedef.func)
+    def pytest_fixture_post_finalizer(self, fixturedef: Any, request: Any) -> None:
+        file = self._run.engine.assessor.file_of_fixture(fixturedef.argname, fixturedef.func, request.node.nodeid)
         self.fixtures.add(owner_key(OwnerName("fixture", fixturedef.argname, defined_in=file)))
 
 

@@ -91,7 +91,7 @@ class Phases:
 
     def _set_up_wide(self, fixturedef: Any, request: Any) -> Generator[None, object, object]:
         engine = self._engine
-        lifetime = Lifetime(self._wide_policy(request.node))
+        lifetime = Lifetime(self._wide_policy(request.node), node=request.node.nodeid)
         owner = Owner("fixture", fixturedef.argname, lifetime, fixturedef.func, request.scope)
         namespace = _namespace_of(request)
         before = dict(namespace)

@@ -45,7 +45,8 @@ class Run:
         self._loaded_checks: set[str] = set()
 
         self.engine = Engine(self.policy, str(config.rootpath), settings.baseline, settings.write_baseline)
-        self.engine.assessor.rules += [*self._extensions.new_rules(self.kinds), *settings.rules]
+        self.engine.assessor.library_rules += self._extensions.new_rules(self.kinds)
+        self.engine.assessor.rules += settings.rules
         for detector in detectors:
             self.engine.add_detector(detector)
         self.loops = next(detector for detector in detectors if isinstance(detector, Loops))
@@ -132,7 +133,7 @@ class Run:
         for detector in self._extensions.new_detectors():
             self.kinds += [detector.kind] if detector.kind not in self.kinds else []
             self.engine.add_detector(detector)
-        self.engine.assessor.rules += self._extensions.new_rules(self.kinds)
+        self.engine.assessor.library_rules += self._extensions.new_rules(self.kinds)
         self.engine.unchecked += self._extensions.crashes
         if self.settings.must_stop:
             self._require_stops()

@@ -136,7 +136,7 @@ class ThreadedContract(Contract):
             sites = self._engine.sites
             self._timed_out(clause, sites.resolve(sites.stack_of_thread(stuck[0].ident)), stuck)
         elif errors:
-            self._raised(errors[0], clause)
+            self._raised(errors[0], clause or "was called from a helper thread, and ")
         return not stuck and not errors
 
 

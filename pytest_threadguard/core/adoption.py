@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Iterable, Iterator
 from types import FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
@@ -37,8 +38,10 @@ class Adoption:
         self.strangers: dict[int, object] = {}
         """By id: plain code, and classes, that no adopter has. Kept for one test, since adopters gain attributes."""
         self.held_code: set[str | int] | None = None
-        """Names of the classes, and ids of the functions' code, that adopters have. Kept for one birth."""
+        """The class names, packages and ids of code that adopters have. Kept for one birth."""
         self._familiar: set[Site] = set()
+        self._methods: dict[int, tuple[type, set[str | int]]] = {}
+        """By id of a class: the names and code that mark a frame as one of its methods."""
 
     def offer(self, owner: Owner, values: Iterable[object]) -> None:
         adopting = [value for value in values if value is not None and _may_adopt(value)]
@@ -50,6 +53,7 @@ class Adoption:
     def withdraw(self, owner: Owner) -> None:
         self.adopters = [adopter for adopter in self.adopters if adopter[0] is not owner]
         self._familiar.clear()
+        self._methods.clear()
 
     def holder_of(self, obj: object) -> Owner | None:
         """The fixture that returned `obj`, or an object that holds it."""
@@ -69,22 +73,55 @@ class Adoption:
                     self.strangers[id(site.code)] = site
                 return None
             self._familiar.add(site)
-        receiver = cpython.first_argument(frame) if site.class_name else None
+        receiver = cpython.first_argument(frame)
         for owner, held in self._everything_held():
-            if held is receiver and receiver is not None and _may_adopt(held):
+            if held is receiver and receiver is not None and self._is_method(site, held) and _may_adopt(held):
                 return owner
-            if not site.class_name and code_of(held) is site.code and _shares_closure(held, frame):
+            if code_of(held) is site.code and _is_this_function(held, frame):
                 return owner
+        return self._source_of(receiver, site) if site.class_name and not site.user else None
+
+    def _source_of(self, handle: object, site: Site) -> Owner | None:
+        """A library's handle on the fixture's object, such as a connection of its engine, acts for that object."""
+        held = _held_by(handle) if _package(type(handle)) == site.module.partition(".")[0] else ()
+        for owner, values in self.adopters:
+            for value in values:
+                if _package(type(value)) == _package(type(handle)) and any(each is value for each in held):
+                    return owner
         return None
 
     def _may_run(self, site: Site) -> bool:
         held_code = self.held_code
         if held_code is None:
-            held = [each for _, each in self._everything_held()]
-            kinds = {id(each) if issubclass(type(each), type) else id(type(each)): each for each in held}
-            names = {cls.__name__ for each in kinds.values() for cls in _classes(each)}
-            held_code = self.held_code = {*names, *(id(code_of(each)) for each in held if type(each) is FunctionType)}
-        return (site.class_name or id(site.code)) in held_code
+            held_code = {f"{_package(type(value))}." for _, values in self.adopters for value in values}
+            seen = set()
+            for _, held in self._everything_held():
+                if type(held) is FunctionType or type(held) is functools.partial:
+                    held_code.add(id(code_of(held)))
+                elif (key := id(_classes(held)[0])) not in seen:
+                    seen.add(key)
+                    held_code |= self._marks_of_methods(held)
+            self.held_code = held_code
+        package = site.module.partition(".")[0]
+        may_be_handle = site.class_name and not site.user and package not in sys.stdlib_module_names
+        return (
+            site.class_name in held_code
+            or id(site.code) in held_code
+            or bool(may_be_handle and f"{package}." in held_code)
+        )
+
+    def _is_method(self, site: Site, held: object) -> bool:
+        return bool(site.class_name) or id(site.code) in self._marks_of_methods(held)
+
+    def _marks_of_methods(self, held: object) -> set[str | int]:
+        """Names find a method under any decorator; code finds one that was defined outside its class."""
+        classes = _classes(held)
+        if id(classes[0]) not in self._methods:
+            functions = [each for cls in classes for each in list(vars(cls).values()) if type(each) is FunctionType]
+            marks: set[str | int] = {cls.__name__ for cls in classes}
+            marks |= {id(function.__code__) for function in functions}
+            self._methods[id(classes[0])] = classes[0], marks
+        return self._methods[id(classes[0])][1]
 
     def _everything_held(self) -> Iterator[tuple[Owner, object]]:
         # A fixture that returned the object comes before one that merely holds it.
@@ -98,7 +135,7 @@ class Adoption:
 
 
 def _receiver(value: Any) -> object:
-    if issubclass(type(value), functools.partial):
+    if type(value) is functools.partial and type(value.func) is MethodType:
         value = value.func
     return value.__self__ if type(value) is MethodType else value
 
@@ -107,12 +144,16 @@ def _classes(value: object) -> tuple[type, ...]:
     return value.__mro__ if issubclass(type(value), type) else type(value).__mro__  # type: ignore[attr-defined]
 
 
+def _package(cls: type) -> str:
+    return str(cls.__module__).partition(".")[0]
+
+
 def _may_adopt(value: object) -> bool:
     value = _receiver(value)
     if issubclass(type(value), ModuleType):
         return False
     for cls in _classes(value):
-        package = str(cls.__module__).partition(".")[0]
+        package = _package(cls)
         if package in _TESTING_PACKAGES or (cls.__name__ in _NEVER_ADOPT and package in _RUNNING_PACKAGES):
             return False
     return True
@@ -120,7 +161,7 @@ def _may_adopt(value: object) -> bool:
 
 def _held_by(value: Any) -> list[object]:
     kind = type(value)
-    if kind is FunctionType or issubclass(kind, type):
+    if kind is FunctionType or kind is functools.partial or issubclass(kind, type):
         return []
     held: list[object] = []
     if issubclass(kind, dict) and dict.__len__(value) <= _MAX_HELD:
@@ -145,8 +186,14 @@ def _slot_values(cls: type, value: object) -> Iterator[object]:
                 continue
 
 
-def _shares_closure(function: Any, frame: FrameType) -> bool:
-    """Tell apart closures that one helper made for different fixtures."""
+def _is_this_function(function: Any, frame: FrameType) -> bool:
+    """Tell apart the partials and closures that share one code object."""
+    if type(function) is functools.partial:
+        code = frame.f_code
+        names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        bound = {**dict(zip(names[: code.co_argcount], function.args, strict=False)), **function.keywords}
+        given = dict(zip(names, cpython.frame_values(frame, names), strict=True))
+        return all(given[name] is value for name, value in bound.items() if name in given)
     if type(function) is not FunctionType or function.__code__ is not frame.f_code or not function.__closure__:
         return True
     values = cpython.frame_values(frame, frame.f_code.co_freevars)

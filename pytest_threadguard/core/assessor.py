@@ -15,8 +15,9 @@ from .stacks import Sites
 from .tracking import Description, Tracked
 
 _STANDARD_MODULES = sys.stdlib_module_names
+_MADE_FOR_SETUP_METHODS = ("_xunit_", "_unittest_")
+"""pytest defines these fixtures itself, for setUpClass, setup_module and their like."""
 _UNCHECKED = Verdict(Severity.OFF)
-_IGNORED = Verdict(Severity.OFF, ignored=True)
 _KNOWN = Verdict(Severity.INFO, baselined=True)
 
 
@@ -33,6 +34,8 @@ class Event(NamedTuple):
 class Assessor:
     def __init__(self, sites: Sites, baseline: frozenset[Entry], writing_baseline: bool) -> None:
         self.rules: list[Rule] = []
+        self.library_rules: list[Rule] = []
+        """From plugins, the built-in ones included."""
         self.writing_baseline = writing_baseline
         self.used_rules: set[Rule] = set()
         self.used_allowances: set[Allowance] = set()
@@ -45,10 +48,8 @@ class Assessor:
         """`severity` overrides the settings, but rules and the baseline still apply."""
         owner = problem.birth.owner
         severity = severity or problem.asked_severity or owner.lifetime.policy.severity(problem.kind)
-        if severity is Severity.OFF:
+        if severity is Severity.OFF or self.is_ignored(problem):
             return _UNCHECKED
-        if self.is_ignored(problem):
-            return _IGNORED
         if isinstance(problem, Tracked):
             is_sessions = owner.type == "session"
             if problem.is_harmless() or (is_sessions and not problem.blocks_exit()):
@@ -62,14 +63,18 @@ class Assessor:
     def is_ignored(self, problem: Tracked | Event) -> bool:
         facts = self._facts(problem)
         allowances = [each for each in problem.birth.owner.lifetime.policy.allowances if each.rule.matches(facts)]
-        rules = [rule for rule in self.rules if rule.matches(facts)]
+        rules = [rule for rule in (*self.library_rules, *self.rules) if rule.matches(facts)]
         self.used_allowances.update(allowances)
         self.used_rules.update(rules)
         return bool(allowances or rules)
 
+    def is_by_design(self, problem: Tracked) -> bool:
+        facts = self._facts(problem)
+        return any(rule.matches(facts) for rule in self.library_rules)
+
     def entry(self, problem: Tracked | Event) -> Entry:
         birth = problem.birth
-        return Entry.of(problem.kind, self.owner_name(birth.owner), self._sites.origin(birth.stack), problem.target)
+        return Entry.of(problem.kind, self.owner_name(birth.owner), self._sites.resolve(birth.stack), problem.target)
 
     def finding(
         self,
@@ -113,10 +118,13 @@ class Assessor:
         return f"fixture {owner.name!r} of {test}" if owner.type == "fixture" and test else str(self.owner_name(owner))
 
     def owner_name(self, owner: Owner) -> OwnerName:
-        defined_in = self.file_of(owner.body) if owner.type == "fixture" else None
+        is_fixture = owner.type == "fixture"
+        defined_in = self.file_of_fixture(owner.name, owner.body, owner.lifetime.node) if is_fixture else None
         return OwnerName(owner.type, owner.name, owner.scope, defined_in)
 
-    def file_of(self, function: object) -> str:
+    def file_of_fixture(self, name: str, function: object, node: str) -> str:
+        if name.startswith(_MADE_FOR_SETUP_METHODS):
+            return node.partition("::")[0]
         code: Any = code_of(function)
         return "" if code is None else self._sites.display_path(code.co_filename)
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,13 +25,16 @@ class Entry(NamedTuple):
     target: str
 
     @classmethod
-    def of(cls, kind: str, owner: OwnerName, origin: Frame | None, target: str) -> "Entry":
+    def of(cls, kind: str, owner: OwnerName, created: Sequence[Frame], target: str) -> "Entry":
+        # A file outside the rootdir, such as one under tmp_path, may be elsewhere in the next run.
+        inside = (frame for frame in created if frame.user and not re.match(r"\.\./|/|\w:/", frame.file))
+        origin = next(inside, None)
         file, function = (origin.file, origin.function) if origin else ("", "")
         return cls(owner_key(owner), owner.type, kind, file, function, target)
 
     @classmethod
     def of_finding(cls, finding: Finding) -> "Entry":
-        return cls.of(finding.kind, finding.owner, finding.origin, finding.target)
+        return cls.of(finding.kind, finding.owner, finding.created, finding.target)
 
     @property
     def cause(self) -> tuple[str, ...]:

@@ -11,6 +11,7 @@ import operator
 import sys
 import threading
 from collections.abc import Callable
+from inspect import CO_VARARGS
 from types import FrameType
 from typing import Any
 
@@ -48,13 +49,19 @@ CANCEL_ALL_TASKS = "_cancel_all_tasks"
 TASK_STEP = "TaskStepMethWrapper"
 EXECUTE_CHILD = "_execute_child"
 MAKE_DATACLASS = "_process_class"
+QUEUE_FEEDER = "multiprocessing.queues.Queue._feed"
 MANAGER_SERVER = "._run_server"
 
 
 def first_argument(frame: FrameType) -> object:
     """The `self` of a running method."""
     code = frame.f_code
-    return frame_values(frame, code.co_varnames[:1])[0] if code.co_argcount else None
+    if code.co_argcount:
+        return frame_values(frame, code.co_varnames[:1])[0]
+    if not code.co_flags & CO_VARARGS:
+        return None
+    (arguments,) = frame_values(frame, (code.co_varnames[code.co_kwonlyargcount],))
+    return arguments[0] if type(arguments) is tuple and arguments else None
 
 
 def frame_values(frame: FrameType, names: tuple[str, ...]) -> list[object]:

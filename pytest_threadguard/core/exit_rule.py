@@ -62,8 +62,7 @@ class Watchdog:
         while not self._is_stuck_on_what_may_go():
             pause(0.05)
         runs_handlers = self._handlers.acquire(blocking=False)
-        if runs_handlers:
-            self._taking_over.set()
+        self._taking_over.set()
         _end_multiprocessing_children()
         if runs_handlers:
             cpython.run_exit_handlers()

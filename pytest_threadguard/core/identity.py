@@ -35,6 +35,10 @@ class IdentityMap(Generic[V]):
         entry = self.entries.pop(id(obj), None)
         return None if entry is None else self._release(entry)
 
+    def stop_calling_back(self) -> None:
+        """What is collected during interpreter shutdown must not run our code."""
+        self._on_collected = None
+
     def values(self) -> list[V]:
         return [value for entry in self.entries.copy().values() if (value := getattr(entry, "value", None))]
 

@@ -14,11 +14,13 @@ if TYPE_CHECKING:
 class Lifetime:
     """What is judged together: a test with its function-scoped fixtures, a wider fixture, or the session."""
 
-    __slots__ = ("ended_at", "findings", "on_settled", "policy", "resources", "settled", "test")
+    __slots__ = ("ended_at", "findings", "node", "on_settled", "policy", "resources", "settled", "test")
 
-    def __init__(self, policy: Policy, test: str | None = None) -> None:
+    def __init__(self, policy: Policy, test: str | None = None, node: str = "") -> None:
         self.policy = policy
         self.test = test
+        self.node = test or node
+        """The id of the test, or of the class, module or package of a wider fixture."""
         self.resources: dict[Tracked, None] = {}
         self.findings: list[Finding] = []
         """Problems that were pushed to us, waiting for the end."""
@@ -58,7 +60,6 @@ class Owner:
 class Verdict(NamedTuple):
     severity: Severity
     baselined: bool = False
-    ignored: bool = False
 
 
 class Birth:

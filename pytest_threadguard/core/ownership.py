@@ -1,7 +1,6 @@
 """Decide at birth whose a resource is."""
 
 import itertools
-import threading
 from collections.abc import Callable
 from inspect import CO_VARARGS
 from types import FrameType
@@ -12,7 +11,7 @@ from .adoption import Adoption
 from .names import code_of
 from .owners import Birth, Lifetime, Owner
 from .policy import Policy
-from .real import Real
+from .real import Real, current_ident
 from .stacks import MAX_DEPTH, RawFrame, Role, Sites
 
 if TYPE_CHECKING:
@@ -48,8 +47,7 @@ class Ownership:
         """The birth of the task, callback, job or thread that is running; None in the foreground."""
         birth = self.running_task() if self.running_task else None
         if birth is None:
-            # Looked up each time: under gevent the ident is the greenlet's.
-            ident = threading.get_ident()
+            ident = current_ident()
             birth = self.acting.get(ident) or self.running_thread(ident)
             if birth is None:
                 pid, native_ident = self._foreground_thread
@@ -58,7 +56,7 @@ class Ownership:
 
     def act_as(self, birth: Birth | None) -> Birth | None:
         """Make this thread act for `birth`. Pass the result back in afterwards."""
-        ident = threading.get_ident()
+        ident = current_ident()
         previous = self.acting.pop(ident, None)
         if birth is not None:
             self.acting[ident] = birth
@@ -74,8 +72,8 @@ class Ownership:
         With `held`, the call is a method of the subject, so a fixture that returned it adopts it.
         `reach` is how many frames are searched beyond the recorded ones.
         """
-        stack, owner, has_origin = self._walk(frame, subject, reach)
-        if held and owner is None and self.adoption.adopters:
+        stack, owner, has_origin = self._walk(frame, subject, reach, thorough=held)
+        if held and owner is None and subject is not None and self.adoption.adopters:
             owner = self.adoption.holder_of(subject)
         actor = self.actor()
         if owner is None:
@@ -92,7 +90,7 @@ class Ownership:
 
     def worker_birth(self, frame: FrameType, subject: object) -> Birth:
         """Like birth(), for a thread or process, which may be a pool's worker or helper."""
-        pool = self.pools_at_work.get(threading.get_ident())
+        pool = self.pools_at_work.get(current_ident())
         if pool is None and self._sites.of(frame).module.startswith(_POOL_PACKAGES):
             actor = self.actor()
             pool = actor.pool if actor else None
@@ -113,8 +111,13 @@ class Ownership:
             return self.session  # a callback of an owner that was found clean
         return actor.owner
 
-    def _walk(self, innermost: FrameType, subject: object, reach: int) -> tuple[list[RawFrame], Owner | None, bool]:
-        """The creating frames, the owner that they decide if any, and whether one is the user's."""
+    def _walk(
+        self, innermost: FrameType, subject: object, reach: int, thorough: bool
+    ) -> tuple[list[RawFrame], Owner | None, bool]:
+        """The creating frames, the owner that they decide if any, and whether one is the user's.
+
+        `thorough` asks again about methods, whose class an adopter may have gained since the last birth.
+        """
         strangers = self.adoption.strangers
         self.adoption.held_code = None
         owner = None
@@ -128,7 +131,7 @@ class Ownership:
                 break
             # Nearly every frame is plain code that decides nothing, and costs only this look-up.
             site: Any = strangers.get(id(frame.f_code))
-            if site is None:
+            if site is None or (thorough and site.class_name):
                 site = self._sites.of(frame)
                 if site.role is Role.RUNS_BODY:
                     if room < 0 and (outermost := self._sites.of(inner)).user:

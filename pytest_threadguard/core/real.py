@@ -11,6 +11,7 @@ class Real:
 
     monotonic = time.monotonic
     sleep = time.sleep
+    get_ident = threading.get_ident
     native_ident = threading.get_native_id
     getpid = os.getpid
     listdir = os.listdir
@@ -32,3 +33,11 @@ def pause(seconds: float) -> None:
         sys.modules["eventlet"].sleep(seconds)
     else:
         Real.sleep(seconds)
+
+
+def current_ident() -> int:
+    """threading's ident for this thread: the greenlet's under gevent, and never a mock's."""
+    function = threading.get_ident
+    if function is not Real.get_ident and str(getattr(function, "__module__", "")).startswith(("gevent", "eventlet")):
+        return function()
+    return Real.get_ident()

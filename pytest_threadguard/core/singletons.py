@@ -1,5 +1,6 @@
 """Recognise functions behind functools.cache, whose C wrapper leaves no frame on the stack."""
 
+import gc
 from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -9,9 +10,11 @@ from .cpython import CACHE_WRAPPER
 
 def is_decorated_with_cache(code: CodeType, namespace: dict[str, Any]) -> bool:
     first, *rest = code.co_qualname.split(".")
-    found = namespace.get(first)
+    found: Any = namespace.get(first)
     for name in rest:
-        found = vars(found).get(name) if issubclass(type(found), type) else None
+        if not issubclass(type(found), type):
+            return False
+        found = vars(found).get(name) or vars(found).get(f"_{found.__name__.lstrip('_')}{name}")  # __private
     return any(cached is code for cached in _cached_code(found))
 
 
@@ -36,8 +39,14 @@ def _cached_code(function: Any) -> Iterator[CodeType]:
             if below_cache and kind is FunctionType:
                 yield function.__code__
             below_cache = below_cache or kind is CACHE_WRAPPER
-            function = vars(function).get("__wrapped__")
+            function = vars(function).get("__wrapped__") or _cache_in_closure(function)
         elif below_cache and issubclass(kind, type):
             function = function.__init__
         else:
             return
+
+
+def _cache_in_closure(function: Any) -> object:
+    """What a decorator without functools.wraps may have wrapped."""
+    held = (value for cell in getattr(function, "__closure__", None) or () for value in gc.get_referents(cell))
+    return next((value for value in held if type(value) is CACHE_WRAPPER), None)

@@ -1,6 +1,7 @@
 """One file a kind. Detectors say what is alive and describe it."""
 
 from ..core.detector import Detector
+from .callbacks import Callbacks
 from .late_logs import LateLogs
 from .loop_timers import LoopTimers
 from .loops import Loops
@@ -12,4 +13,7 @@ from .threads import Threads
 
 def built_in_detectors() -> list[Detector]:
     loops = Loops()
-    return [loops, Threads(loops), Pools(loops), Tasks(loops), LoopTimers(loops), Processes(), LateLogs()]
+    callbacks = Callbacks(loops)
+    tasks = Tasks(loops, callbacks)
+    timers = LoopTimers(loops, callbacks, tasks)
+    return [loops, callbacks, Threads(loops), Pools(loops), tasks, timers, Processes(), LateLogs()]

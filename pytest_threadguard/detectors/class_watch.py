@@ -39,9 +39,12 @@ class ClassWatch:
         self,
         on_init: Callable[[object, FrameType], bool],
         on_init_failed: Callable[[object], None],
-        on_call: Callable[[object, Collection[str]], None],
+        on_call: Callable[[object, Collection[str], bool], None],
     ) -> None:
-        """`on_init` says whether the instance is new to it. `on_call` gets the method's name and its aliases."""
+        """`on_init` says whether the instance is new to it.
+
+        `on_call` gets the method's name and aliases, and whether it has returned: once before, and once after.
+        """
         self._on_init = on_init
         self._on_init_failed = on_init_failed
         self._on_call = on_call
@@ -117,13 +120,17 @@ class ClassWatch:
 
         def call(instance: object, /, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            self._on_call(instance, aliases)
-            return bound(instance)(*args, **kwargs)
+            self._on_call(instance, aliases, False)
+            result = bound(instance)(*args, **kwargs)
+            self._on_call(instance, aliases, True)
+            return result
 
         async def call_async(instance: object, /, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            self._on_call(instance, aliases)
-            return await bound(instance)(*args, **kwargs)
+            self._on_call(instance, aliases, False)
+            result = await bound(instance)(*args, **kwargs)
+            self._on_call(instance, aliases, True)
+            return result
 
         chosen = initialise if name == "__init__" else call_async if inspect.iscoroutinefunction(original) else call
         wrapper = functools.wraps(original)(chosen)

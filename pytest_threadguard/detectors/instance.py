@@ -37,11 +37,14 @@ class Instance(Tracked):
     def subject(self) -> object:
         return self.ref()
 
-    def called(self, names: Collection[str]) -> None:
+    def called(self, names: Collection[str], returned: bool) -> None:
+        """A stop counts even if it raises; a start only if it does not."""
         if stop := next((name for name in self.stop_methods if name in names), None):
             self.stopped_by = self.stopped_by or stop
-        elif self.start_method in names:
-            self.is_started, self.stopped_by = True, None
+        elif self.start_method in names and returned:
+            self.is_started = True
+        elif self.start_method in names and self.stopped_by:
+            self.is_started, self.stopped_by = False, None
 
     def state(self) -> State:
         if self.stopped_by is None and self.is_stopped is not None and (obj := self.ref()) is not None:

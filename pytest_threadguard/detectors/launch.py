@@ -41,7 +41,7 @@ class Launch(Tracked):
             return self.given_name
         from . import masking  # its patterns take longer to compile than the rest of the plugin to import
 
-        program, *arguments = self._command() or ["process"]
+        program, *arguments = self._command() or [self.given_target or "process"]
         name = masking.masked([re.split(r"[/\\]", program)[-1] if " " not in program else program, *arguments])
         return name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 3] + "..."
 

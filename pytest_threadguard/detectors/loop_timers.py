@@ -11,11 +11,14 @@ from ..core.names import dotted_name
 from ..core.owners import Birth
 from ..core.patching import Function
 from ..core.tracking import Description, State, Tracked, Tracker
+from .callbacks import Callbacks
 from .loops import LoopRecord, Loops
+from .task_record import TaskRecord, awaits_cleanup
+from .tasks import Tasks
 
 
 class TimerRecord(Tracked):
-    __slots__ = ("_cancels", "_stops_loop", "is_armed", "loop", "ref", "target")
+    __slots__ = ("_cancels", "_stops_loop", "is_armed", "loop", "parent", "ref", "target")
     kind = "loop-timer"
     ref: Entry["TimerRecord"]
 
@@ -24,6 +27,7 @@ class TimerRecord(Tracked):
         self.target = dotted_name(callback)
         self.loop = loop
         self.is_armed = True
+        self.parent: Entry[TaskRecord] | None = None
         receiver = callback.__self__ if isinstance(callback, MethodType | BuiltinMethodType) else None
         self._stops_loop = self.name == "stop" and receiver is loop.ref()
         is_future = self.name == "cancel" and hasattr(type(receiver), "add_done_callback")
@@ -37,7 +41,16 @@ class TimerRecord(Tracked):
         return self.ref()
 
     def state(self) -> State:
-        return self.loop.state_of_pending() if self.is_armed and not self._is_spent_deadline() else State.GONE
+        if not self.is_armed or self._is_spent_deadline():
+            return State.GONE
+        state = self.loop.state_of_pending()
+        if (
+            state is not State.RUNNING
+            and self.loop.will_run_again
+            and awaits_cleanup(self.parent, self.birth, self.loop)
+        ):
+            return State.EXCUSED
+        return state
 
     def _is_spent_deadline(self) -> bool:
         """A safety net for a loop that has closed or a future that has finished: firing would do nothing."""
@@ -68,14 +81,16 @@ class TimerRecord(Tracked):
 class LoopTimers(Tracker):
     kind = "loop-timer"
 
-    def __init__(self, loops: Loops) -> None:
+    def __init__(self, loops: Loops, callbacks: Callbacks, tasks: Tasks) -> None:
+        self._callbacks = callbacks
+        self._tasks = tasks
         self._loops = loops
         # A handle that is collected while armed went with its loop, so its record stays.
         self._records: IdentityMap[TimerRecord] = IdentityMap()
 
     def install(self) -> None:
-        self._loops.on_timer = self._armed
-        self._loops.on_timer_fired = self._disarmed
+        self._callbacks.on_timer = self._armed
+        self._callbacks.on_timer_fired = self._disarmed
         self._loops.on_close.append(self._before_close)
         self.engine.when_imported(self.kind, "asyncio", self._patch_asyncio)
 
@@ -91,6 +106,8 @@ class LoopTimers(Tracker):
 
     def _armed(self, timer: object, callback: object, loop: LoopRecord, birth: Birth) -> None:
         record = TimerRecord(birth, callback, loop)
+        if (task := self._tasks.running()) is not None:
+            record.parent = task.ref
         record.ref = self._records.add(timer, record)
         self.engine.track(record)
 
@@ -101,5 +118,8 @@ class LoopTimers(Tracker):
 
     def _before_close(self, loop: LoopRecord, by_user: bool) -> None:
         for record in self._records.values():
-            if record.loop is loop and not self._loops.ends_with(loop, record.birth.owner):
+            if record.loop is not loop:
+                continue
+            is_excused = not by_user and record.state() is State.EXCUSED
+            if is_excused or not self._loops.ends_with(loop, record.birth.owner):
                 self._disarmed(record.ref())

@@ -1,7 +1,6 @@
 """Thread and process pools, each one resource with all its workers, and the jobs on them."""
 
 import functools
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from types import FrameType, ModuleType
 from typing import Any
@@ -13,7 +12,7 @@ from ..core.identity import Entry, IdentityMap
 from ..core.names import dotted_name
 from ..core.owners import Birth
 from ..core.patching import Function
-from ..core.real import pause
+from ..core.real import current_ident, pause
 from ..core.stacks import RawStack
 from ..core.tracking import Description, State, Tracked, Tracker
 from .loops import LoopRecord, Loops
@@ -54,6 +53,11 @@ class PoolRecord(Tracked):
 
     def born_after(self, serial: int) -> bool:
         return (self.loop or self).birth.serial > serial
+
+    def part_of(self, alive: Mapping[int, Tracked]) -> Tracked | None:
+        """A default executor goes with the thread that still runs its loop."""
+        thread = self._engine.ownership.running_thread(self.loop.running_in or 0) if self.loop else None
+        return None if thread is None else alive.get(thread.serial)
 
     def _running_members(self) -> list[Tracked]:
         return [member for member in self._members.copy() if member.state() is State.RUNNING]
@@ -195,7 +199,7 @@ class Pools(Tracker):
             uses_threads = any(cls.__name__ in ("ThreadPoolExecutor", "ThreadPool") for cls in type(pool).__mro__)
             record = PoolRecord(self.engine, birth, pool, "thread" if uses_threads else "process")
             record.ref = self._pools.add(pool, record)
-            if made_in and (loop := self._loops.handing_off.get(threading.get_ident())):
+            if made_in and (loop := self._loops.handing_off.get(current_ident())):
                 self._give_to_loop(pool, loop)
         return record
 
@@ -212,7 +216,7 @@ class Pools(Tracker):
 
         def may_start_workers(pool: object, /, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            ident = threading.get_ident()
+            ident = current_ident()
             outer = at_work.get(ident)
             with self._shield:
                 at_work[ident] = self._record_of(pool, cpython.get_frame(1) if is_init else None)
@@ -240,7 +244,7 @@ class Pools(Tracker):
             original(item, *args, **kwargs)
             with self._shield:
                 ownership = self.engine.ownership
-                pool = ownership.pools_at_work.get(threading.get_ident())
+                pool = ownership.pools_at_work.get(current_ident())
                 if isinstance(pool, PoolRecord) and len(args) > 1:
                     function = cpython.work_item_function(args[1])
                     birth = ownership.birth(cpython.get_frame(1))
@@ -273,6 +277,9 @@ class Pools(Tracker):
                     args = (self._acting_for(job, args[0]), *args[1:])
                 elif record.kind == "thread" and "func" in kwargs:
                     kwargs["func"] = self._acting_for(job, function)
+                for name in ("callback", "error_callback") if is_pending is cpython.pool_result_is_pending else ():
+                    if kwargs.get(name) is not None:
+                        kwargs[name] = self._acting_for(job, kwargs[name])
             result = original(pool, *args, **kwargs)
             with self._shield:
                 # imap with chunks returns a plain generator, which says nothing about the work.
@@ -300,7 +307,7 @@ class Pools(Tracker):
     def _begin(self, job: JobRecord | None) -> Birth | None:
         if job is None:
             return None
-        job.worker = threading.get_ident()
+        job.worker = current_ident()
         return self.engine.ownership.act_as(job.birth)
 
     def _end(self, job: JobRecord | None, previous: Birth | None) -> None:

@@ -118,7 +118,7 @@ class Tags:
     """Marks a child, and everything that descends from it, so that orphans can be traced to their launch.
 
     The mark is the value of RLIMIT_LOCKS, which Linux has not enforced since 2.4. Unlike an environment
-    variable, it survives `env={}` and leaves what the child sees as it was.
+    variable, it survives `env={}`, and a child sees it only by asking for that limit.
     """
 
     _RLIMIT_LOCKS = 10

@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-import threading
 import weakref
 from collections.abc import Sequence
 from types import FrameType, ModuleType
@@ -12,7 +11,7 @@ from typing import Any
 from ..core import cpython
 from ..core.names import call_name, dotted_name
 from ..core.patching import Function
-from ..core.real import Real
+from ..core.real import Real, current_ident
 from ..core.tracking import Tracker
 from .launch import Launch
 from .process_table import open_table, open_tags
@@ -79,7 +78,7 @@ class Processes(Tracker):
         return info is not None and info.parent == self._pid
 
     def _begin(self, frame: FrameType, handle: object = None) -> Launch | None:
-        ident = threading.get_ident()
+        ident = current_ident()
         if ident in self._launching or not self.engine.started or not self.is_active_here():
             return None
         launch = Launch(self.engine.ownership.worker_birth(frame, handle), self)
@@ -96,7 +95,7 @@ class Processes(Tracker):
             if type(pid) is int:
                 self._finish(launch, pid)
         finally:
-            self._launching.pop(threading.get_ident(), None)
+            self._launching.pop(current_ident(), None)
             if self._tags is not None and not self._launching:
                 self._tags.remove()
 
@@ -141,10 +140,10 @@ class Processes(Tracker):
         with self._shield:
             if launch := self._begin(frame):
                 launch.given_target = "os.fork"
-                self._children_before_fork[threading.get_ident()] = self.table.children()
+                self._children_before_fork[current_ident()] = self.table.children()
 
     def after_fork(self) -> None:
-        ident = threading.get_ident()
+        ident = current_ident()
         if (before := self._children_before_fork.pop(ident, None)) is not None:
             with self._shield:
                 self._end(self._launching[ident], max(set(self.table.children()) - set(before), default=None))

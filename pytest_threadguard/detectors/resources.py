@@ -68,6 +68,7 @@ class Resources(Tracker):
     def release(self) -> None:
         self._classes.release_all()
         self._strong.clear()
+        self._weak.stop_calling_back()
 
     def _watch(self, lifetime: Lifetime, *classes: Watched) -> None:
         self.engine.ownership.find_maker = self._find_maker
@@ -137,10 +138,10 @@ class Resources(Tracker):
             record.ref = lambda: None
             record.forget()
 
-    def _called(self, obj: object, names: Collection[str]) -> None:
+    def _called(self, obj: object, names: Collection[str], returned: bool) -> None:
         record = self._record_of(obj) or self._just_collected.get(id(obj))
         if record is not None and record.cls in type(obj).__mro__:
-            record.called(names)
+            record.called(names, returned)
             if record.stopped_by and record.start_method is None and self._strong.pop(id(obj), None):
                 record.ref = lambda: None
 

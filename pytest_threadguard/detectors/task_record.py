@@ -1,6 +1,7 @@
 """What we know about one asyncio task, and when it counts as leaked."""
 
 from collections.abc import Mapping, Sequence
+from inspect import CO_ASYNC_GENERATOR
 from typing import Any
 
 from ..core import cpython
@@ -15,6 +16,15 @@ from .loops import LoopRecord
 _PARTS_SHOWN = 3
 
 
+def awaits_cleanup(parent: Entry["TaskRecord"] | None, birth: Birth, loop: LoopRecord) -> bool:
+    """What made it is unwinding, and its `finally` may yet cancel it."""
+    record: TaskRecord | None = getattr(parent, "value", None)
+    if record is not None and record.is_winding_down():
+        return True
+    closing = any((task := ref()) is not None and not task.done() for ref in loop.generators_closing)
+    return closing and any(site.code.co_flags & CO_ASYNC_GENERATOR for site, _ in birth.stack)
+
+
 class TaskRecord(Tracked):
     __slots__ = (
         "_sites",
@@ -22,6 +32,7 @@ class TaskRecord(Tracked):
         "first_seen_cancelled",
         "loop",
         "name_at_end",
+        "parent",
         "ref",
         "spared",
         "stack_at_end",
@@ -37,6 +48,8 @@ class TaskRecord(Tracked):
         self.loop = loop
         self.starter: TaskRecord | None = None
         """The task that awaits this one through gather, wait_for, a task group or the like."""
+        self.parent: Entry[TaskRecord] | None = None
+        """The task that made it. Weak, since a chain of tasks may be endless."""
         self.spared = False
         self.fate = ""
         """Set when it was found pending as its loop ended, after which it cannot be examined."""
@@ -63,11 +76,11 @@ class TaskRecord(Tracked):
     @property
     def is_runners_own(self) -> bool:
         """A runner's main task, or the one that closes an abandoned async generator."""
-        if self.birth.stands_in or self.target.endswith("async_generator_athrow"):
+        if self.birth.stands_in or self.target.endswith(coroutines.GENERATOR_CLOSER):
             return True
         for site, _ in self.birth.stack:
             if site.role is Role.AWAITS_TASK or not (site.hidden or site.module.startswith("asyncio.")):
-                return site.role is Role.AWAITS_TASK and self.loop.is_managed
+                return site.role is Role.AWAITS_TASK and (self.loop.is_managed or site.class_name == "Runner")
         return False
 
     def freeze(self, task: Any, fate: str) -> None:
@@ -87,12 +100,12 @@ class TaskRecord(Tracked):
         return state
 
     def is_winding_down(self) -> bool:
-        """It was asked to cancel, or the task that awaits it was, and it has not refused."""
+        """It was asked to cancel, or what made it is unwinding, and it has not refused."""
         task = self.pending_task()
         if task is None:
             return False
         if not task.cancelling():
-            return self.starter is not None and self.starter.is_winding_down()
+            return awaits_cleanup(self.parent, self.birth, self.loop)
         return coroutines.cancellation_is_on_its_way(task) or not self._refuses(task)
 
     def _refuses(self, task: Any) -> bool:

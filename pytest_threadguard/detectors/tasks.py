@@ -15,6 +15,7 @@ from ..core.stacks import RawStack
 from ..core.tracking import Tracker
 from . import coroutines
 from .by_design import RUNNER_TASKS
+from .callbacks import Callbacks
 from .loops import LoopRecord, Loops
 from .task_record import TaskRecord
 from .teardown_touch import TeardownTouch
@@ -30,7 +31,8 @@ class Tasks(Tracker):
     kind = "task"
     wakes_itself = True
 
-    def __init__(self, loops: Loops) -> None:
+    def __init__(self, loops: Loops, callbacks: Callbacks) -> None:
+        self._callbacks = callbacks
         self._loops = loops
         self._records: IdentityMap[TaskRecord] = IdentityMap(self._collected)
         self._recently_collected: OrderedDict[int, TaskRecord] = OrderedDict()
@@ -39,13 +41,13 @@ class Tasks(Tracker):
     def install(self) -> None:
         self._shield = self.engine.shield(self.kind)
         self._loops.on_close.append(self._before_close)
-        self._loops.on_task_step = self._notice_direct_task
+        self._callbacks.on_task_step = self._notice_direct_task
         self.engine.when_imported(self.kind, "asyncio", self._patch_asyncio)
         self._loops.for_each_loop_class(self._patch_loop)
 
     def alive(self) -> Sequence[object]:
         loops = filter(None, (record.ref() for record in self._loops.records() if not record.closed))
-        return [task for loop in loops for task in self._asyncio.all_tasks(loop)]
+        return [task for loop in loops for task in self._all_tasks(loop)]
 
     def before_teardown(self) -> None:
         self._touch.teardown_begins()
@@ -54,6 +56,7 @@ class Tasks(Tracker):
         self._touch.teardown_ends()
 
     def release(self) -> None:
+        self._records.stop_calling_back()
         self._touch.teardown_ends()
 
     def before_judging(self, lifetime: Lifetime) -> None:
@@ -64,6 +67,7 @@ class Tasks(Tracker):
 
     def _patch_asyncio(self, asyncio: ModuleType) -> None:
         self._asyncio = asyncio
+        self._all_tasks, self._current_task = asyncio.all_tasks, asyncio.current_task  # a test may mock them
         self.engine.wake(self)
         self.engine.ownership.running_task = self._birth_of_running
         self.engine.patcher.wrap(asyncio.runners, cpython.CANCEL_ALL_TASKS, self._watch_runner_cancel)
@@ -72,16 +76,16 @@ class Tasks(Tracker):
         self.engine.patcher.wrap(cls, "create_task", self._watch_create_task)
         self.engine.patcher.wrap(cls, "call_exception_handler", self._watch_destruction)
 
-    def _running(self) -> TaskRecord | None:
+    def running(self) -> TaskRecord | None:
         loop = cpython.running_loop(self._asyncio)
-        return None if loop is None else self._records.get(self._asyncio.current_task(loop))
+        return None if loop is None else self._records.get(self._current_task(loop))
 
     def _birth_of_running(self) -> Birth | None:
-        record = self._running()
+        record = self.running()
         return None if record is None else record.birth
 
     def _watch_create_task(self, original: Function) -> Function:
-        ownership, shield, loops = self.engine.ownership, self._shield, self._loops
+        ownership, shield, callbacks = self.engine.ownership, self._shield, self._callbacks
 
         def create_task(loop: Any, /, coro: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
@@ -94,14 +98,14 @@ class Tasks(Tracker):
                     previous = ownership.act_as(record.birth)  # it would start before we can record it
             except Exception as error:
                 shield.__exit__(None, error, error.__traceback__)
-            loops.is_creating_task = not may_be_eager
+            callbacks.is_creating_task = not may_be_eager
             try:
                 task = original(loop, coro, **kwargs)
                 if record is not None:
                     self._track(task, record)
                 return task
             finally:
-                loops.is_creating_task = False
+                callbacks.is_creating_task = False
                 if may_be_eager:
                     ownership.act_as(previous)
                 del task, coro  # a failed eager task's traceback reaches this frame, and would close a cycle
@@ -112,8 +116,10 @@ class Tasks(Tracker):
         target = coroutines.coroutine_name(self.engine.sites, coroutine)
         record = TaskRecord(birth, target, self._loops.record_of(loop), self.engine.sites)
         birth.stands_in = target in RUNNER_TASKS
-        if birth.parent and _is_supervised(birth.stack):
-            record.starter = self._running()
+        if birth.parent and (parent := self.running()) is not None:
+            record.parent = parent.ref
+            if _is_supervised(birth.stack):
+                record.starter = parent
         return record
 
     def _track(self, task: Any, record: TaskRecord) -> None:
@@ -122,6 +128,8 @@ class Tasks(Tracker):
                 earlier.forget()  # a task factory made it, and we noticed that first
             record.ref = self._records.add(task, record)
             self.engine.track(record)
+            if record.target.endswith(coroutines.GENERATOR_CLOSER):
+                record.loop.generators_closing = [*(ref for ref in record.loop.generators_closing if ref()), record.ref]
             if self._recently_collected:
                 self._recently_collected.clear()
             cpython.hide_wrapper_from_debug_trace(task)
@@ -212,7 +220,7 @@ class Tasks(Tracker):
         if ownership.test is not None and owner.lifetime is ownership.test.lifetime:
             owner = ownership.test
         event_loop = loop.ref()
-        for task in () if event_loop is None else self._asyncio.all_tasks(event_loop):
+        for task in () if event_loop is None else self._all_tasks(event_loop):
             record = self._records.get(task) or self._record_unseen(task, ownership.birth_for(owner))
             if not (record.fate or record.spared or record.birth.verdict):
                 records.append(record)

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
+from ..core.real import current_ident
 from .task_record import TaskRecord
 
 _STOPPING_CALLS = ("cancel", "cancelled", "done")
@@ -51,7 +52,7 @@ class TeardownTouch:
 
 
 def _is_main_thread() -> bool:
-    return threading.get_ident() == threading.main_thread().ident
+    return current_ident() == threading.main_thread().ident
 
 
 def _is_or_serves(record: TaskRecord | None, task: object) -> bool:

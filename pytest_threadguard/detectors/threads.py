@@ -2,12 +2,13 @@
 
 import threading
 from collections.abc import Mapping, Sequence
+from types import FrameType, ModuleType
 from typing import Any
 
 from ..core import cpython
 from ..core.identity import Entry, IdentityMap
 from ..core.names import call_name, dotted_name
-from ..core.owners import Birth
+from ..core.owners import Birth, Owner
 from ..core.patching import Function
 from ..core.real import Real
 from ..core.stacks import RawStack, Sites
@@ -65,6 +66,9 @@ class ThreadRecord(Tracked):
 
     def blocks_exit(self) -> bool:
         thread = self.ref()
+        if self.target == cpython.QUEUE_FEEDER:
+            # A daemon, but multiprocessing joins it at exit, and it cannot end while its pipe is full.
+            return any(site.module == "multiprocessing.connection" for site, _ in self.stack())
         if thread is None or cpython.is_daemon(thread) or self.target.startswith(_JOINED_WHEN_IDLE):
             return False
         return cpython.is_running(thread)
@@ -96,11 +100,34 @@ class Threads(Tracker):
     def __init__(self, loops: Loops) -> None:
         self._loops = loops
         self._records: IdentityMap[ThreadRecord] = IdentityMap(lambda _, record: record.forget())
+        self._queue_owners: IdentityMap[Owner] = IdentityMap()
         self._idents_at_last_sweep: list[int] = []
 
     def install(self) -> None:
         self.engine.ownership.running_thread = self._birth_of_running
         self.engine.patcher.wrap(Real.Thread, "start", self._watch_start)
+        self.engine.when_imported(self.kind, "multiprocessing.queues", self._patch_queue)
+
+    def _patch_queue(self, queues: ModuleType) -> None:
+        def watch(original: Function) -> Function:
+            def make_queue(queue: object, /, *args: Any, **kwargs: Any) -> None:
+                __tracebackhide__ = True
+                original(queue, *args, **kwargs)
+                with self.engine.shield(self.kind):
+                    self._queue_owners.add(queue, self.engine.ownership.birth(cpython.get_frame(1)).owner)
+
+            return make_queue
+
+        self.engine.patcher.wrap(queues.Queue, "__init__", watch)
+
+    def _birth(self, thread: threading.Thread, frame: FrameType) -> Birth:
+        ownership = self.engine.ownership
+        birth = ownership.worker_birth(frame, thread)
+        if birth.pool is None and self.engine.sites.of(frame).module == "multiprocessing.queues":
+            # Like a pool's worker, a queue's feeder is started by whoever uses it first.
+            maker = self._queue_owners.get(cpython.first_argument(frame)) or ownership.session
+            birth.owner = maker if maker.lifetime.ended_at is None else birth.owner
+        return birth
 
     def sweep(self) -> None:
         table = cpython.running_threads()
@@ -129,7 +156,7 @@ class Threads(Tracker):
             record = None
             with shield:
                 if self.engine.started and issubclass(type(thread), Real.Thread) and self._is_unstarted(thread):
-                    record = self._record(thread, self.engine.ownership.worker_birth(cpython.get_frame(1), thread))
+                    record = self._record(thread, self._birth(thread, cpython.get_frame(1)))
             try:
                 return original(thread, *args, **kwargs)
             finally:
