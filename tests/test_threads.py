@@ -260,3 +260,34 @@ def test_a_deep_call_still_shows_the_tests_own_line(suite):
     outcome.result.stdout.fnmatch_lines(
         ["  started * in leak *", "* in deep *", "* in deep *", "* in test_leaks *deep(60)"]
     )
+
+
+def test_a_successor_started_just_before_the_verdict_is_the_same_leak(suite):
+    suite.file(
+        "conftest.py",
+        """
+        import sys
+        from pytest_threadguard.core.judge import Case
+
+        finding = Case.finding
+
+        def replace_the_leak_meanwhile(*args):
+            test = sys.modules["test_it"]
+            test.HAND_OVER.set()
+            test.HANDED_OVER.wait()
+            return finding(*args)
+
+        Case.finding = replace_the_leak_meanwhile
+        """,
+    )
+    suite("""
+        HAND_OVER, HANDED_OVER = threading.Event(), threading.Event()
+
+        def first():
+            HAND_OVER.wait()
+            leak("successor", daemon=False)
+            HANDED_OVER.set()
+
+        def test_leaks():
+            threading.Thread(target=first).start()  # origin
+    """).assert_blames(("thread", "test_leaks"))

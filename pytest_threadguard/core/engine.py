@@ -142,6 +142,8 @@ class Engine:
         tracked.home[tracked] = None
         self.ownership.holders[lifetime] = None
         if lifetime.ended_at is not None:
+            if lifetime.settled:
+                lifetime.pass_verdict_to(tracked.birth)
             self.mark_leaked(tracked)
 
     def report(self, event: Event, description: Description) -> None:
@@ -245,6 +247,8 @@ class Engine:
         lifetime.settled = True
         if lifetime.resources:
             for tracked in lifetime.resources.copy():
+                if lifetime.verdict and not tracked.birth.verdict and self.state_of(tracked) is not State.GONE:
+                    lifetime.pass_verdict_to(tracked.birth)
                 if tracked.birth.verdict is None:
                     tracked.forget()
         if not lifetime.resources:

@@ -30,6 +30,9 @@ class Suspect(NamedTuple):
     def pronounce(self, verdict: Verdict) -> None:
         for tracked in (self.root, *self.parts):
             tracked.birth.verdict = verdict
+        lifetime = self.root.birth.owner.lifetime
+        if lifetime.verdict is None or verdict.severity > lifetime.verdict.severity:
+            lifetime.verdict = verdict
 
 
 def pauses_until(deadline: float) -> Iterator[float]:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 class Lifetime:
     """What is judged together: a test with its function-scoped fixtures, a wider fixture, or the session."""
 
-    __slots__ = ("ended_at", "findings", "node", "on_settled", "policy", "resources", "settled", "test")
+    __slots__ = ("ended_at", "findings", "node", "on_settled", "policy", "resources", "settled", "test", "verdict")
 
     def __init__(self, policy: Policy, test: str | None = None, node: str = "") -> None:
         self.policy = policy
@@ -27,7 +27,14 @@ class Lifetime:
         self.ended_at: float | None = None
         self.settled = False
         """True once everything that it left has gone or has a verdict."""
+        self.verdict: Verdict | None = None
+        """The gravest on anything that it left."""
         self.on_settled: list[Callable[[], object]] = []
+
+    def pass_verdict_to(self, birth: "Birth") -> None:
+        """A leak may start its successor between our last look and our verdict. That is the same leak."""
+        if birth.verdict is None and birth.parent:
+            birth.verdict = self.verdict
 
 
 class Owner:

@@ -107,8 +107,10 @@ class Ownership:
         body = code_of(getattr(current.body, "function", current.body))
         if any(site.code is body for site, _ in stack):
             return current  # someone else's thread or task runs the test's own body
-        if actor.owner.lifetime.settled and actor.verdict is None:
-            return self.session  # a callback of an owner that was found clean
+        if actor.owner.lifetime.settled:
+            actor.owner.lifetime.pass_verdict_to(actor)
+            if actor.verdict is None:
+                return self.session  # a callback of an owner that was found clean
         return actor.owner
 
     def _walk(

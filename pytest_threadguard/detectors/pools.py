@@ -1,155 +1,20 @@
-"""Thread and process pools, each one resource with all its workers, and the jobs on them."""
+"""See thread and process pools being made, and jobs being submitted to them."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from types import FrameType, ModuleType
 from typing import Any
 
 from ..core import cpython
-from ..core.engine import Engine
-from ..core.findings import Note
-from ..core.identity import Entry, IdentityMap
-from ..core.names import dotted_name
+from ..core.identity import IdentityMap
 from ..core.owners import Birth
 from ..core.patching import Function
-from ..core.real import current_ident, pause
-from ..core.stacks import RawStack
-from ..core.tracking import Description, State, Tracked, Tracker
+from ..core.real import current_ident
+from ..core.tracking import Tracker
 from .loops import LoopRecord, Loops
+from .pool_records import JobRecord, PoolRecord
 
 _ASYNC_POOL_CALLS = ("apply_async", cpython.MAP_ASYNC, "imap", "imap_unordered")
-
-
-class PoolRecord(Tracked):
-    ref: Entry["PoolRecord"]
-
-    def __init__(self, engine: Engine, birth: Birth, pool: object, kind: str) -> None:
-        super().__init__(birth)
-        self.kind = kind
-        self.target = dotted_name(type(pool))
-        self.loop: LoopRecord | None = None
-        """Set for a loop's default executor."""
-        self.shut_down = self.terminated = False
-        self._class_name = type(pool).__name__
-        self._first_worker = ""
-        self._members: dict[Tracked, None] = {}
-        self._found_idle = False
-        self._engine = engine
-
-    @property
-    def name(self) -> str:  # type: ignore[override]
-        """That of an executor's first worker, which carries the user's thread_name_prefix."""
-        return self._first_worker if self.target.endswith("ThreadPoolExecutor") else self._class_name
-
-    def admit(self, member: Tracked) -> None:
-        member.home = self._members
-        self._members[member] = None
-        self._first_worker = self._first_worker or (member.name if member.kind == "thread" else "")
-        if self.home is None or self not in self.home:
-            self._engine.track(self)
-
-    def subject(self) -> object:
-        return self.ref()
-
-    def born_after(self, serial: int) -> bool:
-        return (self.loop or self).birth.serial > serial
-
-    def part_of(self, alive: Mapping[int, Tracked]) -> Tracked | None:
-        """A default executor goes with the thread that still runs its loop."""
-        thread = self._engine.ownership.running_thread(self.loop.running_in or 0) if self.loop else None
-        return None if thread is None else alive.get(thread.serial)
-
-    def _running_members(self) -> list[Tracked]:
-        return [member for member in self._members.copy() if member.state() is State.RUNNING]
-
-    def state(self) -> State:
-        if self.loop is not None and self.loop.is_managed and not self.loop.closed:
-            return State.GONE  # the runner shuts it down with its loop
-        if (self._found_idle and not self.shut_down) or self._running_members():
-            return State.RUNNING
-        return State.GONE
-
-    def before_deferring(self, others: Sequence[Tracked]) -> None:
-        # A collection during later tests would end this pool and hide the leak.
-        if not self.shut_down and all(isinstance(other, PoolRecord) for other in others):
-            for _ in range(3):
-                pause(0.001)  # a worker refers to its pool for a moment after each job
-            self._found_idle = self.ref() is not None and not self._jobs_running()
-
-    def _jobs_running(self) -> bool:
-        jobs = (each for each in (self.home or {}).copy() if isinstance(each, JobRecord) and each.pool is self)
-        return any(job.state() is State.RUNNING for job in jobs)
-
-    def describe(self, parts: Sequence[Tracked]) -> Description:
-        members = self._running_members()
-        jobs = [part for part in parts if isinstance(part, JobRecord)]
-        lines = [f"{self._class_name}, {'shut down' if self.shut_down else 'never shut down'}"]
-        if members:
-            lines.append("still running: " + _listed([f"{member.kind} '{member.name}'" for member in members]))
-        if jobs:
-            lines.append("unfinished jobs: " + _listed([job.name for job in jobs]))
-        stacks = (self._engine.description_of(each).stack for each in (*jobs, *members))
-        if self.loop is not None:
-            fix = "close the loop: this is its default executor"
-        elif self.shut_down:
-            fix = "let its jobs finish, and wait for it to shut down"
-        else:
-            fix = "use the pool in a with block, or shut it down in a fixture's teardown"
-        return Description(stack=next(filter(None, stacks), ()), notes=[Note("pool", tuple(lines))], fix=fix)
-
-
-def _listed(names: Sequence[str], most: int = 4) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
-
-
-class JobRecord(Tracked):
-    __slots__ = ("_engine", "_is_pending", "pool", "ref", "target", "worker")
-    kind = "job"
-    ref: Entry["JobRecord"]
-
-    def __init__(
-        self,
-        engine: Engine,
-        birth: Birth,
-        pool: PoolRecord,
-        function: object,
-        is_pending: Callable[[Any], bool],
-    ) -> None:
-        super().__init__(birth)
-        self.pool = pool
-        self.target = dotted_name(function)
-        self.worker: int | None = None
-        self._is_pending = is_pending
-        self._engine = engine
-
-    @property
-    def name(self) -> str:  # type: ignore[override]
-        return self.target.rpartition(".")[2]
-
-    def subject(self) -> object:
-        return self.ref()
-
-    def state(self) -> State:
-        handle = self.ref()
-        if self.pool.terminated and self.worker is None:
-            return State.GONE
-        return State.RUNNING if handle is not None and self._is_pending(handle) else State.GONE
-
-    def part_of(self, alive: Mapping[int, Tracked]) -> Tracked | None:
-        return alive.get(self.pool.birth.serial)
-
-    def blocks_exit(self) -> bool:
-        # Executors finish their jobs at exit; multiprocessing's pools are terminated.
-        return self._is_pending is not cpython.pool_result_is_pending and self.state() is State.RUNNING
-
-    def describe(self, parts: Sequence[Tracked]) -> Description:
-        stack: RawStack = self._engine.sites.stack_of_thread(self.worker) if self.worker else ()
-        state = "running" if self.worker else "queued" if self.pool.kind == "thread" else "unfinished"
-        return Description(
-            stack=stack,
-            notes=[Note("pool", (f"{state} on {self.pool.target}",))],
-            fix="wait for its result or cancel it, in the test or in a fixture's teardown",
-        )
 
 
 class Pools(Tracker):
