@@ -1,0 +1,118 @@
+"""Every private CPython name that the race and schedule checks use. tests/test_schedules_private.py pins them."""
+
+import _thread
+import ctypes
+import gc
+import queue
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+Lock: Any = _thread.LockType
+RLock: Any = _thread.RLock
+SimpleQueue: Any = queue.SimpleQueue
+allocate_lock = _thread.allocate_lock
+start_raw_thread = _thread.start_new_thread
+count_threads = _thread._count
+
+RUN_THREAD = "_bootstrap_inner"
+RUN_LOOP_TURN = "_run_once"
+RELEASE_FULLY = "_release_save"
+ACQUIRE_AGAIN = "_acquire_restore"
+BOUND_BY_CONDITION = ("acquire", "release", RELEASE_FULLY, ACQUIRE_AGAIN)
+"""A Condition copies these from its lock when it is made."""
+BARRIER_SLEEP = "Barrier._wait"
+LOCK_FUTURES = "_AcquireFutures"
+IDLE_WORKER = "_worker"
+
+_type_changed = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyType_Modified", ctypes.pythonapi))
+_raise_in = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_ulong, ctypes.py_object)(
+    ("PyThreadState_SetAsyncExc", ctypes.pythonapi)
+)
+
+
+class BuiltinMethods:
+    """The methods of a C type as an object that a Patcher can patch.
+
+    Only for methods that are looked up by name; one that fills a slot of the type would not change.
+    """
+
+    __slots__ = ("_cls",)
+    _cls: type
+
+    def __init__(self, cls: type) -> None:
+        object.__setattr__(self, "_cls", cls)
+
+    @property
+    def __dict__(self) -> Any:  # type: ignore[override]
+        return vars(self._cls)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cls, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        (namespace,) = gc.get_referents(vars(self._cls))
+        _REPLACED.setdefault((self._cls, name, namespace[name].__class__), namespace[name])
+        namespace[name] = value
+        _type_changed(self._cls)
+
+
+_REPLACED: dict[object, object] = {}
+"""The interpreter's caches borrow what a type held, so it must outlive the swap."""
+
+
+def raise_in_thread(ident: int, error: type[BaseException]) -> None:
+    """Takes effect when that thread next runs Python code."""
+    _raise_in(ident, error)
+
+
+def owns(rlock: Any) -> bool:
+    return bool(rlock._is_owned())
+
+
+def lock_of_event(event: Any) -> object:
+    return getattr(vars(event).get("_cond"), "_lock", None)
+
+
+def has_one_worker(executor: Any) -> bool:
+    return vars(executor).get("_max_workers") == 1
+
+
+def replace_worker_set(executor: Any, workers: set[threading.Thread]) -> None:
+    executor._threads = workers
+
+
+def ready_handles(loop: Any) -> Any:
+    return loop._ready
+
+
+def timer_deadlines(loop: Any) -> list[float]:
+    return [timer.when() for timer in loop._scheduled if not timer.cancelled()]
+
+
+def is_stopping(loop: Any) -> bool:
+    return bool(loop._stopping)
+
+
+def selector_of(loop: Any) -> object:
+    return getattr(loop, "_selector", None)
+
+
+def stepped_by(handle: Any) -> object:
+    """The object whose method a loop handle calls: the task, for a step or a wake-up."""
+    return getattr(handle._callback, "__self__", None)
+
+
+def trace_for_new_threads(trace: Callable[..., Any] | None) -> Any:
+    previous = threading.gettrace()
+    threading.settrace(trace)
+    return previous
+
+
+def allow_opcode_tracing() -> None:
+    """3.12 sends opcode events only if some frame asked for them before sys.settrace was called."""
+    frame: FrameType = sys._getframe()
+    frame.f_trace_opcodes = True
+    frame.f_trace_opcodes = False

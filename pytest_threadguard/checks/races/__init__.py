@@ -1,0 +1,1 @@
+"""Happens-before race detection, behind `threadguard.watch`."""

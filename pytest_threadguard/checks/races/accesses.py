@@ -1,0 +1,123 @@
+"""Record accesses, and find the pairs that nothing orders."""
+
+import threading
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from ...core.cpython import get_frame
+from ...core.stacks import RawFrame, Sites
+from .clocks import NO_SLOT, Clock, Held, Strand
+from .ordering import Ordering
+
+READ, WRITE, ATOMIC = range(3)
+"""ATOMIC is a change that CPython makes in one step, such as append: it is safe against its own kind."""
+_CONFLICTS = ((WRITE, ATOMIC), (READ, WRITE, ATOMIC), (READ, WRITE))
+_FRAMES_KEPT = 6
+_PAIRS_KEPT = 20
+_SAFE_BY_DESIGN = ("threading", "queue", "concurrent.futures._base", "concurrent.futures.thread", "asyncio.base_events")
+
+Path = tuple[Hashable, ...]
+"""From the watched object: an attribute's name, then keys and indexes."""
+Access = tuple[int, Strand, str, list[RawFrame], Held]
+"""The epoch, who, the verb, the stack and the locks held. A plain tuple, since one is made for each access."""
+Cell = tuple[dict[int, Access], dict[int, Access], dict[int, Access]]
+"""One location: for each kind of access, the last one of each slot."""
+
+
+class Whole:
+    """Stands for a key when an access is to the container itself."""
+
+
+SIZE, POSITIONS = Whole(), Whole()
+
+
+class Race(NamedTuple):
+    path: Path
+    earlier: Access
+    later: Access
+
+
+class Recorder:
+    """For one watched object."""
+
+    def __init__(self, ordering: Ordering, sites: Sites) -> None:
+        self.ordering = ordering
+        self.sites = sites
+        self.is_active = True
+        self.races: dict[Hashable, dict[frozenset[RawFrame], Race]] = {}
+        """By attribute, then by the pair of places."""
+        self.skipped: dict[Path, str] = {}
+        """Containers that are not watched, and why."""
+
+
+class Locations:
+    """The attributes of one object, or the keys of one container."""
+
+    __slots__ = ("_cells", "_current", "_known", "hand_overs", "path", "recorder")
+
+    def __init__(self, recorder: Recorder, path: Path) -> None:
+        self.recorder = recorder
+        self.path = path
+        self.hand_overs: dict[Hashable, Clock] = {}
+        self._cells: dict[Hashable, Cell] = {}
+        self._current = recorder.ordering.current
+        self._known = recorder.sites.known
+
+    def record(self, key: Hashable, kind: int, verb: str, depth: int = 2) -> None:
+        """`depth` is how many frames up the user's code is."""
+        recorder = self.recorder
+        if not recorder.is_active:
+            return
+        strand = self._current.strand or recorder.ordering.strand()
+        if strand.unsure:
+            recorder.ordering.trust_held_locks(strand)
+        if strand.slot == NO_SLOT:
+            recorder.ordering.slots.assign(strand)
+        slot, epoch = strand.slot, strand.epoch
+        cell = self._cells.get(key) or self._cells.setdefault(key, ({}, {}, {}))
+        previous = cell[kind].get(slot)
+        if previous is not None and previous[0] == epoch:
+            return  # whatever races with this one also races with that one
+        strand.last_access = epoch
+        stack = []
+        known = self._known
+        try:
+            frame = get_frame(depth)
+        except ValueError:
+            frame = get_frame()
+        for _ in range(_FRAMES_KEPT):
+            stack.append((known.get(id(frame.f_code)) or recorder.sites.learn(frame), frame.f_lasti))
+            if (frame := frame.f_back) is None:  # type: ignore[assignment]
+                break
+        # Stored before looking, so of two accesses at the same instant at least one sees the other.
+        access = cell[kind][slot] = (epoch, strand, verb, stack, strand.held)
+        clock = strand.clock
+        for other_kind in _CONFLICTS[kind]:
+            if others := cell[other_kind]:
+                for other_slot, other in others.copy().items():
+                    if other[0] > clock.get(other_slot, 0):
+                        self._found(key, other, access)
+                    elif kind == WRITE and other_slot != slot and others.get(other_slot) is other:
+                        others.pop(other_slot, None)
+
+    def _found(self, key: Hashable, earlier: Access, later: Access) -> None:
+        path = (*self.path, key)
+        places = (earlier[3][0], later[3][0])
+        if any(site.module in _SAFE_BY_DESIGN for site, _ in places if _is_own_state(path)):
+            return
+        if earlier[1].ident == later[1].ident and any(_names_thread(part, later[1]) for part in path):
+            return  # jobs that keep their data by worker thread
+        pairs = self.recorder.races.setdefault(path[0], {})
+        if len(pairs) < _PAIRS_KEPT:
+            pairs.setdefault(frozenset(places), Race(path, earlier, later))
+
+
+def _is_own_state(path: Path) -> bool:
+    """A private field, such as those that a subclass of Thread inherits."""
+    return isinstance(path[0], str) and path[0].startswith("_")
+
+
+def _names_thread(key: Hashable, strand: Strand) -> bool:
+    if isinstance(key, threading.Thread):
+        return f"thread {id(key)}" in strand.ident
+    return type(key) in (int, str) and key in strand.ident

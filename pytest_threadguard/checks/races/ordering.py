@@ -1,0 +1,313 @@
+"""Turn synchronisation into happens-before edges."""
+
+import functools
+import queue
+import threading
+from collections import deque
+from types import FrameType, ModuleType
+from typing import Any
+
+from ...core import cpython as core_cpython
+from ...core.identity import IdentityMap
+from ...core.patching import Function, Patcher
+from ...core.stacks import Sites
+from .. import cpython
+from ..sync.callers import Use, real_caller, use_in
+from ..sync.hooks import Hooks
+from ..sync.plain import Mutex
+from ..sync.primitives import Instrumentation
+from .clocks import NO_SLOT, Clock, Slots, Strand, merge
+
+_Event, _Queue = threading.Event, queue.Queue
+
+
+class Channel:
+    """What we know about one lock or queue."""
+
+    __slots__ = ("clock", "holder", "items", "protects")
+
+    def __init__(self) -> None:
+        self.clock: Clock = {}
+        self.holder: Strand | None = None
+        self.protects = False
+        """True once a watched object was touched under it."""
+        self.items: dict[int, deque[tuple[Strand, Clock]]] = {}
+        """By the id of a queued item: who put it, and when."""
+
+
+class _Current(threading.local):
+    strand: Strand | None = None
+    submits_in_order = False
+
+
+class Ordering:
+    """Follows every thread from when it is made until `close`."""
+
+    def __init__(self, sites: Sites) -> None:
+        self.current = _Current()
+        self.slots = Slots()
+        self._sites = sites
+        self._channels: IdentityMap[Channel] = IdentityMap()
+        self._threads: IdentityMap[Strand] = IdentityMap()
+        self._jobs: IdentityMap[tuple[Clock, bool]] = IdentityMap()
+        self._mutex = Mutex()
+        self._instrumentation = Instrumentation()
+        self._patcher = Patcher()
+        self._patch()
+        self._outer, Hooks.observer = Hooks.observer, self
+        self.strand()
+
+    def close(self) -> None:
+        Hooks.observer = self._outer
+        self._patcher.undo()
+        self._instrumentation.close()
+
+    def strand(self) -> Strand:
+        return self.current.strand or self._meet_thread()
+
+    def _meet_thread(self) -> Strand:
+        # It may have been inside a wait since before the patches, and so have been woken by any release.
+        thread = core_cpython.running_threads().get(threading.get_ident())
+        name = "a thread started outside threading" if thread is None else core_cpython.thread_name(thread)
+        strand = self.current.strand = Strand(self.slots.published.copy(), name)
+        strand.bind(thread)
+        if thread is not None:
+            self._threads.add(thread, strand)
+        return strand
+
+    def _channel(self, subject: object) -> Channel:
+        channel = self._channels.get(subject)
+        if channel is None:
+            with self._mutex:
+                channel = self._channels.get(subject) or self._channels.add(subject, Channel()).value
+        return channel
+
+    def _use(self, frame: FrameType) -> tuple[FrameType, Use]:
+        caller, use = real_caller(frame)
+        if use is Use.QUEUES:  # each item carries its own edge, if the call came through our wrapper
+            is_wrapped = caller.f_back is not None and caller.f_back.f_globals is globals()
+            use = Use.PUBLISHES if is_wrapped else Use.EXCLUDES
+        elif use is Use.AWAITS_BARRIER:  # by the time that it has the mutex again, others may be a round ahead
+            use = Use.EXCLUDES if use_in(frame) is Use.SLEEPS else Use.PUBLISHES
+        return caller, use
+
+    def acquired(self, lock: object, frame: FrameType) -> None:
+        caller, use = self._use(frame)
+        if use is Use.BOOKKEEPING:
+            return
+        strand, channel = self.strand(), self._channel(lock)
+        is_signal = use_in(frame) is Use.SLEEPS and type(lock) is cpython.Lock
+        if use is Use.EXCLUDES or use is Use.LEARNS or channel.protects:
+            merge(strand.clock, channel.clock)
+            strand.waited = True
+        elif not is_signal:
+            strand.unsure.append(channel)
+        if not is_signal:
+            channel.holder = strand
+            strand.held += ((id(lock), (self._sites.of(caller), caller.f_lasti)),)
+
+    def trust_held_locks(self, strand: Strand) -> None:
+        while strand.unsure:
+            channel = strand.unsure.pop()
+            channel.protects = True
+            merge(strand.clock, channel.clock)
+
+    def releasing(self, lock: object, frame: FrameType, fully: bool) -> None:
+        _, use = self._use(frame)
+        strand, channel = self.strand(), self._channel(lock)
+        if channel.protects or (use is not Use.LEARNS and use is not Use.INCIDENTAL):
+            self.slots.publish(strand, channel.clock)
+        if (holder := channel.holder) is not None:
+            held, key = holder.held, id(lock)
+            if not fully and held and held[-1][0] == key:
+                holder.held = held[:-1]
+            else:
+                holder.held = tuple(each for each in held if each[0] != key)
+            if channel in holder.unsure:
+                holder.unsure = [each for each in holder.unsure if each is not channel]
+
+    def publish(self, clock: Clock) -> Clock:
+        return self.slots.publish(self.strand(), clock)
+
+    def learn(self, clock: Clock) -> None:
+        strand = self.strand()
+        strand.waited = True
+        merge(strand.clock, clock)
+
+    def putting(self, queue: object, item: object, frame: FrameType) -> None:
+        if not _is_executor(frame):
+            self._send(queue, item)
+
+    def got(self, queue: object, item: object, frame: FrameType) -> None:
+        if not _is_executor(frame):
+            self._receive(queue, item, queue)
+
+    def _send(self, queue: object, item: object) -> tuple[Strand, Clock]:
+        channel, sent = self._channel(queue), (self.strand(), self.publish({}))
+        with self._mutex:
+            merge(channel.clock, sent[1])
+            channel.items.setdefault(id(item), deque()).append(sent)
+        return sent
+
+    def _receive(self, queue: object, item: object, fallback: object) -> None:
+        items = self._channel(queue).items
+        with self._mutex:
+            pending = items.get(id(item))
+            is_fifo = type(queue) is _Queue or type(queue) is cpython.SimpleQueue
+            if pending and (len(pending) == 1 or (is_fifo and pending[0][0] is pending[1][0] is pending[-1][0])):
+                clock = pending.popleft()[1]
+                if not pending:
+                    del items[id(item)]
+            else:  # we cannot tell which put this was
+                clock = self._channel(fallback).clock
+        self.learn(clock)
+
+    def starting(self, thread: Any) -> None:
+        self._threads.add(thread, Strand(self.publish({}), ""))
+
+    def began(self, thread: Any) -> None:
+        strand = self._threads.get(thread) or self._threads.add(thread, Strand(self.slots.published.copy(), "")).value
+        strand.name = core_cpython.thread_name(thread)
+        strand.bind(thread)
+        self.current.strand = strand
+
+    def saw_end(self, thread: object) -> None:
+        ended = self._threads.get(thread)
+        if ended is not None and ended.ident:
+            self.learn(ended.clock)
+            self.learn(ended.jobs)
+
+    def _patch(self) -> None:
+        self._patcher.wrap(_Event, "set", self._watch_set)
+        self._patcher.wrap(_Event, "is_set", self._watch_is_set)
+        self._patcher.wrap(_Queue, "put", self._watch_put)
+        self._patcher.wrap(_Queue, "get", self._watch_get)
+        self._patcher.wrap(cpython.BuiltinMethods(cpython.Lock), "locked", self._watch_locked)
+        self._patcher.when_imported("_thread", self._patch_raw_threads)
+        self._patcher.when_imported("concurrent.futures.thread", self._patch_executor)
+        self._patcher.when_imported("asyncio", lambda asyncio: self._patch_loop(asyncio.BaseEventLoop))
+        self._patcher.when_imported("uvloop", lambda uvloop: self._patch_loop(uvloop.Loop))
+
+    def _watch_set(self, real: Function) -> Function:
+        def set_event(event: object, /) -> Any:
+            # Early, because is_set() sees the flag before the lock is released.
+            if (lock := cpython.lock_of_event(event)) is not None:
+                self.publish(self._channel(lock).clock)
+            return real(event)
+
+        return set_event
+
+    def _watch_is_set(self, real: Function) -> Function:
+        def is_set(event: object, /) -> Any:
+            result = real(event)
+            if result and (lock := cpython.lock_of_event(event)) is not None:
+                self.learn(self._channel(lock).clock)
+            return result
+
+        return is_set
+
+    def _watch_locked(self, real: Function) -> Function:
+        def locked(lock: object, /) -> Any:
+            result = real(lock)
+            if not result and use_in(core_cpython.get_frame(1)) is Use.EXCLUDES:
+                self.learn(self._channel(lock).clock)
+            return result
+
+        return locked
+
+    def _watch_put(self, real: Function) -> Function:
+        def put(queue: Any, /, item: object, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            sent = self._send(queue, item)
+            try:
+                result = real(queue, item, *args, **kwargs)
+            except BaseException:
+                with self._mutex:
+                    items = self._channel(queue).items
+                    items[id(item)] = deque(each for each in items.get(id(item), ()) if each is not sent)
+                raise
+            if queue.maxsize > 0:  # a get may have made the room
+                self.learn(self._channel(queue.mutex).clock)
+            return result
+
+        return put
+
+    def _watch_get(self, real: Function) -> Function:
+        def get(queue: Any, /, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            try:
+                item = real(queue, *args, **kwargs)
+            except Exception:  # that it is empty or shut down is news from other threads too
+                self.learn(self._channel(queue.mutex).clock)
+                raise
+            self._receive(queue, item, queue.mutex)
+            return item
+
+        return get
+
+    def _patch_raw_threads(self, module: ModuleType) -> None:
+        def watch_start(real: Function) -> Function:
+            def start_new_thread(*args: Any) -> Any:
+                self.publish({})  # the new thread will learn of it when we first meet it
+                return real(*args)
+
+            return start_new_thread
+
+        self._patcher.wrap(module, "start_new_thread", watch_start)
+
+    def _patch_executor(self, module: ModuleType) -> None:
+        work_item = getattr(module, core_cpython.WORK_ITEM)
+        self._patcher.wrap(module.ThreadPoolExecutor, "submit", self._watch_submit)
+        self._patcher.wrap(work_item, "__init__", self._watch_new_job)
+        self._patcher.wrap(work_item, "run", self._watch_job)
+
+    def _watch_submit(self, real: Function) -> Function:
+        def submit(executor: object, /, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            self.current.submits_in_order = cpython.has_one_worker(executor)
+            return real(executor, *args, **kwargs)
+
+        return submit
+
+    def _watch_new_job(self, real: Function) -> Function:
+        def make_job(item: object, /, *args: Any, **kwargs: Any) -> None:
+            real(item, *args, **kwargs)
+            self._jobs.add(item, (self.publish({}), self.current.submits_in_order))
+
+        return make_job
+
+    def _watch_job(self, real: Function) -> Function:
+        def run_job(item: object, /, *args: Any) -> Any:
+            worker = self.strand()
+            clock, in_order = self._jobs.pop(item) or ({}, True)
+            if in_order:
+                merge(clock, worker.jobs)
+            if worker.waited or worker.slot != NO_SLOT:  # the pool's initializer did something
+                self.slots.publish(worker, clock)
+            job = self.current.strand = Strand(clock, f"a job on {worker.name}")
+            job.ident = worker.ident
+            try:
+                return real(item, *args)
+            finally:
+                self.slots.publish(job, worker.jobs)
+                self.slots.retire(job)
+                self.current.strand = worker
+                del item  # a failed job's traceback reaches this frame, and would close a cycle
+
+        return run_job
+
+    def _patch_loop(self, cls: type) -> None:
+        def watch_hand_over(real: Function) -> Function:
+            def call_soon_threadsafe(loop: object, /, callback: Any, *args: Any, **kwargs: Any) -> Any:
+                __tracebackhide__ = True
+                # Callbacks run in order, so this one tells the loop's thread just in time.
+                real(loop, functools.partial(self.learn, self.publish({})))
+                return real(loop, callback, *args, **kwargs)
+
+            return call_soon_threadsafe
+
+        self._patcher.wrap(cls, "call_soon_threadsafe", watch_hand_over)
+
+
+def _is_executor(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == "concurrent.futures.thread"

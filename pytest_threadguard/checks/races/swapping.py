@@ -1,0 +1,166 @@
+"""Put recording containers in the place of plain ones, and back, without ever splitting an alias."""
+
+import collections
+import gc
+import sys
+import weakref
+from collections.abc import Callable, Collection, Hashable
+from types import MemberDescriptorType
+from typing import Any
+
+from ..sync.plain import Mutex
+from .accesses import Locations, Path, Recorder
+from .containers import PLAIN, RECORDING_TYPES, Recording, refill
+
+ALIASED = "something else refers to it too"
+_RECORDING = frozenset(RECORDING_TYPES.values())
+_CONTAINERS = (dict, list, set, collections.deque)
+_mutex = Mutex()
+
+
+class Attributes:
+    """An object's own attributes as a mapping that runs none of its code."""
+
+    def __init__(self, obj: object) -> None:
+        self._obj = obj
+        self._slots = {
+            name: member
+            for cls in reversed(type(obj).__mro__)
+            for name, member in vars(cls).items()
+            if type(member) is MemberDescriptorType and name not in ("__dict__", "__weakref__")
+        }
+        try:
+            self._dict = object.__getattribute__(obj, "__dict__")
+        except AttributeError:
+            self._dict = {}
+
+    def names(self) -> list[str]:
+        return [*self._dict, *self._slots]
+
+    def get(self, name: Any) -> object:
+        try:
+            return self._slots[name].__get__(self._obj) if name in self._slots else self._dict.get(name)
+        except AttributeError:
+            return None
+
+    def set(self, name: Any, value: object) -> None:
+        if name in self._slots:
+            self._slots[name].__set__(self._obj, value)
+        else:
+            self._dict[name] = value
+
+
+def _keys(holder: Any) -> Collection[Any]:
+    if type(holder) is Attributes:
+        return holder.names()
+    if isinstance(holder, dict):
+        return list(dict.keys(holder))
+    return range(list.__len__(holder)) if isinstance(holder, list) else ()
+
+
+def _get(holder: Any, key: Any) -> Any:
+    if type(holder) is Attributes:
+        return holder.get(key)
+    if isinstance(holder, dict):
+        return dict.get(holder, key)
+    return list.__getitem__(holder, key) if key < list.__len__(holder) else None
+
+
+def _set(holder: Any, key: Any, value: object) -> None:
+    if type(holder) is Attributes:
+        holder.set(key, value)
+    else:
+        (dict.__setitem__ if isinstance(holder, dict) else list.__setitem__)(holder, key, value)
+
+
+def _holders(holder: Any, key: Any) -> int:
+    """How many references there are to the value under `key`."""
+    return sys.getrefcount(_get(holder, key)) - _COUNTING + weakref.getweakrefcount(_get(holder, key))
+
+
+_COUNTING = 0
+_COUNTING = _holders([[]], 0) - 1
+"""What the act of counting adds."""
+
+
+def recording_copy(recorder: Recorder, source: object, path: Path) -> Any:
+    copy = refill(RECORDING_TYPES[type(source)], source)
+    copy.watched, copy.adopt = Locations(recorder, path), _adopt_item
+    return copy
+
+
+def _adopt_item(holder: Any, key: Hashable) -> None:
+    adopt(holder.watched, holder, key)
+
+
+def adopt(watched: Locations, holder: Any, key: Hashable) -> None:
+    """For a container that was stored after the watch began. By its first use, its maker has usually let go."""
+    recorder, path = watched.recorder, (*watched.path, key)
+    with _mutex:
+        if not recorder.is_active or type(_get(holder, key)) not in PLAIN:
+            return
+        if _holders(holder, key) == 1:
+            _set(holder, key, recording_copy(recorder, _get(holder, key), path))
+            recorder.skipped.pop(path, None)
+        else:
+            recorder.skipped.setdefault(path, ALIASED)
+
+
+def _swap_all(
+    root: Any, is_due: Callable[[Any], bool], replace: Callable[[Any, Path], object], holders_a_place: int = 1
+) -> dict[Path, str]:
+    """Replace each container under `root` that nothing else holds. Returns those that had to stay."""
+    places: dict[int, list[tuple[Any, Any, Path]]] = {}
+    left: dict[Path, str] = {}
+    unexplored: list[tuple[Any, Path]] = [(root, ())]
+    while unexplored:
+        holder, path = unexplored.pop()
+        for key in _keys(holder):
+            if not is_due(_get(holder, key)):
+                if reason := _why_unwatchable(_get(holder, key)):
+                    left[(*path, key)] = reason
+                continue
+            known = places.setdefault(id(_get(holder, key)), [])
+            known.append((holder, key, (*path, key)))
+            # One that is held twice is swapped when we reach the last of its places.
+            if _holders(holder, key) == len(known) * holders_a_place:
+                del places[id(_get(holder, key))]
+                copy = replace(_get(holder, key), known[0][2])
+                for other_holder, other_key, _ in known:
+                    _set(other_holder, other_key, copy)
+                unexplored.append((copy, known[0][2]))
+    return left | {known[0][2]: ALIASED for known in places.values()}
+
+
+def _why_unwatchable(value: Any) -> str:
+    cls = type(value)
+    if issubclass(cls, tuple) and any(type(item) in PLAIN for item in tuple.__iter__(value)):
+        return "a container in a tuple cannot be replaced"
+    if issubclass(cls, _CONTAINERS) and cls not in PLAIN and cls not in _RECORDING:
+        return f"it is a {cls.__name__}, not a plain dict, list or set"
+    return ""
+
+
+def watch_containers(recorder: Recorder, root: Attributes | Recording, has_original: bool = False) -> None:
+    """With `has_original`, the root is a copy whose original still holds everything once more."""
+
+    def replace(value: object, path: Path) -> object:
+        return recording_copy(recorder, value, path)
+
+    with _mutex:
+        recorder.skipped |= _swap_all(root, lambda value: type(value) in PLAIN, replace, 2 if has_original else 1)
+
+
+def restore_containers(root: Attributes | Recording) -> None:
+    """One that has gained an alias stays in place, and no longer records."""
+
+    def is_retired(value: Any) -> bool:
+        return type(value) in _RECORDING and not value.watched.recorder.is_active
+
+    def restore() -> bool:
+        with _mutex:
+            return ALIASED not in _swap_all(root, is_retired, lambda value, _: value.copy()).values()
+
+    if not restore():
+        gc.collect()  # the alias may be garbage, such as a frame in a traceback
+        restore()

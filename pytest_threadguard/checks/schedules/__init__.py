@@ -1,0 +1,1 @@
+"""The controlled scheduler behind `explore_schedules`."""

@@ -1,0 +1,1 @@
+"""The instrumented locks, queues and threads that the race and schedule checks share."""

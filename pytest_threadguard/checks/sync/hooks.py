@@ -1,0 +1,56 @@
+"""Who is listening to the instrumented primitives."""
+
+import os
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Protocol
+
+Attempt = Callable[[float], bool]
+"""Does a blocking operation for real, waiting at most that many seconds; -1 is for ever."""
+
+
+class Observer(Protocol):
+    """Is told what happened, and changes nothing."""
+
+    def acquired(self, lock: object, frame: FrameType) -> None: ...
+    def releasing(self, lock: object, frame: FrameType, fully: bool) -> None: ...
+    def putting(self, queue: object, item: object, frame: FrameType) -> None: ...
+    def got(self, queue: object, item: object, frame: FrameType) -> None: ...
+    def starting(self, thread: object) -> None: ...
+    def began(self, thread: object) -> None: ...
+    def saw_end(self, thread: object) -> None: ...
+
+
+class Controller(Protocol):
+    """Decides when each operation happens."""
+
+    def acquire(self, lock: object, attempt: Attempt, timeout: float, frame: FrameType) -> bool: ...
+    def released(self, lock: object, frame: FrameType) -> None: ...
+    def put(self, queue: object, action: Callable[[], object], frame: FrameType) -> None: ...
+    def get(self, queue: object, attempt: Attempt, timeout: float, frame: FrameType) -> bool: ...
+    def start(self, thread: object, action: Callable[[], object]) -> None: ...
+    def run(self, thread: object, body: Callable[[], object]) -> None: ...
+    def join(self, thread: object, attempt: Attempt, timeout: float, frame: FrameType) -> None: ...
+
+
+class Hooks:
+    """Process-wide, like the patches that read it."""
+
+    observer: Observer | None = None
+    controller: Controller | None = None
+
+
+def uses_green_threads() -> bool:
+    gevent, eventlet = sys.modules.get("gevent.monkey"), sys.modules.get("eventlet.patcher")
+    return bool(
+        (gevent and gevent.is_module_patched("threading")) or (eventlet and eventlet.is_monkey_patched("thread"))
+    )
+
+
+def _leave_child_alone() -> None:
+    Hooks.observer = Hooks.controller = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_child_alone)
