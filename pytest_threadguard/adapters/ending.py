@@ -168,6 +168,7 @@ class Ending:
         if self._review.stale_entries:
             yield "drop the stale entries with --threadguard-write-baseline", PLAIN
         if verbose:
+            yield from ((printable(remark), PLAIN) for remark in self._results.remarks)
             yield from (
                 (printable(f"ignore rule matched nothing: {rule}"), PLAIN) for rule in self._review.unused_rules
             )

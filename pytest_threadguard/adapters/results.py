@@ -17,6 +17,8 @@ class Results:
     def __init__(self, config: pytest.Config, engine: Engine) -> None:
         self.findings: list[Finding] = []
         self.unchecked: list[Unchecked] = []
+        self.remarks: list[str] = []
+        """Lines for the summary under -v."""
         self.closing_words: list[dict[str, Any]] = []
         """One from each process, when it finishes."""
         self.is_worker = hasattr(config, "workerinput")
@@ -57,12 +59,14 @@ class Results:
     def pack(self, closing_word: dict[str, Any] | None = None) -> str | None:
         """What has not been sent yet. As ASCII JSON, since execnet dies on enums and lone surrogates."""
         findings, unchecked = self.findings[self._sent[0] :], self.unchecked[self._sent[1] :]
-        if not (findings or unchecked or closing_word):
+        remarks = _drain(self.remarks)
+        if not (findings or unchecked or remarks or closing_word):
             return None
         self._sent = (len(self.findings), len(self.unchecked))
         message = {
             "findings": [finding.to_json() for finding in findings],
             "unchecked": [each._asdict() for each in unchecked],
+            "remarks": remarks,
             "closing_word": closing_word,
         }
         return json.dumps(message)
@@ -71,6 +75,7 @@ class Results:
         message = json.loads(packed)
         findings = map(Finding.from_json, message["findings"])
         self._add(source, findings, [Unchecked(**each) for each in message["unchecked"]])
+        self.remarks += message["remarks"]
         if message["closing_word"]:
             self.closing_words.append(message["closing_word"])
 
