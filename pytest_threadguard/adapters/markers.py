@@ -18,7 +18,7 @@ DESCRIPTIONS = (
     "must_stop([Class, ...], stop=None, start=None, severity='error'): every instance must be stopped.",
     "no_starvation(overtakes=20, max_wait=None, include=(), severity='error'): no queue item may starve.",
     "no_loop_blocking(threshold=0.1, severity='error'): no callback may hold the event loop.",
-    "explore_schedules(count=100, seed=0, include=(), reorder_tasks=False, granularity='line', time_limit=30, "
+    "explore_schedules(count=100, seed=0, include=(), reorder_tasks=False, granularity='line', time_limit=20, "
     "severity='error'): run the test under many interleavings.",
 )
 NAMES = frozenset(line.partition("(")[0] for line in DESCRIPTIONS)

@@ -41,3 +41,42 @@ def ini_names(config: pytest.Config) -> list[str]:
     """Every name in the ini file, known to a plugin or not."""
     values = getattr(config, "_inicfg", None)
     return list(config.inicfg if values is None else values)
+
+
+def setup_state(item: pytest.Item) -> Any:
+    """Its `setup(item)` and `teardown_exact(next_item)` run fixtures without firing the phases' hooks."""
+    return item.session._setupstate
+
+
+def stash_contents(item: pytest.Item) -> dict[Any, Any]:
+    return item.stash._storage
+
+
+def renew_request(item: Any) -> None:
+    """Make a finished test function ready to be set up again, on a new instance of its class."""
+    item._initrequest()
+    if item.cls is not None:
+        item._obj = None
+        vars(item).pop("_instance", None)
+
+
+def take_unittest_outcomes(item: pytest.Item) -> list[BaseException]:
+    """A TestCase does not raise: its errors and skips are collected on the item."""
+    return [info.value for info in vars(item).pop("_excinfo", None) or ()]
+
+
+HOOK_EXECUTOR = "_inner_hookexec"
+"""On the plugin manager: every hook call goes through it."""
+
+
+def log_handlers(config: pytest.Config) -> list[Any]:
+    plugin: Any = config.pluginmanager.get_plugin("logging-plugin")
+    return [] if plugin is None else [plugin.caplog_handler, plugin.report_handler]
+
+
+def take_captured_output(config: pytest.Config) -> tuple[str, str]:
+    manager: Any = config.pluginmanager.get_plugin("capturemanager")
+    if manager is None or not manager.is_globally_capturing():
+        return "", ""
+    out, err = manager.read_global_capture()
+    return out, err

@@ -26,6 +26,7 @@ BOUND_BY_CONDITION = ("acquire", "release", RELEASE_FULLY, ACQUIRE_AGAIN)
 BARRIER_SLEEP = "Barrier._wait"
 LOCK_FUTURES = "_AcquireFutures"
 IDLE_WORKER = "_worker"
+AWAIT_MOCK = "_execute_mock_call"
 
 _type_changed = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyType_Modified", ctypes.pythonapi))
 _raise_in = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_ulong, ctypes.py_object)(
@@ -98,6 +99,10 @@ def is_stopping(loop: Any) -> bool:
 
 def selector_of(loop: Any) -> object:
     return getattr(loop, "_selector", None)
+
+
+def wake_up_file(loop: Any) -> int:
+    return int(loop._ssock.fileno())
 
 
 def stepped_by(handle: Any) -> object:

@@ -21,6 +21,7 @@ from .plain import Mutex, original
 _MISSING = object()
 _Condition = threading.Condition
 _acquire_rlock = original(cpython.RLock, "acquire")
+_real_join, _real_is_alive = original(Real.Thread, "join"), original(Real.Thread, "is_alive")
 _get, _put = original(cpython.SimpleQueue, "get"), original(cpython.SimpleQueue, "put")
 
 
@@ -250,12 +251,12 @@ def _join(real: Function) -> Function:
 
 def _is_alive(real: Function) -> Function:
     def is_alive(thread: threading.Thread, /) -> Any:
+        __tracebackhide__ = True
+        if (controller := Hooks.controller) is not None and _can_be_joined(thread):
+            controller.join(thread, _joiner(_real_join, thread), 0, _caller())
         alive = real(thread)
         if not alive and (observer := Hooks.observer) is not None:
             observer.saw_end(thread)
         return alive
 
     return is_alive
-
-
-_real_is_alive = original(Real.Thread, "is_alive")

@@ -1,0 +1,185 @@
+"""Search for a schedule that fails, make sure that the schedule is to blame, and cut it down."""
+
+import functools
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from ...core.findings import Severity
+from ...core.patching import Patcher
+from ...core.real import Real
+from .interception import intercept
+from .loops import Loops
+from .outsiders import Outsiders
+from .places import Places
+from .plans import Chooser, Plan, Token
+from .scheduler import Scheduler
+from .strategy import Strategy
+from .supervisor import Setting, Supervisor
+from .trials import Subject, Trial, run_trial
+from .watchdog import Watchdog
+
+_SHORTEST_LIMIT = 5.0
+_SLOWDOWN = 100
+"""Tracing makes a tight loop up to this many times slower."""
+_WITNESS_SEARCH = 30
+_UNREPEATABLE = "the test cannot be repeated"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    count: int = 100
+    seed: int = 0
+    include: tuple[str, ...] = ()
+    reorder_tasks: bool = False
+    granularity: str = "line"
+    time_limit: float = 20.0
+    severity: Severity = Severity.ERROR
+
+
+@dataclass(frozen=True)
+class Result:
+    schedules: int
+    failed: Trial | None = None
+    doubt: str | None = None
+
+
+class Inconclusive(Exception):
+    """The message says why."""
+
+
+class Explorer:
+    def __init__(
+        self,
+        subject: Subject,
+        options: Options,
+        setting: Setting,
+        watchdog: Watchdog,
+        normal_seconds: float,
+        expected: Collection[str],
+    ) -> None:
+        self.places = Places(setting.engine.sites, options.include, options.granularity == "opcode")
+        self._options = options
+        self._setting = setting
+        self._outsiders = Outsiders(setting.engine.sites)
+        self._deadline = Real.monotonic() + options.time_limit
+        seconds = min(max(_SHORTEST_LIMIT, normal_seconds * _SLOWDOWN), options.time_limit / 2)
+        self._trial = functools.partial(run_trial, subject, watchdog=watchdog, seconds=seconds, expected=expected)
+        self._paced = False
+        self._schedules = 0
+        self._witness: Plan | None = None
+        """A schedule that passes, which shows that the scheduler alone does not break the test."""
+
+    def explore(self, token: Token | None = None) -> Result:
+        patcher = Patcher()
+        try:
+            intercept(patcher)
+            Loops(patcher, self._options.reorder_tasks)
+            failed = self._search() if token is None else self._replay(token)
+            return Result(self._schedules, failed)
+        except Inconclusive as doubt:
+            return Result(self._schedules, doubt=str(doubt))
+        finally:
+            patcher.undo()
+
+    def _run(self, chooser: Chooser) -> Trial:
+        chooser.plan = replace(chooser.plan, paced=self._paced)
+        trial = self._trial(lambda: Scheduler(self._setting, self.places, chooser, self._outsiders))
+        if self._outsiders.involved is not None:
+            raise Inconclusive(f"the test works with thread '{self._outsiders.involved}', which it did not start")
+        return trial
+
+    def _replay(self, token: Token) -> Trial | None:
+        self._paced, self._schedules = token.plan.paced, 1
+        trial = self._run(Chooser(token.plan))
+        if trial.doubt is not None:
+            raise Inconclusive(trial.doubt)
+        if trial.plan != token.plan or (trial.failure is None and trial.code != token.code):
+            raise Inconclusive("the replay token no longer fits the code; run without it to explore again")
+        return trial if trial.failure else None
+
+    def _search(self) -> Trial | None:
+        strategy = Strategy(self._options.seed)
+        suspect: Trial | None = None
+        began = Real.monotonic()
+        while self._schedules < self._options.count and (chooser := strategy.next()) is not None:
+            now = Real.monotonic()
+            if now + (now - began) / max(self._schedules, 1) > self._deadline:
+                limit, count = self._options.time_limit, self._options.count
+                raise Inconclusive(
+                    f"its time limit of {limit:g} s ended it after {self._schedules} of {count} schedules"
+                )
+            trial = self._run(chooser)
+            self._schedules += 1
+            strategy.learn(chooser, trial.started_threads)
+            if trial.failure is not None and suspect is None:
+                trial = self._on_a_clock_we_trust(trial)
+                suspect = trial if trial.failure else None
+            if trial.doubt is not None:
+                raise Inconclusive(trial.doubt)
+            if trial.passed and self._witness is None:
+                self._witness = trial.plan
+            if suspect is not None and self._witness is not None:
+                return self._convict(suspect, self._witness)
+            if suspect is not None and self._schedules >= _WITNESS_SEARCH:
+                break
+        if suspect is not None and suspect.failure is not None:
+            raise Inconclusive(f"it passes normally, but under every schedule {suspect.failure.summary}")
+        if self._witness is None:
+            raise Inconclusive(f"{_UNREPEATABLE}: it is skipped when it runs again")
+        if not strategy.has_choices:
+            raise Inconclusive("no schedule had a choice: nothing in the test runs concurrently where we can see it")
+        if outsider := self._outsiders.restless({}, running_user_code=True):
+            raise Inconclusive(f"thread '{outsider}', which it did not start, ran beside every schedule")
+        return None
+
+    def _on_a_clock_we_trust(self, failed: Trial) -> Trial:
+        """Virtual time runs ahead of whatever we do not control. If that explains the failure, give it up."""
+        assert failed.failure is not None
+        if self._witness is None:
+            self._check_repeatable()
+        if self._paced or (failed.trusts_its_clock and self._witness is not None):
+            return failed
+        self._paced = True
+        paced = self._run(Chooser(failed.plan))
+        if paced.failure is None:
+            return paced
+        self._paced = False
+        return failed
+
+    def _check_repeatable(self) -> None:
+        plain = self._trial(lambda: Supervisor(self._setting))
+        if plain.failure is not None and plain.failure.kind != "deadlock":
+            plain = self._trial(lambda: Supervisor(self._setting))  # or was it the bug, met by chance?
+            if plain.failure is not None:
+                raise Inconclusive(f"{_UNREPEATABLE}: on a second run {plain.failure.summary}")
+
+    def _convict(self, failed: Trial, witness: Plan) -> Trial:
+        assert failed.failure is not None
+        summary = failed.failure.summary
+        failed = self._shrink(failed)
+        # No regular pattern, so that a test that fails every second or third time does not fit it by chance.
+        for must_fail in (False, True, True, False, False, True, False, True):
+            if must_fail and not any(self._repeats(failed.plan, failed) for _ in range(self._attempts(failed))):
+                raise Inconclusive(f"once {summary}, but the same schedule did not do that again")
+            if not must_fail and not self._run(Chooser(witness)).passed:
+                raise Inconclusive(f"{_UNREPEATABLE}: after some runs {summary}, whatever the schedule")
+        return failed
+
+    @staticmethod
+    def _attempts(failed: Trial) -> int:
+        """Real I/O makes a schedule less than exact."""
+        return 1 if failed.trusts_its_clock else 3
+
+    def _repeats(self, plan: Plan, failed: Trial) -> Trial | None:
+        trial = self._run(Chooser(plan))
+        is_same = trial.failure and failed.failure and trial.failure.what == failed.failure.what
+        return trial if is_same else None
+
+    def _shrink(self, failed: Trial) -> Trial:
+        for step in reversed(list(failed.plan.deviations)):
+            if step in failed.plan.deviations:
+                fewer = {other: choice for other, choice in failed.plan.deviations.items() if other != step}
+                smaller = self._repeats(replace(failed.plan, deviations=fewer), failed)
+                if smaller is not None and (smaller.trusts_its_clock or not failed.trusts_its_clock):
+                    failed = smaller
+        return failed

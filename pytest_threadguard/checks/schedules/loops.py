@@ -1,0 +1,243 @@
+"""Bring selectors and asyncio's loops under the scheduler, and vary what wakes a task."""
+
+import functools
+import types
+from collections import deque
+from collections.abc import Generator, Sequence
+from types import FrameType, ModuleType
+from typing import Any
+
+from ...core.cpython import get_frame, running_loop
+from ...core.findings import Note
+from ...core.identity import IdentityMap
+from ...core.patching import Function, Patcher
+from .. import cpython
+from .interception import controlled
+from .members import Member, Wait, telling
+from .places import Kind, Place
+from .scheduler import Scheduler
+from .story import Beat
+
+_SELECTORS = ("SelectSelector", "PollSelector", "EpollSelector", "DevpollSelector", "KqueueSelector")
+_LONGEST_HOLD = 1000
+"""In loop turns, for a task that polls with sleep(0) for one that is held."""
+_TASKS_SHOWN = 6
+_UNTIL_IDLE, _ONE_TURN = 1, 2
+_OVERTAKEN, _STALLED = 1, 2
+
+
+def _lateness(choice: int, delay: float) -> float:
+    """Small against the delay, so that a test that leaves itself a margin still passes.
+
+    A stalled loop is later, but keeps its timers in order.
+    """
+    return min(delay * 0.22, 0.005) if choice == _OVERTAKEN else min(delay * 0.6 + 0.0011, 0.02)
+
+
+class _LoopState:
+    def __init__(self) -> None:
+        self.turns = 0
+        self.held: deque[tuple[int, Any, str, Place]] = deque()
+        """The turn at which each handle is let go at the latest, the handle, its task's name, and where that is."""
+        self.to_hold: set[int] = set()
+        self.held_files: dict[int, int] = {}
+        self.stalls: dict[float, float] = {}
+
+
+class Loops:
+    def __init__(self, patcher: Patcher, reorder_tasks: bool) -> None:
+        self._patcher = patcher
+        self._reorder_tasks = reorder_tasks
+        self._states: IdentityMap[_LoopState] = IdentityMap()
+        self._asyncio: Any = None
+        patcher.when_imported("selectors", self._patch_selectors)
+        patcher.when_imported("asyncio", self._patch_asyncio)
+        if reorder_tasks:
+            patcher.when_imported("unittest.mock", self._patch_mocks)
+
+    def _patch_selectors(self, module: ModuleType) -> None:
+        for name in _SELECTORS:
+            self._patcher.wrap(getattr(module, name, None), "select", self._watch_select)
+
+    def _patch_asyncio(self, module: ModuleType) -> None:
+        self._asyncio = module
+        self._patcher.wrap(module.BaseEventLoop, cpython.RUN_LOOP_TURN, self._watch_turn)
+        self._patcher.wrap(module.BaseEventLoop, "call_at", self._watch_timer)
+
+    def _patch_mocks(self, module: ModuleType) -> None:
+        self._patcher.wrap(module.AsyncMockMixin, cpython.AWAIT_MOCK, self._watch_mock)
+
+    def _state(self, loop: object) -> _LoopState:
+        return self._states.get(loop) or self._states.add(loop, _LoopState()).value
+
+    def _running_loop(self) -> Any:
+        return self._asyncio and running_loop(self._asyncio)
+
+    def _task_name(self) -> str | None:
+        task = self._asyncio.current_task() if self._running_loop() else None
+        return None if task is None else _name_of(task)
+
+    def _watch_turn(self, real: Function) -> Function:
+        def run_turn(loop: Any, /) -> None:
+            __tracebackhide__ = True
+            if (control := controlled()) is None:
+                real(loop)
+                return
+            scheduler, me = control
+            me.task_name = self._task_name
+            state, goes_on = self._state(loop), False
+            state.turns += 1
+            try:
+                scheduler.after_change()  # the last turn may have written to another loop's socket
+                scheduler.point(me, scheduler.places.fixed(Kind.SYNC))
+                if self._reorder_tasks:
+                    self._reorder(scheduler, me, loop, state)
+                real(loop)
+                goes_on = scheduler.in_control and not cpython.is_stopping(loop)
+            finally:
+                while state.held and not goes_on:
+                    cpython.ready_handles(loop).appendleft(state.held.pop()[1])
+
+        return run_turn
+
+    def _reorder(self, scheduler: Scheduler, me: Member, loop: Any, state: _LoopState) -> None:
+        ready = cpython.ready_handles(loop)
+        for handle in list(ready):
+            task = cpython.stepped_by(handle)
+            if not isinstance(task, self._asyncio.Task) or not (len(ready) > 1 or state.held):
+                continue
+            frames = [frame for frame in _frames_of(task) if scheduler.places.is_explored(frame)]
+            if not frames:
+                continue
+            place = scheduler.places.call(Kind.TASK, frames[-1])
+            choice = _UNTIL_IDLE if id(task) in state.to_hold else scheduler.vary(me, place, _ONE_TURN)
+            if choice:
+                ready.remove(handle)
+                until = state.turns + (_LONGEST_HOLD if choice == _UNTIL_IDLE else 1)
+                state.held.append((until, handle, _name_of(task), place))
+                scheduler.tell(me, _name_of(task), Beat.DEVIATES, place, "is ready, and is held here")
+        state.to_hold.clear()
+        for entry in list(state.held):
+            until, handle, name, place = entry
+            if until <= state.turns or not ready:
+                state.held.remove(entry)
+                ready.append(handle)
+                scheduler.tell(me, name, Beat.RESUMES, place, "goes on")
+
+    def _watch_mock(self, real: Function) -> Function:
+        async def await_mock(mock: object, /, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            choice = self._vary_mock(get_frame(1))
+            if choice == 2:
+                await self._suspend()
+            result = await real(mock, *args, **kwargs)
+            if choice == 1:
+                await self._suspend()
+            return result
+
+        return await_mock
+
+    def _vary_mock(self, frame: FrameType) -> int:
+        """An AsyncMock never suspends, but the I/O that it stands for does: after its effect, or before it."""
+        loop, control = self._running_loop(), controlled()
+        if control is None or not self._states.get(loop) or len(self._asyncio.all_tasks(loop)) < 2:
+            return 0
+        return control[0].vary(control[1], control[0].places.call(Kind.MOCK, frame), 2)
+
+    @types.coroutine
+    def _suspend(self) -> Generator[None, None, None]:
+        self._state(self._running_loop()).to_hold.add(id(self._asyncio.current_task()))
+        yield
+
+    def _watch_timer(self, real: Function) -> Function:
+        def call_at(loop: Any, /, when: Any, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            control = controlled()
+            if control is not None and type(when) is float and loop is self._running_loop():
+                when = self._vary_timer(*control, loop, when, get_frame(1))
+            return real(loop, when, *args, **kwargs)
+
+        return call_at
+
+    def _vary_timer(self, scheduler: Scheduler, me: Member, loop: Any, when: float, frame: FrameType) -> float:
+        place, delay = scheduler.places.call(Kind.TIMER, frame), when - loop.time()
+        has_rivals = cpython.ready_handles(loop) or cpython.timer_deadlines(loop)
+        if delay <= 0 or place.frame is None or not has_rivals or not (choice := scheduler.vary(me, place, _STALLED)):
+            return when
+        late = _lateness(choice, delay)
+        scheduler.tell(me, self._task_name() or me.name, Beat.DEVIATES, place, f"wakes {late * 1000:.1f} ms late")
+        if choice == _OVERTAKEN:
+            return when + late
+        self._state(loop).stalls[when] = late
+        return when
+
+    def _watch_select(self, real: Function) -> Function:
+        def select(selector: Any, /, timeout: Any = None) -> Any:
+            __tracebackhide__ = True
+            if (control := controlled()) is None:
+                return real(selector, timeout)
+            scheduler, me = control
+            loop = self._running_loop()
+            state = self._states.get(loop) if loop and cpython.selector_of(loop) is selector else None
+            events: list[Any] = []
+
+            def attempt(seconds: float) -> bool:
+                events[:] = real(selector, None if seconds < 0 else seconds)
+                return bool(events)
+
+            def is_over() -> bool:
+                try:
+                    return bool(real(selector, 0))
+                except (OSError, ValueError):
+                    return True  # closed meanwhile; the waiter will find that out for itself
+
+            # A loop always listens on a socket of its own, through which other threads wake it.
+            is_external = len(selector.get_map() or ()) > (state is not None)
+            wait = Wait("I/O" if is_external else "something to wake its event loop", is_over, is_external=is_external)
+            if state is not None:
+                wait.details = functools.partial(self._describe_tasks, scheduler, loop)
+                if timeout and state.stalls:
+                    timeout += state.stalls.get(min(cpython.timer_deadlines(loop), default=0), 0)
+            scheduler.wait(me, wait, attempt, -1 if timeout is None else max(timeout, 0))
+            return self._vary_io(scheduler, me, loop, state, events) if state and is_external else events
+
+        return select
+
+    def _vary_io(self, scheduler: Scheduler, me: Member, loop: Any, state: _LoopState, events: list[Any]) -> list[Any]:
+        """Data that is not reported now is reported by a later select, as if it had come later."""
+        held, is_busy = state.held_files, bool(cpython.ready_handles(loop))
+        place = scheduler.places.fixed(Kind.IO)
+        events.sort(key=lambda event: event[0].fd)
+        fresh = [key.fd for key, _ in events if key.fd not in held and key.fd != cpython.wake_up_file(loop)]
+        if fresh and (len(fresh) > 1 or is_busy) and (choice := scheduler.vary(me, place, min(len(fresh), 3))):
+            held[fresh[choice - 1]] = state.turns + _LONGEST_HOLD
+            scheduler.tell(
+                me, me.name, Beat.DEVIATES, place, f"I/O on ready socket {choice} of {len(fresh)} comes late"
+            )
+        passed = [event for event in events if held.get(event[0].fd, 0) <= state.turns]
+        if held and not passed and not is_busy:
+            held.clear()
+            return events
+        return passed
+
+    def _describe_tasks(self, scheduler: Scheduler, loop: Any) -> Sequence[Note]:
+        notes = []
+        for task in sorted(self._asyncio.all_tasks(loop), key=_name_of):
+            stack = [(scheduler.sites.of(frame), frame.f_lasti) for frame in reversed(_frames_of(task))]
+            notes.append(Note("awaits", (_name_of(task),), telling(scheduler.sites.resolve(stack))))
+        return notes[:_TASKS_SHOWN]
+
+
+def _frames_of(task: Any) -> list[FrameType]:
+    """Outermost first."""
+    frames, coroutine = [], task.get_coro()
+    while (frame := getattr(coroutine, "cr_frame", None)) is not None:
+        frames.append(frame)
+        coroutine = coroutine.cr_await
+    return frames
+
+
+def _name_of(task: Any) -> str:
+    name = str(task.get_name())
+    function = getattr(task.get_coro(), "__name__", "")
+    return f"{name} ({function})" if function and name.startswith("Task-") else name

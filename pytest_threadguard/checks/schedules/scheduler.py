@@ -1,0 +1,349 @@
+"""Run one thread at a time, in the order that a plan gives, on a virtual clock."""
+
+from collections import deque
+from types import FrameType
+
+from ...core import cpython as core_cpython
+from ...core.real import Real
+from .. import cpython
+from ..sync.hooks import Attempt
+from .members import Member, Wait, lock_cycle
+from .outsiders import Outsiders
+from .places import Kind, Place, Places
+from .plans import PARK, YIELD, Chooser, Start
+from .story import Beat, Story
+from .supervisor import Setting, Supervisor
+from .timeline import Timeline
+from .watchdog import is_asleep
+
+_QUANTUM = 200
+"""Steps in a row before another thread gets a turn, so that a spin loop lets what it waits for happen."""
+_LONG_STRETCH = 3000
+"""Steps before a parked thread is let go, or else before time moves on."""
+_LOOKS_AT_A_SLEEPER = 3
+_BLIND_PATIENCE, _BUSY_PATIENCE, _WAKING_PATIENCE = 0.02, 0.5, 2.0
+_OUTSIDER_PATIENCE = 0.25
+_GRACE = 1.0
+_CHANGES_TOLD = 3
+
+
+class Scheduler(Supervisor):
+    tick_seconds = 0.002
+
+    def __init__(self, setting: Setting, places: Places, chooser: Chooser, outsiders: Outsiders) -> None:
+        super().__init__(setting)
+        self.outsiders = outsiders
+        self.places = places
+        self.chooser = chooser
+        self.timeline = Timeline(chooser.plan.paced)
+        self.story = Story()
+        self.visited: set[int] = set()
+        self.in_control = True
+        self.doubt: str | None = None
+        """Why this run proves nothing."""
+        self._running: Member | None = self.main
+        self._ready: deque[Member] = deque()
+        self._parked: deque[Member] = deque()
+        self._blocked: list[Member] = []
+        self._away: list[Member] = []
+        """Blocked or busy where we cannot see, so they run beside whoever has the turn."""
+        self._changed = self._thread_ended = False
+        self._streak = self._stretch = self._sleepy_looks = 0
+        self._stuck_since: float | None = None
+
+    def before_operation(self, me: Member, frame: FrameType) -> None:
+        __tracebackhide__ = True
+        if self.in_control:
+            self.point(me, self.places.call(Kind.SYNC, frame))
+
+    def after_change(self) -> None:
+        self._changed = True
+
+    def point(self, me: Member, place: Place, yields: bool = False) -> None:
+        """The thread is about to do what is at `place`, unless the plan says that another goes first."""
+        __tracebackhide__ = True
+        if me.is_starting:
+            if not me.is_new or me.ident not in core_cpython.running_threads():
+                return
+            me.is_starting = False
+        me.inside = True
+        try:
+            with self._mutex:
+                must_wait = self.in_control and (self._come_back(me) or self._step(me, place, yields))
+            if must_wait:
+                self._await_turn(me)
+                if must_wait is Beat.DEVIATES:
+                    self.story.add(me.name, Beat.RESUMES, place.frame, "goes on")
+            if place.frame is not None:
+                me.place = place
+                if place.changes_state:
+                    me.changes.pop(place, None)
+                    me.changes[place] = (me.task_name and me.task_name()) or me.name
+        finally:
+            me.inside = False
+        if me.is_doomed and not me.was_unwound:
+            self.unwind(me)
+
+    def vary(self, me: Member, place: Place, options: int) -> int:
+        """A choice within one thread, such as an event loop's."""
+        with self._mutex:
+            return self.chooser.choose(self._visit(me, place), place, options) if self.in_control else 0
+
+    def tell(self, me: Member, actor: str, beat: Beat, place: Place | None, remark: str) -> None:
+        for changed, who in list(me.changes.items())[-_CHANGES_TOLD:]:
+            self.story.add(who, Beat.RUNS, changed.frame, "")
+        me.changes.clear()
+        self.story.add(actor, beat, place and place.frame, remark)
+
+    def _visit(self, me: Member, place: Place) -> tuple[int, int, int]:
+        visit = me.visits[place.key] = me.visits.get(place.key, 0) + 1
+        if visit == 1:
+            self.visited.add(place.key)
+        return me.key, place.key, visit
+
+    def _come_back(self, me: Member) -> bool:
+        if self._running is me:
+            return False
+        self._away.remove(me)
+        self._ready.append(me)
+        if self._running is None:
+            self._dispatch()
+        return True
+
+    def _step(self, me: Member, place: Place, yields: bool) -> bool | Beat:
+        """True if the thread gave up its turn; DEVIATES if the plan made it."""
+        self.steps += 1
+        self._streak += 1
+        self._stretch += _QUANTUM if yields else 1
+        step = self._visit(me, place)
+        if self._stretch >= _LONG_STRETCH:
+            self._end_stretch()
+        if self._changed or self._streak >= _QUANTUM:
+            self._wake_those_ready()
+        if me.is_new:
+            me.is_new = False
+            if self.chooser.plan.start is not Start.CHILD_FIRST and me.parent in self._ready:
+                return self._let_parent_go_on(me)
+        choice = self.chooser.choose(step, place, YIELD) if self._ready or self._parked else 0
+        if choice:
+            inside = place.kind in (Kind.LOAD, Kind.STORE) or (place.kind is Kind.SYNC and place.frame is not None)
+            self.tell(me, me.name, Beat.DEVIATES, place, f"is held {'within' if inside else 'before'} this line")
+            (self._parked if choice == PARK or not self._ready else self._ready).append(me)
+            self._stretch = 0
+        elif not yields and self._streak < _QUANTUM:
+            return False
+        elif self._ready:
+            self._ready.append(me)
+        else:
+            self._streak = 0
+            return False
+        self._dispatch()
+        return Beat.DEVIATES if choice else True
+
+    def _let_parent_go_on(self, me: Member) -> bool:
+        assert me.parent is not None
+        self._ready.remove(me.parent)
+        (self._ready.appendleft if self.chooser.plan.start is Start.NEWEST_FIRST else self._ready.append)(me)
+        self._ready.appendleft(me.parent)
+        self._dispatch()
+        return True
+
+    def _end_stretch(self) -> None:
+        self._stretch = 0
+        if self._parked:
+            self._ready.append(self._parked.popleft())
+        else:
+            self.timeline.hurry(self._deadlines())
+            self._changed = True
+
+    def _deadlines(self) -> list[float]:
+        return [each.wait.deadline for each in self._blocked if each.wait and each.wait.deadline is not None]
+
+    def _wake_those_ready(self) -> None:
+        self._changed = False
+        if self._blocked:
+            now, due = self.timeline.now, []
+            for member in self._blocked:
+                assert member.wait is not None
+                if member.wait.is_over():
+                    due.append((0.0, len(due), member))
+                elif member.wait.deadline is not None and member.wait.deadline <= now:
+                    due.append((member.wait.deadline, len(due), member))
+            for _, _, member in sorted(due):
+                self._blocked.remove(member)
+                self._ready.append(member)
+
+    def _dispatch(self) -> None:
+        """Give the turn to the next thread. If none can run yet, the watchdog comes back here."""
+        if (leaving := self._running) is not None and leaving.changes and leaving not in self._away:
+            self.tell(leaving, leaving.name, Beat.WAITS, None, "")
+        self._running, self._streak = None, 0
+        self._wake_those_ready()
+        if not self._ready and not self._parked:
+            self._pass_time()
+        if self.in_control and (queue := self._ready or self._parked):
+            self.steps += 1
+            self.timeline.end_idling()
+            self._stuck_since = None
+            self._running = member = queue.popleft()
+            member.is_waking = True
+            member.gate.open()
+
+    def _pass_time(self) -> None:
+        """Only now may a timeout expire: none is ever blamed on a thread that we held back."""
+        timeline, deadlines = self.timeline, self._deadlines()
+        is_external = any(member.wait and member.wait.is_external for member in self._blocked)
+        has_outsiders = any(self.outsiders.alive(self.idents()))
+        timeline.is_doubtful |= is_external or has_outsiders
+        timeline.idle(deadlines, really=bool(self._away))
+        self._stretch = 0
+        self._wake_those_ready()
+        if self._ready or deadlines or self._away:
+            return
+        now = Real.monotonic()
+        self._stuck_since = self._stuck_since or now
+        if lock_cycle(self._blocked, self.holdings):
+            self.declare_deadlock(self._blocked)
+        elif not is_external and not timeline.has_children:
+            patience = _OUTSIDER_PATIENCE if has_outsiders or timeline.is_paced else 0
+            if now - self._stuck_since >= patience and not self.outsiders.restless(self.idents()):
+                self.declare_deadlock(self._blocked)
+
+    def _await_turn(self, me: Member) -> None:
+        __tracebackhide__ = True
+        try:
+            me.gate.wait()
+        except BaseException:  # from a signal handler
+            self.let_go("a signal interrupted a schedule")
+            raise
+        me.is_waking = False
+
+    def wait(self, me: Member, wait: Wait, attempt: Attempt, timeout: float) -> bool:
+        __tracebackhide__ = True
+        deadline = None if timeout < 0 else self.timeline.now + timeout
+        while self.in_control:
+            if self._running is me:
+                if attempt(0):
+                    return True
+                if deadline is not None and self.timeline.now >= deadline:
+                    self._see_exits_through(me)
+                    return False
+            wait.deadline = deadline
+            self._block(me, wait)
+        if me.is_doomed and not me.was_unwound and not me.is_starting:
+            self.unwind(me)
+        return super().wait(me, wait, attempt, -1 if deadline is None else max(deadline - self.timeline.now, 0))
+
+    def _block(self, me: Member, wait: Wait) -> None:
+        __tracebackhide__ = True
+        me.inside = True
+        try:
+            with self._mutex:
+                if not self.in_control:
+                    return
+                if not self._come_back(me):
+                    me.wait = wait
+                    if not me.is_starting:
+                        self.tell(me, me.name, Beat.WAITS, me.place, f"waits for {wait.what}")
+                    self._blocked.append(me)
+                    self._dispatch()
+            self._await_turn(me)
+        finally:
+            me.wait, me.inside = None, False
+
+    def _see_exits_through(self, me: Member) -> None:
+        """A thread that ended before a sleep must be gone after it, though the sleep took no time."""
+        if self._thread_ended:
+            self._thread_ended, me.is_waking = False, True
+            deadline = Real.monotonic() + _OUTSIDER_PATIENCE
+            while cpython.count_threads() >= self._other_threads + len(self.living) and Real.monotonic() < deadline:
+                Real.sleep(0.0001)
+            me.is_waking = False
+
+    def admit(self, parent: Member, name: str) -> Member:
+        with self._mutex:
+            child = super().admit(parent, name)
+            if self.in_control:
+                self.tell(parent, parent.name, Beat.WAITS, None, "")
+                self._ready.appendleft(child)
+            else:
+                child.gate.open()
+        return child
+
+    def begin(self, me: Member) -> None:
+        self._await_turn(me)
+
+    def dismiss(self, member: Member) -> None:
+        member.inside = True
+        with self._mutex:
+            super().dismiss(member)
+            if not self.in_control:
+                return
+            self._thread_ended = self._changed = True
+            self.tell(member, member.name, Beat.WAITS, member.place, "ends")
+            for queue in (self._ready, self._away):
+                if member in queue:
+                    queue.remove(member)
+            if self._running is member or self._running is None:
+                self._dispatch()
+
+    def finish(self) -> None:
+        """After teardown: give the remaining threads their grace, then unwind them."""
+        self.tell(self.main, self.main.name, Beat.WAITS, None, "")
+        if self.in_control and len(self.living) > 1:
+            alone = Wait("the other threads to end", lambda: len(self.living) == 1)
+            self.wait(self.main, alone, lambda seconds: Real.sleep(seconds) or alone.is_over(), _GRACE)
+        with self._mutex:
+            if self.in_control and (cycle := lock_cycle(self._blocked, self.holdings)):
+                self.declare_deadlock(cycle, main_too=False)
+            elif len(self.living) > 1:
+                self.stop("the test has ended", main_too=False)
+            self.let_go(None)
+
+    def let_go(self, doubt: str | None) -> None:
+        """From here on the threads run as they would without us."""
+        with self._mutex:
+            if self.in_control:
+                self.in_control, self.doubt = False, doubt
+                self.timeline.resume_real_time()
+                for member in self.living:
+                    member.gate.open()
+
+    def stop(self, reason: str, main_too: bool = True) -> None:
+        with self._mutex:
+            super().stop(reason, main_too)
+            self.let_go(None)
+
+    def out_of_time(self, seconds: float) -> None:
+        if self.in_control:
+            # A correct test then ends by itself, which is cleaner than being unwound.
+            outsider = self.outsiders.restless(self.idents()) if self._running is None else None
+            waits = f", waiting perhaps for thread '{outsider}', which it did not start" if outsider else ""
+            self.let_go(f"a schedule reached its time limit of {seconds:.3g} s{waits}")
+            self.limit_to(seconds / 2)
+        else:
+            super().out_of_time(seconds)
+
+    def check_progress(self, idle: float) -> None:
+        running, steps = self._running, self.steps
+        is_stuck = running is not None and self.in_control and self._is_stuck(running, idle)
+        with self._mutex:
+            if not self.in_control:
+                return
+            if running is not None and is_stuck and self.steps == steps and self._running is running:
+                self._away.append(running)
+                self.timeline.is_doubtful = True
+                self._dispatch()
+            elif self._running is None:
+                self._dispatch()
+
+    def _is_stuck(self, member: Member, idle: float) -> bool:
+        """A thread that merely gets no CPU keeps its turn, or schedules would not repeat on a busy machine."""
+        if not idle or member.is_waking or member.inside or member.is_starting:
+            self._sleepy_looks = 0
+            return member.is_waking and not member.inside and member.ident != 0 and idle > _WAKING_PATIENCE
+        asleep = is_asleep(member.native_id)
+        if asleep is None:
+            return idle > _BLIND_PATIENCE
+        self._sleepy_looks = self._sleepy_looks + 1 if asleep else 0
+        return self._sleepy_looks >= _LOOKS_AT_A_SLEEPER or idle > _BUSY_PATIENCE

@@ -1,0 +1,78 @@
+"""Which schedule to try next.
+
+Most bugs need one thread held at one place while the others run on. So the places are swept one by one, the
+likeliest first, with deeper and random schedules in between.
+"""
+
+import heapq
+import itertools
+import random
+from collections import Counter
+
+from .places import Kind
+from .plans import Chooser, Offer, Plan, Start
+
+_RANDOM_EVERY = 4
+_RUNS_REMEMBERED = 200
+_LOOP_KINDS = (Kind.TASK, Kind.MOCK, Kind.TIMER, Kind.IO)
+
+
+class Strategy:
+    def __init__(self, seed: int) -> None:
+        self.has_choices = False
+        self._dice = random.Random(seed)
+        self._starts = [Start.CHILD_FIRST]
+        self._starts_used = [Start.CHILD_FIRST]
+        self._sweep: list[tuple[float, int, Plan]] = []
+        self._times_queued: Counter[int] = Counter()
+        self._explored: list[tuple[Plan, list[Offer]]] = []
+        self._serial = itertools.count()
+        self._turn = 0
+
+    def next(self) -> Chooser | None:
+        """None if the test has but one schedule."""
+        if self._starts:
+            return Chooser(Plan(self._starts.pop()))
+        if not self.has_choices:
+            return None
+        self._turn += 1
+        if self._sweep and self._turn % _RANDOM_EVERY:
+            return Chooser(heapq.heappop(self._sweep)[2])
+        if self._explored and self._dice.random() < 0.6:
+            plan, offers = self._dice.choice(self._explored)
+            offer = self._dice.choice(offers)
+            return Chooser(_extended(plan, offer, self._dice.choice((1, self._dice.randint(1, offer.options)))))
+        return Chooser(Plan(self._dice.choice(self._starts_used)), random.Random(self._dice.random()))
+
+    def learn(self, chooser: Chooser, started_threads: bool) -> None:
+        plan, offers = chooser.followed, chooser.offers
+        self.has_choices = self.has_choices or bool(offers)
+        if started_threads and len(self._starts_used) == 1:
+            self._starts, self._starts_used = [Start.NEWEST_FIRST], list(Start)
+        if offers and len(plan.deviations) < 4 and len(self._explored) < _RUNS_REMEMBERED:
+            self._explored.append((plan, offers))
+        known = set(self._times_queued) if plan.deviations else set()
+        repeats: Counter[int] = Counter()
+        for offer in offers:
+            key = offer.place.key
+            if key in known:
+                continue
+            rank = _unlikeliness(offer) + repeats[key] + 0.3 * (self._times_queued[key] > repeats[key])
+            repeats[key] += 1
+            self._times_queued[key] += 1
+            for choice in range(1, offer.options + 1 if offer.place.kind in _LOOP_KINDS else 2):
+                score = rank + 0.5 * (choice - 1 + len(plan.deviations)) + self._dice.random()
+                heapq.heappush(self._sweep, (score, next(self._serial), _extended(plan, offer, choice)))
+
+
+def _unlikeliness(offer: Offer) -> float:
+    place = offer.place
+    if place.kind in _LOOP_KINDS or place.changes_state:
+        return 0.0
+    if place.kind is Kind.SYNC:
+        return 0.0 if place.frame is not None else 1.5
+    return 0.6 if place.kind is Kind.LINE else 1.2
+
+
+def _extended(plan: Plan, offer: Offer, choice: int) -> Plan:
+    return Plan(plan.start, {**plan.deviations, offer.step: choice})

@@ -1,0 +1,329 @@
+"""Let a test's threads run freely, knowing what each waits for, so that a run that hangs can be unwound."""
+
+import functools
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from ...core import cpython as core_cpython
+from ...core.engine import Engine
+from ...core.findings import Note
+from ...core.identity import IdentityMap
+from ...core.patching import Patcher
+from ...core.real import Real
+from .. import cpython
+from ..sync.callers import Use, real_caller, use_in
+from ..sync.hooks import Attempt, Hooks
+from ..sync.plain import Mutex, force_release, is_free
+from .members import Deadlock, Holding, Member, Unwind, Wait, describe_threads, lock_cycle
+from .outsiders import Outsiders, native_code_may_act
+
+_SLICE = 0.05
+_CYCLE_PATIENCE, _SILENCE_PATIENCE = 0.5, 3.0
+_CLEANUP_PATIENCE = 0.2
+_UNWIND_PATIENCE = 2.0
+_SECONDS_BETWEEN_INTERRUPTS = 3.0
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What all the runs of one test share."""
+
+    engine: Engine
+    interruption: Callable[[str], BaseException]
+    """Makes what is raised in the test's own thread, which pytest must take for a failure."""
+    interrupt_main: Callable[[], None]
+
+
+class Supervisor:
+    """The controller of a test's normal run. The scheduler falls back on it when it lets go."""
+
+    tick_seconds = _SLICE
+
+    def __init__(self, setting: Setting) -> None:
+        self.setting = setting
+        self.sites = setting.engine.sites
+        self.outsiders = Outsiders(self.sites)
+        self.main = Member(threading.current_thread().name, None)
+        self.main.bind()
+        self.members = {self.main.ident: self.main}
+        self.living = [self.main]
+        self.holdings: dict[int, Holding] = {}
+        self.deadlock: Deadlock | None = None
+        self.stop_reason: str | None = None
+        self.last_seen: Sequence[Note] = ()
+        """Where the threads were when time ran out."""
+        self.steps = 0
+        self._threads: IdentityMap[Member] = IdentityMap()
+        self._mutex = Mutex()
+        self._patcher = Patcher()
+        self._closed = False
+        self._limit: tuple[float, float] | None = None
+        self._last_step = (-1, 0.0)
+        self._next_interrupt = 0.0
+        self._other_threads = cpython.count_threads()
+        test = setting.engine.ownership.test
+        self._lifetime = test and test.lifetime
+
+    def open(self) -> None:
+        self._outer, Hooks.controller = Hooks.controller, self
+
+    def close(self) -> list[str]:
+        """Returns the names of the threads that were to be unwound and are still there."""
+        self._limit = None
+        began, forced = Real.monotonic(), False
+        while (doomed := self._doomed()) and (waited := Real.monotonic() - began) < _UNWIND_PATIENCE:
+            if waited > _CLEANUP_PATIENCE * 2 and not forced:
+                forced = True
+                for member in doomed:
+                    if member.ident and member.wait is None:
+                        cpython.raise_in_thread(member.ident, Unwind)
+            Real.sleep(0.0002)
+        if self.main.was_unwound:
+            self._drop_locks(self.main)
+        self._closed = True
+        Hooks.controller = self._outer
+        self._patcher.undo()
+        return [member.name for member in doomed]
+
+    def _doomed(self) -> list[Member]:
+        return [member for member in self.living.copy() if member.is_doomed and member is not self.main]
+
+    def limit_to(self, seconds: float | None) -> None:
+        self._limit = None if seconds is None else (Real.monotonic(), seconds)
+
+    def me(self) -> Member | None:
+        member = self.members.get(threading.get_ident())
+        return None if member is None or member.inside else member
+
+    def _user_of(self, subject: object, use: Use) -> Member | None:
+        member = self.members.get(threading.get_ident())
+        if use is Use.BOOKKEEPING or (member is not None and member.inside):
+            return None
+        if use is not Use.INCIDENTAL:
+            self.outsiders.note_use(subject, member is not None)
+        return member
+
+    def acquire(self, lock: object, attempt: Attempt, timeout: float, frame: FrameType) -> bool:
+        __tracebackhide__ = True
+        caller, use = real_caller(frame)
+        if (me := self._user_of(lock, use)) is None:
+            return attempt(timeout)
+        is_signal = use_in(frame) is Use.SLEEPS and type(lock) is cpython.Lock
+        if use is not Use.INCIDENTAL and (frame is caller or frame.f_code.co_name == "__enter__"):
+            self.before_operation(me, caller)
+        what, key = ("a Condition to be notified", None) if is_signal else ("a lock", id(lock))
+        got = self.wait(me, Wait(what, functools.partial(is_free, lock), key), attempt, timeout)
+        if got and not is_signal:
+            known = self.holdings.get(id(lock))
+            if known is None or known.holder is not me:
+                self.holdings[id(lock)] = Holding(lock, me, (self.sites.of(caller), caller.f_lasti))
+        return got
+
+    def released(self, lock: object, frame: FrameType) -> None:
+        holding = self.holdings.get(id(lock))
+        if type(lock) is cpython.Lock or (holding and holding.holder is self.me() and not cpython.owns(lock)):
+            self.holdings.pop(id(lock), None)
+        self.after_change()
+
+    def put(self, queue: object, action: Callable[[], object], frame: FrameType) -> None:
+        if (me := self._user_of(queue, use_in(frame))) is not None and use_in(frame) is not Use.INCIDENTAL:
+            self.before_operation(me, frame)
+        action()
+        self.after_change()
+
+    def get(self, queue: Any, attempt: Attempt, timeout: float, frame: FrameType) -> bool:
+        __tracebackhide__ = True
+        if (me := self._user_of(queue, use_in(frame))) is None:
+            return attempt(timeout)
+        self.before_operation(me, frame)
+        what = "a job" if use_in(frame) is Use.INCIDENTAL else "an item from a SimpleQueue"
+        return self.wait(me, Wait(what, lambda: not queue.empty()), attempt, timeout)
+
+    def join(self, thread: Any, attempt: Attempt, timeout: float, frame: FrameType) -> None:
+        __tracebackhide__ = True
+        me, other = self.me(), self._threads.get(thread)
+        if me is None or other is None:
+            if me is not None and timeout and core_cpython.is_running(thread):
+                self.outsiders.involved = core_cpython.thread_name(thread)
+            if timeout:
+                attempt(timeout)
+            return
+
+        def finish(seconds: float) -> bool:
+            if not other.ended:
+                return bool(seconds) and attempt(seconds)
+            me.is_waking = True  # the rest of its exit is out of our hands, and short
+            try:
+                return attempt(-1 if timeout < 0 else _UNWIND_PATIENCE)
+            finally:
+                me.is_waking = False
+
+        self.before_operation(me, frame)
+        self.wait(me, Wait(f"{other.name} to end", lambda: other.ended), finish, timeout)
+
+    def start(self, thread: Any, action: Callable[[], object]) -> None:
+        __tracebackhide__ = True
+        if (me := self.me()) is None or self._threads.get(thread) is not None:
+            action()
+            return
+        child = self.admit(me, core_cpython.thread_name(thread))
+        self._threads.add(thread, child)
+        me.is_starting = child.is_starting = True
+        try:
+            action()
+        except Exception:
+            if not child.ident:
+                self._threads.pop(thread)
+                self.dismiss(child)
+            raise
+        finally:
+            me.is_starting = False
+
+    def admit(self, parent: Member, name: str) -> Member:
+        parent.children += 1
+        child = Member(name, parent)
+        self.living.append(child)
+        return child
+
+    def dismiss(self, member: Member) -> None:
+        member.ended = member.inside = True
+        self.living.remove(member)
+        self.steps += 1
+
+    def run(self, thread: object, body: Callable[[], object]) -> None:
+        if (member := self._threads.get(thread)) is None:
+            self.members.pop(threading.get_ident(), None)  # the ident of a member that has ended
+            body()
+        else:
+            self.run_as(member, body)
+
+    def run_as(self, me: Member, body: Callable[[], object]) -> None:
+        me.bind()
+        self.members[me.ident] = me
+        try:
+            self.begin(me)
+            body()
+        finally:
+            if me.was_unwound:
+                self._drop_locks(me)
+            self.dismiss(me)
+
+    def _drop_locks(self, me: Member) -> None:
+        """Or a lock that outlives the test, taken without `with`, would hang the next test."""
+        for key, holding in self.holdings.copy().items():
+            if holding.holder is me:
+                self.holdings.pop(key, None)
+                force_release(holding.lock)
+
+    def begin(self, me: Member) -> None:
+        """A new thread is about to run."""
+
+    def before_operation(self, me: Member, frame: FrameType) -> None:
+        """Another thread could run here."""
+
+    def after_change(self) -> None:
+        """A wait may be over."""
+
+    def wait(self, me: Member, wait: Wait, attempt: Attempt, timeout: float) -> bool:
+        __tracebackhide__ = True
+        self.steps += 1
+        if attempt(0):
+            return True
+        if not timeout:
+            return False
+        began = Real.monotonic()
+        wait.deadline = None if timeout < 0 else began + timeout
+        me.wait = wait
+        try:
+            while True:
+                left = -1 if wait.deadline is None else max(wait.deadline - Real.monotonic(), 0)
+                if me.is_doomed and not (self._closed and me is self.main):
+                    if not me.was_unwound or Real.monotonic() - began > _CLEANUP_PATIENCE:
+                        self.unwind(me)
+                elif self._closed:
+                    return attempt(left)
+                if attempt(_SLICE if left < 0 else min(left, _SLICE)):
+                    return True
+                if 0 <= left <= _SLICE:
+                    return False
+        finally:
+            me.wait = None
+            self.steps += 1
+
+    def unwind(self, me: Member) -> None:
+        __tracebackhide__ = True
+        me.was_unwound = True
+        raise self.setting.interruption(self.stop_reason or "") if me is self.main else Unwind
+
+    def stop(self, reason: str, main_too: bool = True) -> None:
+        """Give the run up. Threads that belong to something wider than the test are left to run."""
+        with self._mutex:
+            self.stop_reason = self.stop_reason or reason
+            self._next_interrupt = Real.monotonic() + (_SECONDS_BETWEEN_INTERRUPTS if self.deadlock else _SLICE)
+            self._patcher.replace(logging.getLogger("concurrent.futures"), "disabled", True)
+            for member in self.living.copy():
+                if member is self.main:
+                    member.is_doomed = member.is_doomed or main_too
+                else:
+                    birth = self.setting.engine.ownership.running_thread(member.ident)
+                    member.is_doomed = birth is None or birth.owner.lifetime is self._lifetime
+
+    def declare_deadlock(self, members: Sequence[Member], main_too: bool = True) -> None:
+        cycle = lock_cycle(members, self.holdings)
+        busy = [
+            member for member in members if member not in cycle and not (member.wait and member.wait.what == "a job")
+        ]
+        self.deadlock = Deadlock(bool(cycle), describe_threads([*cycle, *busy], self.holdings, self.sites))
+        self.stop("every thread is blocked for good", main_too)
+
+    def idents(self) -> set[int]:
+        return {member.ident for member in self.living.copy()}
+
+    def tick(self) -> None:
+        """Called by the watchdog."""
+        now = Real.monotonic()
+        if self._last_step[0] != self.steps:
+            self._last_step = (self.steps, now)
+        if (limit := self._limit) is None:
+            return
+        if self.main.is_doomed and not self.main.was_unwound:
+            self._interrupt(now)
+        elif any(owner.is_wide_fixture for owner in self.setting.engine.ownership.foreground.copy()):
+            self._limit = (now, limit[1])  # its time is not the test's
+        elif now - limit[0] > limit[1]:
+            self.out_of_time(limit[1])
+            self._interrupt(now)
+        elif self.stop_reason is None:
+            self.check_progress(now - self._last_step[1])
+
+    def _interrupt(self, now: float) -> None:
+        if now >= self._next_interrupt and self.main.is_doomed and self.main.wait is None:
+            self._next_interrupt = now + _SECONDS_BETWEEN_INTERRUPTS
+            self.setting.interrupt_main()
+
+    def on_interrupt(self) -> None:
+        """In the test's own thread, which was stuck where we could not reach it."""
+        __tracebackhide__ = True
+        if self._limit is not None and self.main.is_doomed:
+            self.unwind(self.main)
+
+    def out_of_time(self, seconds: float) -> None:
+        if self.stop_reason is None:
+            self.last_seen = describe_threads(self.living.copy(), self.holdings, self.sites)
+            self.stop(f"the test did not finish within its time limit of {seconds:g} s")
+
+    def check_progress(self, idle: float) -> None:
+        members = self.living.copy()
+        waits = [member.wait for member in members]
+        if idle < _CYCLE_PATIENCE or not all(wait and wait.deadline is None and not wait.is_over() for wait in waits):
+            return
+        if lock_cycle(members, self.holdings) or (idle > _SILENCE_PATIENCE and not self.help_may_come()):
+            self.declare_deadlock(members)
+
+    def help_may_come(self) -> bool:
+        has_raw_threads = cpython.count_threads() > self._other_threads + len(self.living) - 1
+        return has_raw_threads or bool(self.outsiders.restless(self.idents())) or native_code_may_act()

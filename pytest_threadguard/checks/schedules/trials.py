@@ -1,0 +1,184 @@
+"""One run of the test, and how it came out."""
+
+import contextlib
+import gc
+import random
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from ...core.findings import Frame, Note
+from ...core.names import describe_error
+from ...core.patching import Patcher
+from ...core.stacks import Sites
+from .. import cpython
+from .interception import tracer_for
+from .members import Unwind, telling
+from .plans import Plan
+from .scheduler import Scheduler
+from .supervisor import Supervisor
+from .watchdog import Watchdog
+
+_MESSAGE_LINES = 8
+
+
+class Subject(Protocol):
+    """The test, as the adapter runs it."""
+
+    def afresh(self) -> contextlib.AbstractContextManager[object]:
+        """Around one run: what it leaves behind is not the test's leak."""
+
+    def run(self) -> BaseException | None:
+        """Set up, call and tear down. Returns the first failure."""
+
+    def conclude(self, is_sound: bool) -> None:
+        """After teardown, before any thread is unwound. What other checks saw counts only in a sound run."""
+
+    def is_skip(self, error: BaseException) -> bool: ...
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: str
+    what: str
+    """Two failures that agree in this are taken for the same."""
+    summary: str
+    notes: Sequence[Note]
+
+
+@dataclass
+class Trial:
+    plan: Plan = field(default_factory=Plan)
+    failure: Failure | None = None
+    doubt: str | None = None
+    """Why it neither passed nor failed."""
+    was_skipped: bool = False
+    trusts_its_clock: bool = True
+    started_threads: bool = False
+    code: int = 0
+    story: Sequence[str] = ()
+
+    @property
+    def passed(self) -> bool:
+        return self.failure is None and self.doubt is None and not self.was_skipped
+
+
+def failure_from(error: BaseException, sites: Sites, thread: str | None = None) -> Failure:
+    stack = [(sites.of(frame), line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    frames: list[Frame] = [sites.frame_at(site.code, line or 0) for site, line in reversed(stack) if not site.hidden]
+    lines = describe_error(error).splitlines()
+    lines = [line for line in lines if line.strip()][:_MESSAGE_LINES]
+    who = "the test fails" if thread is None else f"thread '{thread}' raises"
+    what = type(error).__name__ if thread is None else f"{type(error).__name__} in a thread"
+    return Failure("interleaving", what, f"{who} with {lines[0]}", [Note("failure", tuple(lines), telling(frames))])
+
+
+def deadlock_of(supervisor: Supervisor) -> Failure | None:
+    if (deadlock := supervisor.deadlock) is None:
+        return None
+    summary = "threads wait for each other's locks" if deadlock.is_cycle else "every thread is blocked for good"
+    return Failure("deadlock", "deadlock", summary, deadlock.notes)
+
+
+@contextlib.contextmanager
+def thread_failures(supervisor: Supervisor, passing_on: bool) -> Iterator[list[Failure]]:
+    """Collects what ends the test's threads. A hook that the test installs itself takes precedence."""
+    failures: list[Failure] = []
+    previous, patcher = threading.excepthook, Patcher()
+
+    def on_exception(raised: Any) -> None:
+        member = supervisor.members.get(threading.get_ident())
+        if member is not None and (member.is_doomed or raised.exc_type is Unwind):
+            return
+        if member is not None and not issubclass(raised.exc_type, SystemExit):
+            failures.append(failure_from(raised.exc_value, supervisor.sites, member.name))
+        if passing_on or member is None:
+            previous(raised)
+
+    patcher.replace(threading, "excepthook", on_exception)
+    try:
+        yield failures
+    finally:
+        patcher.undo()
+
+
+@contextlib.contextmanager
+def _repeatable() -> Iterator[None]:
+    """A collection would run finalizers at moments that no plan can repeat."""
+    was_collecting, dice = gc.isenabled(), random.getstate()
+    gc.disable()
+    random.seed(0)
+    try:
+        yield
+    finally:
+        random.setstate(dice)
+        if was_collecting:
+            gc.enable()
+
+
+def run_trial(
+    subject: Subject, make: Callable[[], Supervisor], watchdog: Watchdog, seconds: float, expected: Collection[str]
+) -> Trial:
+    """`expected` are the thread failures of the normal run, which passed in spite of them."""
+    with subject.afresh(), _repeatable():
+        supervisor = make()
+        with thread_failures(supervisor, passing_on=False) as raised:
+            supervisor.open()
+            supervisor.limit_to(seconds)
+            watchdog.watch(supervisor)
+            try:
+                if isinstance(supervisor, Scheduler):
+                    error = _run_traced(subject, supervisor)
+                else:
+                    error = subject.run()
+                    supervisor.limit_to(None)
+                    subject.conclude(is_sound=False)
+            finally:
+                supervisor.stop("the test has ended", main_too=False)
+                survivors = supervisor.close()
+                watchdog.watch(None)
+    trial = Trial(was_skipped=error is not None and subject.is_skip(error))
+    unexpected = [failure for failure in raised if failure.what not in expected]
+    if unexpected or (error is not None and not trial.was_skipped and not supervisor.main.was_unwound):
+        trial.failure = unexpected[0] if unexpected or error is None else failure_from(error, supervisor.sites)
+    if not unexpected:
+        trial.failure = deadlock_of(supervisor) or trial.failure
+    if supervisor.last_seen:
+        trial.doubt = supervisor.stop_reason
+    if isinstance(supervisor, Scheduler):
+        _add_schedule(trial, supervisor)
+    if survivors and trial.failure is None:
+        trial.doubt = trial.doubt or f"thread '{survivors[0]}' outlives each run and cannot be stopped"
+    return trial
+
+
+def _run_traced(subject: Subject, scheduler: Scheduler) -> BaseException | None:
+    # Set and put back within one frame, or a coverage tracer would lose count of its stack.
+    trace, outer = tracer_for(scheduler), sys.gettrace()
+    outer_for_threads = cpython.trace_for_new_threads(trace)
+    if scheduler.places.by_opcode:
+        cpython.allow_opcode_tracing()
+    sys.settrace(trace)
+    try:
+        error = subject.run()
+        subject.conclude(is_sound=scheduler.in_control)
+        scheduler.finish()
+        return error
+    finally:
+        scheduler.limit_to(None)
+        cpython.trace_for_new_threads(outer_for_threads)
+        sys.settrace(outer)
+
+
+def _add_schedule(trial: Trial, scheduler: Scheduler) -> None:
+    trial.plan = scheduler.chooser.followed
+    trial.trusts_its_clock = not (scheduler.timeline.is_doubtful and (scheduler.timeline.has_skipped or trial.failure))
+    trial.started_threads = scheduler.main.children > 0
+    trial.code = sum(scheduler.visited) & 0xFFFFFFFF
+    if scheduler.doubt is not None:
+        trial.failure, trial.doubt = None, scheduler.doubt
+    elif trial.failure is not None:
+        trial.story = scheduler.story.lines()
