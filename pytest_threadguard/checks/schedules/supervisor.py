@@ -82,7 +82,7 @@ class Supervisor:
                     if member.ident and member.wait is None:
                         cpython.raise_in_thread(member.ident, Unwind)
             Real.sleep(0.0002)
-        if self.main.was_unwound:
+        if self.main.is_doomed:
             self._drop_locks(self.main)
         self._closed = True
         Hooks.controller = self._outer
@@ -208,7 +208,7 @@ class Supervisor:
             self.begin(me)
             body()
         finally:
-            if me.was_unwound:
+            if me.is_doomed:
                 self._drop_locks(me)
             self.dismiss(me)
 

@@ -71,9 +71,9 @@ def failure_from(error: BaseException, sites: Sites, thread: str | None = None) 
     frames: list[Frame] = [sites.frame_at(site.code, line or 0) for site, line in reversed(stack) if not site.hidden]
     lines = describe_error(error).splitlines()
     lines = [line for line in lines if line.strip()][:_MESSAGE_LINES]
-    who = "the test fails" if thread is None else f"thread '{thread}' raises"
+    who = "the test fails with" if thread is None else f"thread '{thread}' raises"
     what = type(error).__name__ if thread is None else f"{type(error).__name__} in a thread"
-    return Failure("interleaving", what, f"{who} with {lines[0]}", [Note("failure", tuple(lines), telling(frames))])
+    return Failure("interleaving", what, f"{who} {lines[0]}", [Note("failure", tuple(lines), telling(frames))])
 
 
 def deadlock_of(supervisor: Supervisor) -> Failure | None:
