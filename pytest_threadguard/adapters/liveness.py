@@ -94,9 +94,13 @@ class Liveness:
         try:
             return (yield)
         finally:
-            for name, check in self._stop().items():
-                with self._engine.shield(_SHIELDS[name]):
-                    check.report()
+            self.end_with_test()
+
+    def end_with_test(self) -> None:
+        """explore_schedules calls this early: a thread that it holds back would look starved or blocked."""
+        for name, check in self._stop().items():
+            with self._engine.shield(_SHIELDS[name]):
+                check.report()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
