@@ -10,7 +10,8 @@ from threading import Lock
 from time import sleep
 from unittest import mock
 
-pytestmark = [pytest.mark.explore_schedules(count=50), pytest.mark.parametrize("fixed", [False, True], ids=["bug", "fix"])]
+VARIANTS = pytest.mark.parametrize("fixed", [False, True], ids=["bug", "fix"])
+pytestmark = [pytest.mark.explore_schedules(count=50), VARIANTS]
 MODULE_LOCKS = Lock(), threading.RLock()
 RUNS = {}
 

@@ -234,6 +234,7 @@ class MarkedTest:
             return
         if cancel_timeout := getattr(item.config.hook, "pytest_timeout_cancel_timer", None):
             cancel_timeout(item=item)  # it was meant for one run, and we have limits of our own
+        self.normal.await_stragglers(self._owner.lifetime.policy.grace)
         repeater = Repeater(self._run, item, stash, self._owner)
         expected = {failure.what for failure in self._raised}
         explorer = Explorer(repeater, self._options, self._setting, self._watchdog, seconds, expected)
@@ -258,7 +259,8 @@ class MarkedTest:
         else:
             token = Token(_test_key(item), failed.code, failed.plan)
             nodeid = item.nodeid if item.nodeid.endswith(item.name) else item.nodeid.rpartition("@")[0] or item.nodeid
-            command = f"pytest {shlex.quote(item.config.cwd_relative_nodeid(nodeid))} --threadguard-replay={token}"
+            relative: Callable[[Any], Any] = item.config.cwd_relative_nodeid
+            command = f"pytest {shlex.quote(str(relative(nodeid)))} --threadguard-replay={token}"
             notes = (Note("schedule", tuple(failed.story)), Note("replay", (command,)))
             when = "under the replayed schedule" if self._token else f"under schedule {result.schedules}"
             self._report(failed.failure, when, notes, stack)

@@ -28,7 +28,7 @@ _CURRENT_TEST = "PYTEST_CURRENT_TEST"
 def end_other_checks(config: pytest.Config) -> None:
     for name in _CHECKS_THAT_END_WITH_A_TEST:
         if (plugin := config.pluginmanager.get_plugin(name)) is not None:
-            plugin.end_with_test()  # type: ignore[attr-defined]
+            plugin.end_with_test()
 
 
 class Repeater:

@@ -78,7 +78,7 @@ def lock_of_event(event: Any) -> object:
 
 
 def has_one_worker(executor: Any) -> bool:
-    return vars(executor).get("_max_workers") == 1
+    return bool(vars(executor).get("_max_workers") == 1)
 
 
 def replace_worker_set(executor: Any, workers: set[threading.Thread]) -> None:

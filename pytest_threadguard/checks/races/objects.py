@@ -8,7 +8,7 @@ from typing import Any
 
 from ...core.patching import Patcher
 from .accesses import READ, WRITE, Locations
-from .containers import PLAIN
+from .recording import PLAIN
 from .swapping import Attributes, adopt
 
 _IMMUTABLE_TYPE = 1 << 8

@@ -10,7 +10,8 @@ from typing import Any
 
 from ..sync.plain import Mutex
 from .accesses import Locations, Path, Recorder
-from .containers import PLAIN, RECORDING_TYPES, Recording, refill
+from .containers import RECORDING_TYPES
+from .recording import PLAIN, Recording, refill
 
 ALIASED = "something else refers to it too"
 _RECORDING = frozenset(RECORDING_TYPES.values())

@@ -14,9 +14,9 @@ from ...core.tracking import Description
 from .. import cpython
 from ..sync.hooks import uses_green_threads
 from .accesses import Access, Locations, Path, Race, Recorder, Whole
-from .containers import PLAIN, Recording
 from .objects import WatchedClass, stand_in_for, why_unwatchable
 from .ordering import Ordering
+from .recording import PLAIN, Recording
 from .swapping import Attributes, recording_copy, restore_containers, watch_containers
 
 _SKIPPED_SHOWN = 10

@@ -1,6 +1,7 @@
 """Search for a schedule that fails, make sure that the schedule is to blame, and cut it down."""
 
 import functools
+import gc
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
@@ -21,6 +22,8 @@ from .watchdog import Watchdog
 _SHORTEST_LIMIT = 5.0
 _SLOWDOWN = 100
 """Tracing makes a tight loop up to this many times slower."""
+_FROZEN_AT_START = 1000
+"""3.12 starts with a few hundred. More, and the user has frozen objects, which we must not thaw."""
 _WITNESS_SEARCH = 30
 _UNREPEATABLE = "the test cannot be repeated"
 
@@ -71,7 +74,11 @@ class Explorer:
 
     def explore(self, token: Token | None = None) -> Result:
         patcher = Patcher()
+        # A test that collects garbage would go through pytest's whole heap in every schedule.
+        freezes = gc.get_freeze_count() <= _FROZEN_AT_START
         try:
+            if freezes:
+                gc.freeze()
             intercept(patcher)
             Loops(patcher, self._options.reorder_tasks)
             failed = self._search() if token is None else self._replay(token)
@@ -80,6 +87,8 @@ class Explorer:
             return Result(self._schedules, doubt=str(doubt))
         finally:
             patcher.undo()
+            if freezes:
+                gc.unfreeze()
 
     def _run(self, chooser: Chooser) -> Trial:
         chooser.plan = replace(chooser.plan, paced=self._paced)

@@ -50,7 +50,7 @@ class Member:
         self.parent = parent
         self.path: str = "" if parent is None else f"{parent.path}.{parent.children}"
         self.key = checksum(self.path) & 0xFFFF
-        self.children = 0
+        self.children: int = 0
         self.ident = self.native_id = 0
         self.gate = Gate()
         self.wait: Wait | None = None
@@ -69,6 +69,10 @@ class Member:
         self.changes: dict[Place, str] = {}
         """The lines that changed something in this turn, and who ran them."""
         self.task_name: Callable[[], str | None] | None = None
+
+    def is_blocked(self) -> bool:
+        """With no timeout, and nothing yet that ends its wait."""
+        return (wait := self.wait) is not None and wait.deadline is None and not wait.is_over()
 
     def bind(self) -> None:
         self.ident, self.native_id = threading.get_ident(), threading.get_native_id()

@@ -7,12 +7,13 @@ import struct
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ...core.parsing import BadValue, unquote
 from .places import Place
 
 Step = tuple[int, int, int]
-"""A thread, a place, and which of that thread's visits there. Unlike a count of all steps, it survives small changes."""
+"""A thread, a place, and which of that thread's visits there. It survives changes elsewhere in the run."""
 PARK, YIELD = 1, 2
 """A parked thread waits until all the others are blocked. One that yields goes to the back of the queue."""
 
@@ -38,8 +39,7 @@ class Plan:
     """Waits take their real time, because something that we do not control takes part."""
 
 
-@dataclass(frozen=True, slots=True)
-class Offer:
+class Offer(NamedTuple):
     step: Step
     place: Place
     options: int
@@ -53,7 +53,7 @@ class Chooser:
         self.taken: dict[Step, int] = {}
         self._dice = dice
         self._odds = dice.choice((0.03, 0.1, 0.3)) if dice else 0.0
-        self._offers: dict[tuple[int, int], list[Offer]] = {}
+        self._offers: dict[tuple[int, int], list[tuple[Step, Place, int]]] = {}
 
     def choose(self, step: Step, place: Place, options: int) -> int:
         """0 for the default, else 1 to `options`."""
@@ -67,13 +67,13 @@ class Chooser:
             self._offers.clear()  # the plans that led here have offered those
         else:
             offers = self._offers.setdefault(step[:2], [])
-            offers[_VISITS_OFFERED - 1 :] = [Offer(step, place, options)]
+            offers[_VISITS_OFFERED - 1 :] = [(step, place, options)]
         return choice
 
     @property
     def offers(self) -> list[Offer]:
         """Since the last deviation: each thread's first few visits to each place, and its last."""
-        return [offer for offers in self._offers.values() for offer in offers]
+        return [Offer(*offer) for offers in self._offers.values() for offer in offers]
 
     @property
     def followed(self) -> Plan:

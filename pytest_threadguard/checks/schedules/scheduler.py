@@ -93,7 +93,7 @@ class Scheduler(Supervisor):
         for changed, who in list(me.changes.items())[-_CHANGES_TOLD:]:
             self.story.add(who, Beat.RUNS, changed.frame, "")
         me.changes.clear()
-        self.story.add(actor, beat, place and place.frame, remark)
+        self.story.add(actor, beat, place.frame if place else None, remark)
 
     def _visit(self, me: Member, place: Place) -> tuple[int, int, int]:
         visit = me.visits[place.key] = me.visits.get(place.key, 0) + 1
@@ -162,7 +162,8 @@ class Scheduler(Supervisor):
     def _wake_those_ready(self) -> None:
         self._changed = False
         if self._blocked:
-            now, due = self.timeline.now, []
+            now = self.timeline.now
+            due: list[tuple[float, int, Member]] = []
             for member in self._blocked:
                 assert member.wait is not None
                 if member.wait.is_over():

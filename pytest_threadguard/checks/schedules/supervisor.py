@@ -89,6 +89,12 @@ class Supervisor:
         self._patcher.undo()
         return [member.name for member in doomed]
 
+    def await_stragglers(self, seconds: float) -> None:
+        """A thread that is on its way out would be taken for an outsider by the next run."""
+        deadline = Real.monotonic() + seconds
+        while Real.monotonic() < deadline and not all(map(Member.is_blocked, self.living[1:])):
+            Real.sleep(0.001)
+
     def _doomed(self) -> list[Member]:
         return [member for member in self.living.copy() if member.is_doomed and member is not self.main]
 
@@ -318,8 +324,7 @@ class Supervisor:
 
     def check_progress(self, idle: float) -> None:
         members = self.living.copy()
-        waits = [member.wait for member in members]
-        if idle < _CYCLE_PATIENCE or not all(wait and wait.deadline is None and not wait.is_over() for wait in waits):
+        if idle < _CYCLE_PATIENCE or not all(map(Member.is_blocked, members)):
             return
         if lock_cycle(members, self.holdings) or (idle > _SILENCE_PATIENCE and not self.help_may_come()):
             self.declare_deadlock(members)

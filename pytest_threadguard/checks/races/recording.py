@@ -1,0 +1,82 @@
+"""What every recording container has in common."""
+
+import collections
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+from .accesses import ATOMIC, READ, SIZE, Locations
+
+PLAIN: frozenset[type] = frozenset(
+    {dict, list, set, collections.defaultdict, collections.OrderedDict, collections.Counter}
+)
+
+
+class Recording:
+    """The base of every recording container. The methods of `plain_type` do the work."""
+
+    __slots__ = ()
+    plain_type: Any
+    watched: Locations
+    adopt: Callable[[Any, Hashable], None]
+    """Makes the plain container under a key a recording one, if nothing else holds it."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls.plain_type(*args, **kwargs)  # for code that builds another with type(container)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return self.plain_type
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        empty = (self.default_factory,) if self.plain_type is collections.defaultdict else ()  # type: ignore[attr-defined]
+        if isinstance(self, set):
+            return set, (list(set.__iter__(self)),)
+        if isinstance(self, list):
+            return list, (), None, iter(list.copy(self))
+        return self.plain_type, empty, None, None, iter(list(self.plain_type.items(self)))
+
+    def copy(self) -> Any:
+        return refill(self.plain_type, self)
+
+    __copy__ = copy
+
+    def __len__(self) -> int:
+        # Reading the length is safe. Changing it on the strength of that reading is not.
+        if self.watched.recorder.is_active:
+            strand = self.watched.recorder.ordering.strand()
+            strand.measured = (id(self), strand.epoch)
+        return self.plain_type.__len__(self)  # type: ignore[no-any-return]
+
+    def __iter__(self) -> Iterator[Any]:
+        self._scan()
+        return self.plain_type.__iter__(self)  # type: ignore[no-any-return]
+
+    def _scan(self) -> None:
+        self.watched.record(SIZE, READ, "iterates over", 3)
+
+    def _resize(self, verb: str, depth: int = 3) -> None:
+        watched = self.watched
+        watched.record(SIZE, ATOMIC, verb, depth)
+        strand = watched.recorder.ordering.current.strand
+        if strand is not None and strand.measured is not None:
+            if strand.measured[0] == id(self) and strand.measured[1] in (0, strand.epoch):
+                watched.record(SIZE, READ, "reads the length of, then changes", depth)
+            strand.measured = None
+
+
+def refill(cls: Any, source: Any) -> Any:
+    """A shallow copy of `source` as `cls`, made without recording anything."""
+    plain = getattr(cls, "plain_type", cls)
+    copy = plain.__new__(cls)
+    if plain is list:
+        list.extend(copy, list.copy(source))
+    elif plain is set:
+        set.update(copy, source)
+    elif plain is collections.OrderedDict:
+        for key in list(plain.__iter__(source)):
+            plain.__setitem__(copy, key, dict.__getitem__(source, key))
+    else:
+        dict.update(copy, dict.items(source))
+    if plain is collections.defaultdict:
+        copy.default_factory = source.default_factory
+    return copy
