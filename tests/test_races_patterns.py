@@ -217,6 +217,30 @@ def test_worker_already_waiting(threadguard, safe):
         step()
     thread.join()
 
+@pytest.mark.parametrize("already", ["inside", "entering"])
+def test_lock_taken_before_the_watch(threadguard, safe, already):
+    box, entered, watching = Box(), threading.Event(), threading.Event()
+    lock = box.lock
+    def work():
+        if already == "entering":
+            entered.set()
+        with lock:
+            try:
+                entered.set()
+                watching.wait()
+            finally:
+                box.bump()
+    thread = threading.Thread(target=work)
+    with lock if already == "entering" else contextlib.nullcontext():
+        thread.start()
+        entered.wait()
+        threadguard.watch(box)
+        box.bump()
+        watching.set()
+    with lock if safe else contextlib.nullcontext():
+        box.bump()
+    thread.join()
+
 async def test_to_thread(box, safe):
     await asyncio.to_thread(box.bump)
     job = asyncio.get_running_loop().run_in_executor(None, box.bump)

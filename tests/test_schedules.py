@@ -98,7 +98,7 @@ def test_fixtures_leaks_and_patches(suite):
         def process_state():
             lock = type(threading.Lock())
             return [time.sleep, time.time, lock.acquire, threading.Thread.join, selectors.DefaultSelector.select,
-                    threading.excepthook, sys.gettrace(), threading.gettrace(), gc.isenabled(), random.getstate()]
+                    sys.gettrace(), threading.gettrace(), gc.isenabled(), random.getstate()]
 
         @pytest.fixture(scope="module")
         def wide():

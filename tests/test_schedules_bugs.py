@@ -95,6 +95,15 @@ def test_on_a_fixtures_pool(state, guard, pool):
     list(pool.map(bump, [state] * 3, [guard] * 3))
     assert state.value == 3
 
+def test_threads_kept_in_a_set(state, guard):
+    threads = {threading.Thread(target=lambda: bump(state, guard)), threading.Thread(target=bump, args=(state, guard))}
+    threads |= {threading.Thread(target=int) for _ in range(3)}
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert state.value == 2
+
 def test_thread_raises(guard):
     jobs = [1]
     def work():
@@ -244,6 +253,7 @@ def assert_finds_each_bug(outcome):
 
 
 def test_bugs_in_threads(suite):
+    suite.file("pytest.ini", "[pytest]\npythonpath = site-packages\n")
     suite.file(
         "site-packages/counting.py",
         """
@@ -253,7 +263,7 @@ def test_bugs_in_threads(suite):
                 state.value = seen + 1
         """,
     )
-    outcome = suite(HELPERS + THREADS, "-o", "pythonpath=site-packages", grace="30")
+    outcome = suite(HELPERS + THREADS, grace="30")
     assert_finds_each_bug(outcome)
     assert "raises IndexError: pop from empty list" in outcome.text
     assert "waits for a Condition to be notified" in outcome.text

@@ -121,6 +121,13 @@ class Case(unittest.TestCase):
                 together(lambda: self.items.append(1), lambda: self.items.append(2))
         self.assertEqual(len(self.items), 4)
 
+async def test_timers_keep_their_order():
+    loop, order = asyncio.get_running_loop(), []
+    for number in range(3):
+        loop.call_later(0.01 + number / 10_000, order.append, number)
+    await asyncio.sleep(0.02)
+    assert order == [0, 1, 2]
+
 async def test_ready_tasks_keep_their_order():
     order = []
     async def note(name, delay):
@@ -139,7 +146,7 @@ async def test_ready_tasks_keep_their_order():
     )
     outcome.assert_clean()
     assert reasons(outcome) == {}
-    assert outcome.text.count("schedules passed") == len(outcome.junit) == 12
+    assert outcome.text.count("schedules passed") == len(outcome.junit) == 13
     assert [len(case.findall("properties/property")) for case in outcome.junit].count(1) == 1
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from ..checks.schedules.explorer import Explorer, Options, Result
+from ..checks.schedules.hashing import StableHashes
 from ..checks.schedules.places import checksum
 from ..checks.schedules.plans import Token
 from ..checks.schedules.supervisor import Setting, Supervisor
@@ -61,6 +62,7 @@ class Exploring:
         self._test: MarkedTest | None = None
         self._token: Token | None = None
         self._problem: str | None = None
+        StableHashes(run.engine.patcher)
         if text := run.config.getoption("threadguard_replay"):
             try:
                 self._token = Token.parse(text)
@@ -100,7 +102,7 @@ class Exploring:
             with engine.shield(_SHIELD):
                 self._test = MarkedTest(self._run, item, owner, options, self._token)
 
-    @pytest.hookimpl(wrapper=True)
+    @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self) -> Generator[None, object, object]:
         __tracebackhide__ = True
         if self._test is None:
@@ -161,7 +163,7 @@ class MarkedTest:
         self._whole.enter_context(self._normal_run)
         self._setting = Setting(run.engine, self._interruption, self._watchdog.interrupt)
         self.normal = Supervisor(self._setting)
-        self._raised = self._normal_run.enter_context(thread_failures(self.normal, passing_on=True))
+        self._raised: list[Failure] = []
         self._normal_run.callback(self._end_normal_run)
         self.normal.open()
         self._watchdog.watch(self.normal)
@@ -196,11 +198,13 @@ class MarkedTest:
         __tracebackhide__ = True
         self._is_in_phase = True
         self._start_the_clock()
-        try:
-            yield
-        finally:
-            self.normal.limit_to(None)
-            self._is_in_phase = False
+        with thread_failures(self.normal, passing_on=True) as raised:
+            try:
+                yield
+            finally:
+                self.normal.limit_to(None)
+                self._is_in_phase = False
+                self._raised += raised
 
     def _end_normal_run(self) -> None:
         self._watchdog.watch(None)

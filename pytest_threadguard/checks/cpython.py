@@ -2,6 +2,7 @@
 
 import _thread
 import ctypes
+import dis
 import gc
 import queue
 import sys
@@ -28,6 +29,7 @@ LOCK_FUTURES = "_AcquireFutures"
 IDLE_WORKER = "_worker"
 AWAIT_MOCK = "_execute_mock_call"
 
+_LEAVE_WITH = dis.opmap["WITH_EXCEPT_START"]
 _type_changed = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyType_Modified", ctypes.pythonapi))
 _raise_in = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_ulong, ctypes.py_object)(
     ("PyThreadState_SetAsyncExc", ctypes.pythonapi)
@@ -69,6 +71,26 @@ def raise_in_thread(ident: int, error: type[BaseException]) -> None:
     _raise_in(ident, error)
 
 
+def open_with_statements(frame: FrameType) -> list[int]:
+    """The lines of the `with` statements that a frame is inside or is entering, innermost first."""
+    code, offset = frame.f_code, frame.f_lasti
+    operations = code.co_code
+    if _LEAVE_WITH not in operations[::2]:
+        return []
+    entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+    handlers = [entry for entry in entries if operations[entry.target + 2] == _LEAVE_WITH]
+    line_at = {start: line for first, end, line in code.co_lines() for start in range(first, end, 2)}
+    lines = [frame.f_lineno] if any(line_at[entry.target] == frame.f_lineno for entry in handlers) else []
+    for _ in entries:  # each handler is itself covered by the next one out
+        entry = next((entry for entry in entries if entry.start <= offset < entry.end), None)
+        if entry is None:
+            break
+        if entry in handlers:
+            lines.append(line_at[entry.target] or 0)
+        offset = entry.target
+    return lines
+
+
 def owns(rlock: Any) -> bool:
     return bool(rlock._is_owned())
 
@@ -79,10 +101,6 @@ def lock_of_event(event: Any) -> object:
 
 def has_one_worker(executor: Any) -> bool:
     return bool(vars(executor).get("_max_workers") == 1)
-
-
-def replace_worker_set(executor: Any, workers: set[threading.Thread]) -> None:
-    executor._threads = workers
 
 
 def ready_handles(loop: Any) -> Any:

@@ -12,7 +12,7 @@ from .ordering import Ordering
 READ, WRITE, ATOMIC = range(3)
 """ATOMIC is a change that CPython makes in one step, such as append: it is safe against its own kind."""
 _CONFLICTS = ((WRITE, ATOMIC), (READ, WRITE, ATOMIC), (READ, WRITE))
-_FRAMES_KEPT = 6
+_FRAMES_KEPT = range(4)
 _PAIRS_KEPT = 20
 _SAFE_BY_DESIGN = ("threading", "queue", "concurrent.futures._base", "concurrent.futures.thread", "asyncio.base_events")
 
@@ -85,7 +85,7 @@ class Locations:
             frame = get_frame(depth)
         except ValueError:
             frame = get_frame()
-        for _ in range(_FRAMES_KEPT):
+        for _ in _FRAMES_KEPT:
             stack.append((known.get(id(frame.f_code)) or recorder.sites.learn(frame), frame.f_lasti))
             if (frame := frame.f_back) is None:  # type: ignore[assignment]
                 break
@@ -93,7 +93,7 @@ class Locations:
         access = cell[kind][slot] = (epoch, strand, verb, stack, strand.held)
         clock = strand.clock
         for other_kind in _CONFLICTS[kind]:
-            if others := cell[other_kind]:
+            if (others := cell[other_kind]) and (len(others) > 1 or slot not in others):
                 for other_slot, other in others.copy().items():
                     if other[0] > clock.get(other_slot, 0):
                         self._found(key, other, access)

@@ -17,6 +17,7 @@ from ..sync.hooks import Hooks
 from ..sync.plain import Mutex
 from ..sync.primitives import Instrumentation
 from .clocks import NO_SLOT, Clock, Slots, Strand, merge
+from .unseen import Block, open_lock_blocks
 
 _Event, _Queue = threading.Event, queue.Queue
 
@@ -54,6 +55,9 @@ class Ordering:
         self._instrumentation = Instrumentation()
         self._patcher = Patcher()
         self._patch()
+        self._open_blocks = open_lock_blocks()
+        self._unseen_holders: dict[Strand, Block] = {}
+        self._unseen_releases: Clock = {}
         self._outer, Hooks.observer = Hooks.observer, self
         self.strand()
 
@@ -73,6 +77,8 @@ class Ordering:
         strand.bind(thread)
         if thread is not None:
             self._threads.add(thread, strand)
+        if (block := self._open_blocks.pop(threading.get_ident(), None)) is not None:
+            self._unseen_holders[strand] = block
         return strand
 
     def _channel(self, subject: object) -> Channel:
@@ -100,11 +106,22 @@ class Ordering:
         if use is Use.EXCLUDES or use is Use.LEARNS or channel.protects:
             merge(strand.clock, channel.clock)
             strand.waited = True
-        elif not is_signal:
-            strand.unsure.append(channel)
+        if use is Use.EXCLUDES and (self._unseen_holders or self._unseen_releases):
+            self._follow_unseen_holders(strand, caller)
         if not is_signal:
+            if use is not Use.EXCLUDES and not channel.protects:
+                strand.unsure.append(channel)
             channel.holder = strand
             strand.held += ((id(lock), (self._sites.of(caller), caller.f_lasti)),)
+
+    def _follow_unseen_holders(self, strand: Strand, caller: FrameType) -> None:
+        """Any lock may be the one that they held, until they come round to the same block again."""
+        if self._unseen_holders.get(strand) == (caller.f_code, caller.f_lineno):
+            self.slots.publish(strand, self._unseen_releases)
+            del self._unseen_holders[strand]
+        for holder in self._unseen_holders.copy():
+            merge(strand.clock, holder.clock)
+        merge(strand.clock, self._unseen_releases)
 
     def trust_held_locks(self, strand: Strand) -> None:
         while strand.unsure:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Hashable
 from types import MemberDescriptorType
 from typing import Any
 
+from ...core.real import Real
 from ..sync.plain import Mutex
 from .accesses import Locations, Path, Recorder
 from .containers import RECORDING_TYPES
@@ -16,6 +17,7 @@ from .recording import PLAIN, Recording, refill
 ALIASED = "something else refers to it too"
 _RECORDING = frozenset(RECORDING_TYPES.values())
 _CONTAINERS = (dict, list, set, collections.deque)
+_PATIENT_SKIPS = 10
 _mutex = Mutex()
 
 
@@ -100,6 +102,8 @@ def adopt(watched: Locations, holder: Any, key: Hashable) -> None:
     with _mutex:
         if not recorder.is_active or type(_get(holder, key)) not in PLAIN:
             return
+        if _holders(holder, key) > 1 and len(recorder.skipped) < _PATIENT_SKIPS and path not in recorder.skipped:
+            Real.sleep(0.002)  # another thread may be on its way here, with a reference in hand
         if _holders(holder, key) == 1:
             _set(holder, key, recording_copy(recorder, _get(holder, key), path))
             recorder.skipped.pop(path, None)

@@ -16,7 +16,7 @@ from .plans import Chooser, Plan, Token
 from .scheduler import Scheduler
 from .strategy import Strategy
 from .supervisor import Setting, Supervisor
-from .trials import Subject, Trial, run_trial
+from .trials import Failure, Subject, Trial, run_trial
 from .watchdog import Watchdog
 
 _SHORTEST_LIMIT = 5.0
@@ -132,21 +132,33 @@ class Explorer:
             if suspect is not None and self._schedules >= _WITNESS_SEARCH:
                 break
         if suspect is not None and suspect.failure is not None:
-            raise Inconclusive(f"it passes normally, but under every schedule {suspect.failure.summary}")
+            return self._search_in_real_time(suspect.failure)
         if self._witness is None:
             raise Inconclusive(f"{_UNREPEATABLE}: it is skipped when it runs again")
         if not strategy.has_choices:
-            raise Inconclusive("no schedule had a choice: nothing in the test runs concurrently where we can see it")
+            hint = (
+                ""
+                if self._options.reorder_tasks
+                else "; for tasks that only yield to each other, try reorder_tasks=True"
+            )
+            raise Inconclusive(f"no schedule had a choice, since nothing ran side by side{hint}")
         if outsider := self._outsiders.restless({}, running_user_code=True):
             raise Inconclusive(f"thread '{outsider}', which it did not start, ran beside every schedule")
         return None
 
+    def _search_in_real_time(self, failure: Failure) -> Trial | None:
+        """Every schedule failed. Either the test cannot run twice, or it cannot bear our clock, or us."""
+        self._check_repeatable()
+        if not self._paced:
+            self._paced = True
+            if self._run(Chooser(Plan())).passed:
+                self._schedules = 0
+                return self._search()
+        raise Inconclusive(f"it passes normally, but under every schedule {failure.summary}")
+
     def _on_a_clock_we_trust(self, failed: Trial) -> Trial:
         """Virtual time runs ahead of whatever we do not control. If that explains the failure, give it up."""
-        assert failed.failure is not None
-        if self._witness is None:
-            self._check_repeatable()
-        if self._paced or (failed.trusts_its_clock and self._witness is not None):
+        if self._paced or failed.trusts_its_clock:
             return failed
         self._paced = True
         paced = self._run(Chooser(failed.plan))
@@ -186,7 +198,7 @@ class Explorer:
 
     def _shrink(self, failed: Trial) -> Trial:
         for step in reversed(list(failed.plan.deviations)):
-            if step in failed.plan.deviations:
+            if step in failed.plan.deviations and Real.monotonic() < self._deadline:
                 fewer = {other: choice for other, choice in failed.plan.deviations.items() if other != step}
                 smaller = self._repeats(replace(failed.plan, deviations=fewer), failed)
                 if smaller is not None and (smaller.trusts_its_clock or not failed.trusts_its_clock):

@@ -44,9 +44,6 @@ def intercept(patcher: Patcher) -> None:
     patcher.when_imported(
         "multiprocessing.process", lambda module: patcher.wrap(module.BaseProcess, "start", _watch_child)
     )
-    patcher.when_imported(
-        "concurrent.futures.thread", lambda module: patcher.wrap(module.ThreadPoolExecutor, "__init__", _watch_pool)
-    )
 
 
 def _built_ins_in_modules() -> Iterator[tuple[ModuleType, str, object]]:
@@ -129,23 +126,6 @@ def _watch_child(real: Function) -> Function:
         return real(*args, **kwargs)
 
     return start_child
-
-
-class _WorkersInOrder(set[threading.Thread]):
-    """An executor joins its workers in the order of a set, which differs from one process to the next."""
-
-    def __iter__(self) -> Iterator[threading.Thread]:
-        return iter(sorted(super().__iter__(), key=lambda thread: (len(thread.name), thread.name)))
-
-
-def _watch_pool(real: Function) -> Function:
-    def make_pool(executor: object, /, *args: Any, **kwargs: Any) -> None:
-        __tracebackhide__ = True
-        real(executor, *args, **kwargs)
-        if controlled() is not None:
-            cpython.replace_worker_set(executor, _WorkersInOrder())
-
-    return make_pool
 
 
 def tracer_for(scheduler: Scheduler) -> Trace:

@@ -1,6 +1,8 @@
 """Bring selectors and asyncio's loops under the scheduler, and vary what wakes a task."""
 
 import functools
+import itertools
+import traceback
 import types
 from collections import deque
 from collections.abc import Generator, Sequence
@@ -22,8 +24,9 @@ _SELECTORS = ("SelectSelector", "PollSelector", "EpollSelector", "DevpollSelecto
 _LONGEST_HOLD = 1000
 """In loop turns, for a task that polls with sleep(0) for one that is held."""
 _TASKS_SHOWN = 6
+_WRAPPERS_AT_MOST = 5
 _UNTIL_IDLE, _ONE_TURN = 1, 2
-_OVERTAKEN, _STALLED = 1, 2
+_STALLED, _OVERTAKEN = 1, 2
 
 
 def _lateness(choice: int, delay: float) -> float:
@@ -162,7 +165,9 @@ class Loops:
     def _vary_timer(self, scheduler: Scheduler, me: Member, loop: Any, when: float, frame: FrameType) -> float:
         place, delay = scheduler.places.call(Kind.TIMER, frame), when - loop.time()
         has_rivals = cpython.ready_handles(loop) or cpython.timer_deadlines(loop)
-        if delay <= 0 or place.frame is None or not has_rivals or not (choice := scheduler.vary(me, place, _STALLED)):
+        # A sleep stands for work of about that length. Other timers are promised their order.
+        options = _OVERTAKEN if _is_in_sleep(frame) else _STALLED
+        if delay <= 0 or not has_rivals or not (choice := scheduler.vary(me, place, options)):
             return when
         late = _lateness(choice, delay)
         scheduler.tell(me, self._task_name() or me.name, Beat.DEVIATES, place, f"wakes {late * 1000:.1f} ms late")
@@ -226,6 +231,13 @@ class Loops:
             stack = [(scheduler.sites.of(frame), frame.f_lasti) for frame in reversed(_frames_of(task))]
             notes.append(Note("awaits", (_name_of(task),), telling(scheduler.sites.resolve(stack))))
         return notes[:_TASKS_SHOWN]
+
+
+def _is_in_sleep(frame: FrameType) -> bool:
+    callers = itertools.islice(traceback.walk_stack(frame), _WRAPPERS_AT_MOST)
+    return any(
+        (each.f_globals.get("__name__"), each.f_code.co_name) == ("asyncio.tasks", "sleep") for each, _ in callers
+    )
 
 
 def _frames_of(task: Any) -> list[FrameType]:

@@ -1,5 +1,6 @@
 """The threads of one run of a test, what they wait for, and what they hold."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -51,6 +52,7 @@ class Member:
         self.path: str = "" if parent is None else f"{parent.path}.{parent.children}"
         self.key = checksum(self.path) & 0xFFFF
         self.children: int = 0
+        self.objects_made = 0
         self.ident = self.native_id = 0
         self.gate = Gate()
         self.wait: Wait | None = None
@@ -100,6 +102,13 @@ def lock_cycle(members: Iterable[Member], holdings: Mapping[int, Holding]) -> li
                 break
             chain.append(holding.holder)
     return []
+
+
+def is_librarys_daemon(member: Member, sites: Sites) -> bool:
+    thread = cpython.running_threads().get(member.ident)
+    stack = [site for site, _ in sites.capture(cpython.current_frames().get(member.ident)) if not site.hidden]
+    is_installed = any(site.module.partition(".")[0] not in sys.stdlib_module_names for site in stack)
+    return bool(thread and cpython.is_daemon(thread)) and is_installed and not any(site.user for site in stack)
 
 
 def describe_threads(members: Sequence[Member], holdings: Mapping[int, Holding], sites: Sites) -> list[Note]:

@@ -298,7 +298,7 @@ class Scheduler(Supervisor):
             if self.in_control and (cycle := lock_cycle(self._blocked, self.holdings)):
                 self.declare_deadlock(cycle, main_too=False)
             elif len(self.living) > 1:
-                self.stop("the test has ended", main_too=False)
+                self.stop_what_is_left()
             self.let_go(None)
 
     def let_go(self, doubt: str | None) -> None:
@@ -326,6 +326,8 @@ class Scheduler(Supervisor):
             super().out_of_time(seconds)
 
     def check_progress(self, idle: float) -> None:
+        if self.outsiders.involved is not None:
+            self.let_go("the test works with a thread that it did not start")
         running, steps = self._running, self.steps
         is_stuck = running is not None and self.in_control and self._is_stuck(running, idle)
         with self._mutex:

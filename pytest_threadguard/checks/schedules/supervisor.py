@@ -18,7 +18,7 @@ from .. import cpython
 from ..sync.callers import Use, real_caller, use_in
 from ..sync.hooks import Attempt, Hooks
 from ..sync.plain import Mutex, force_release, is_free
-from .members import Deadlock, Holding, Member, Unwind, Wait, describe_threads, lock_cycle
+from .members import Deadlock, Holding, Member, Unwind, Wait, describe_threads, is_librarys_daemon, lock_cycle
 from .outsiders import Outsiders, native_code_may_act
 
 _SLICE = 0.05
@@ -56,6 +56,7 @@ class Supervisor:
         self.stop_reason: str | None = None
         self.last_seen: Sequence[Note] = ()
         """Where the threads were when time ran out."""
+        self.spared: list[Member] = []
         self.steps = 0
         self._threads: IdentityMap[Member] = IdentityMap()
         self._mutex = Mutex()
@@ -274,9 +275,15 @@ class Supervisor:
             for member in self.living.copy():
                 if member is self.main:
                     member.is_doomed = member.is_doomed or main_too
-                else:
+                elif member not in self.spared:
                     birth = self.setting.engine.ownership.running_thread(member.ident)
                     member.is_doomed = birth is None or birth.owner.lifetime is self._lifetime
+
+    def stop_what_is_left(self) -> None:
+        """A library's daemon thread may be in a cache of the library's, and be handed the next test's work."""
+        if self.stop_reason is None:
+            self.spared = [member for member in self.living[1:] if is_librarys_daemon(member, self.sites)]
+        self.stop("the test has ended", main_too=False)
 
     def declare_deadlock(self, members: Sequence[Member], main_too: bool = True) -> None:
         cycle = lock_cycle(members, self.holdings)

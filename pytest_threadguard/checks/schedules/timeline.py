@@ -57,8 +57,9 @@ class Timeline:
         if self.is_paced:
             self.now += _PACED_STRIDE
             return
-        self.is_doubtful = self.has_skipped = True
         first = min(deadlines, default=float("inf"))
+        if self._readings or self.now + self._stride >= first:
+            self.is_doubtful = self.has_skipped = True  # they may as well be doing work that would have been in time
         if self.now + self._stride < first:
             self.now += self._stride
             self._stride = min(self._stride * 2, _LONGEST_STRIDE) if deadlines else _FIRST_STRIDE

@@ -137,8 +137,8 @@ def run_trial(
                     supervisor.limit_to(None)
                     subject.conclude(is_sound=False)
             finally:
-                supervisor.stop("the test has ended", main_too=False)
-                survivors = supervisor.close()
+                supervisor.stop_what_is_left()
+                survivors = supervisor.close() or [member.name for member in supervisor.spared if not member.ended]
                 watchdog.watch(None)
     trial = Trial(was_skipped=error is not None and subject.is_skip(error))
     unexpected = [failure for failure in raised if failure.what not in expected]
@@ -151,7 +151,7 @@ def run_trial(
     if isinstance(supervisor, Scheduler):
         _add_schedule(trial, supervisor)
     if survivors and trial.failure is None:
-        trial.doubt = trial.doubt or f"thread '{survivors[0]}' outlives each run and cannot be stopped"
+        trial.doubt = trial.doubt or f"thread '{survivors[0]}' outlives each run, and we cannot safely stop it"
     return trial
 
 
