@@ -108,6 +108,8 @@ class Run:
         if self._is_dry:
             return
         self.engine.notify("sweep")  # what collection started is the session's
+        if self.config.getoption("threadguard_replay"):
+            self._load_check("exploring")  # to refuse a bad token, even if no test is marked
         # Start before any wide fixture, or what it owns would look like the asking test's.
         for item in session.items:
             if marked := markers.markers_of(item):
@@ -123,10 +125,12 @@ class Run:
                 self.engine.start()
                 if mark.name == "must_stop":
                     self.resources()
-                module = _CHECK_ADAPTERS.get(mark.name)
-                if module is not None and module not in self._loaded_checks:
-                    self._loaded_checks.add(module)
-                    importlib.import_module(f".{module}", __package__).register(self)
+                self._load_check(_CHECK_ADAPTERS.get(mark.name))
+
+    def _load_check(self, module: str | None) -> None:
+        if module is not None and module not in self._loaded_checks:
+            self._loaded_checks.add(module)
+            importlib.import_module(f".{module}", __package__).register(self)
 
     def _read_what_collection_loaded(self) -> None:
         for detector in self._extensions.new_detectors():
