@@ -134,6 +134,8 @@ def test_watched_objects_behave_the_same_and_are_restored(suite):
 def test_what_cannot_be_watched_is_listed(suite):
     outcome = suite("""
         class Holder:
+            registry = {}
+
             def __init__(self, shared):
                 self.shared = shared
                 self.own = []
@@ -143,6 +145,7 @@ def test_what_cannot_be_watched_is_listed(suite):
             holder = threadguard.watch(Holder(shared))
             holder.shared["key"] = 1
             assert shared == {"key": 1}
+            assert holder.registry is Holder.registry
             assert threadguard.watch(3) == 3
 
         def test_bare_container(threadguard):
@@ -153,6 +156,7 @@ def test_what_cannot_be_watched_is_listed(suite):
     """)
     outcome.assert_clean()
     assert sorted(each["reason"] for each in outcome.report["unchecked"]) == [
+        "Holder.registry is not watched for races: it belongs to the class",
         "Holder.shared is not watched for races: something else refers to it too",
         "the int is not watched for races: int is a built-in type",
     ]

@@ -258,8 +258,7 @@ class MarkedTest:
         if result.doubt is not None:
             self._engine.cannot_check(f"inconclusive: {result.doubt}")
         elif failed is None or failed.failure is None:
-            what = "the replayed schedule" if self._token else counted(result.schedules, "schedule")
-            self._run.results.remarks.append(f"explored: {item.nodeid}: {what} passed")
+            self._run.results.remarks.append(f"explored: {item.nodeid}: {counted(result.schedules, 'schedule')} passed")
         else:
             token = Token(_test_key(item), failed.code, failed.plan)
             nodeid = item.nodeid if item.nodeid.endswith(item.name) else item.nodeid.rpartition("@")[0] or item.nodeid

@@ -9,7 +9,7 @@ from typing import Any
 from ...core.patching import Patcher
 from .accesses import READ, WRITE, Locations
 from .recording import PLAIN
-from .swapping import Attributes, adopt
+from .swapping import Attributes, adopt, slots_of
 
 _IMMUTABLE_TYPE = 1 << 8
 
@@ -44,7 +44,7 @@ class WatchedClass:
     def __init__(self, cls: Any) -> None:
         self.instances: dict[int, Locations] = {}
         self._patcher = Patcher()
-        instances, is_data = self.instances, _IsData(cls)
+        instances, is_data, slots = self.instances, _IsData(cls), slots_of(cls)
         real_get, real_set, real_delete = cls.__getattribute__, cls.__setattr__, cls.__delattr__
 
         def __getattribute__(obj: object, name: str) -> Any:
@@ -56,9 +56,14 @@ class WatchedClass:
             value = real_get(obj, name)
             if type(value) not in PLAIN:
                 return value
+            attributes = Attributes(obj, slots)
+            if attributes.get(name) is not value:
+                if vars(cls).get(name) is value:
+                    watched.recorder.skipped[(name,)] = "it belongs to the class"
+                return value
             del value
-            adopt(watched, Attributes(obj), name)
-            return real_get(obj, name)
+            adopt(watched, attributes, name)
+            return attributes.get(name)
 
         def __setattr__(obj: object, name: str, value: object) -> None:
             __tracebackhide__ = True

@@ -4,7 +4,7 @@ import collections
 import gc
 import sys
 import weakref
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Mapping
 from types import MemberDescriptorType
 from typing import Any
 
@@ -21,17 +21,17 @@ _PATIENT_SKIPS = 10
 _mutex = Mutex()
 
 
+def slots_of(cls: type) -> Mapping[str, Any]:
+    members = ((name, member) for base in reversed(cls.__mro__) for name, member in vars(base).items())
+    return {name: member for name, member in members if type(member) is MemberDescriptorType and name != "__dict__"}
+
+
 class Attributes:
     """An object's own attributes as a mapping that runs none of its code."""
 
-    def __init__(self, obj: object) -> None:
+    def __init__(self, obj: object, slots: Mapping[str, Any] | None = None) -> None:
         self._obj = obj
-        self._slots = {
-            name: member
-            for cls in reversed(type(obj).__mro__)
-            for name, member in vars(cls).items()
-            if type(member) is MemberDescriptorType and name not in ("__dict__", "__weakref__")
-        }
+        self._slots = slots_of(type(obj)) if slots is None else slots
         try:
             self._dict = object.__getattribute__(obj, "__dict__")
         except AttributeError:
@@ -102,7 +102,7 @@ def adopt(watched: Locations, holder: Any, key: Hashable) -> None:
     with _mutex:
         if not recorder.is_active or type(_get(holder, key)) not in PLAIN:
             return
-        if _holders(holder, key) > 1 and len(recorder.skipped) < _PATIENT_SKIPS and path not in recorder.skipped:
+        if path not in recorder.skipped and len(recorder.skipped) < _PATIENT_SKIPS and _holders(holder, key) > 1:
             Real.sleep(0.002)  # another thread may be on its way here, with a reference in hand
         if _holders(holder, key) == 1:
             _set(holder, key, recording_copy(recorder, _get(holder, key), path))

@@ -97,20 +97,22 @@ class Explorer:
             raise Inconclusive(f"the test works with thread '{self._outsiders.involved}', which it did not start")
         return trial
 
-    def _replay(self, token: Token) -> Trial | None:
+    def _replay(self, token: Token) -> Trial:
         self._paced, self._schedules = token.plan.paced, 1
         trial = self._run(Chooser(token.plan))
         if trial.doubt is not None:
             raise Inconclusive(trial.doubt)
         if trial.plan != token.plan or (trial.failure is None and trial.code != token.code):
             raise Inconclusive("the replay token no longer fits the code; run without it to explore again")
-        return trial if trial.failure else None
+        if trial.failure is None:
+            raise Inconclusive("the replayed schedule passed, so the token no longer fits the code or its inputs")
+        return trial
 
     def _search(self) -> Trial | None:
         strategy = Strategy(self._options.seed)
         suspect: Trial | None = None
         began = Real.monotonic()
-        while self._schedules < self._options.count and (chooser := strategy.next()) is not None:
+        while (self._schedules < self._options.count or suspect) and (chooser := strategy.next()) is not None:
             now = Real.monotonic()
             if now + (now - began) / max(self._schedules, 1) > self._deadline:
                 limit, count = self._options.time_limit, self._options.count

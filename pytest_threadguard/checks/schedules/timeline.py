@@ -58,7 +58,7 @@ class Timeline:
             self.now += _PACED_STRIDE
             return
         first = min(deadlines, default=float("inf"))
-        if self._readings or self.now + self._stride >= first:
+        if self._readings or self._stride > _TOGETHER or self.now + self._stride >= first:
             self.is_doubtful = self.has_skipped = True  # they may as well be doing work that would have been in time
         if self.now + self._stride < first:
             self.now += self._stride
