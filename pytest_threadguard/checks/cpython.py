@@ -1,10 +1,10 @@
 """Every private CPython name that the race and schedule checks use. tests/test_schedules_private.py pins them."""
 
+import _queue
 import _thread
 import ctypes
 import dis
 import gc
-import queue
 import sys
 import threading
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from typing import Any
 
 Lock: Any = _thread.LockType
 RLock: Any = _thread.RLock
-SimpleQueue: Any = queue.SimpleQueue
+SimpleQueue: Any = _queue.SimpleQueue
 allocate_lock = _thread.allocate_lock
 start_raw_thread = _thread.start_new_thread
 count_threads = _thread._count

@@ -1,7 +1,7 @@
 """Turn synchronisation into happens-before edges."""
 
 import functools
-import queue
+import queue as queues
 import threading
 from collections import deque
 from types import FrameType, ModuleType
@@ -18,8 +18,6 @@ from ..sync.plain import Mutex
 from ..sync.primitives import Instrumentation
 from .clocks import NO_SLOT, Clock, Slots, Strand, merge
 from .unseen import Block, open_lock_blocks
-
-_Event, _Queue = threading.Event, queue.Queue
 
 
 class Channel:
@@ -170,7 +168,7 @@ class Ordering:
         items = self._channel(queue).items
         with self._mutex:
             pending = items.get(id(item))
-            is_fifo = type(queue) is _Queue or type(queue) is cpython.SimpleQueue
+            is_fifo = type(queue) is queues.Queue or type(queue) is cpython.SimpleQueue
             if pending and (len(pending) == 1 or (is_fifo and pending[0][0] is pending[1][0] is pending[-1][0])):
                 clock = pending.popleft()[1]
                 if not pending:
@@ -195,10 +193,10 @@ class Ordering:
             self.learn(ended.jobs)
 
     def _patch(self) -> None:
-        self._patcher.wrap(_Event, "set", self._watch_set)
-        self._patcher.wrap(_Event, "is_set", self._watch_is_set)
-        self._patcher.wrap(_Queue, "put", self._watch_put)
-        self._patcher.wrap(_Queue, "get", self._watch_get)
+        self._patcher.wrap(threading.Event, "set", self._watch_set)
+        self._patcher.wrap(threading.Event, "is_set", self._watch_is_set)
+        self._patcher.wrap(queues.Queue, "put", self._watch_put)
+        self._patcher.wrap(queues.Queue, "get", self._watch_get)
         self._patcher.wrap(cpython.BuiltinMethods(cpython.Lock), "locked", self._watch_locked)
         self._patcher.when_imported("_thread", self._patch_raw_threads)
         self._patcher.when_imported("concurrent.futures.thread", self._patch_executor)

@@ -19,7 +19,6 @@ from .hooks import Hooks
 from .plain import Mutex, original
 
 _MISSING = object()
-_Condition = threading.Condition
 _acquire_rlock = original(cpython.RLock, "acquire")
 _real_join, _real_is_alive = original(Real.Thread, "join"), original(Real.Thread, "is_alive")
 _get, _put = original(cpython.SimpleQueue, "get"), original(cpython.SimpleQueue, "put")
@@ -50,13 +49,13 @@ def _patch(patcher: Patcher) -> None:
     for cls in (cpython.Lock, cpython.RLock):
         methods = cpython.BuiltinMethods(cls)
         for name in ("acquire", "acquire_lock", "__enter__"):
-            patcher.wrap(methods, name, _acquire)
+            patcher.wrap(methods, name, functools.partial(_acquire, original(cls, "acquire")))
         for name in ("release", "release_lock", "__exit__"):
             patcher.wrap(methods, name, functools.partial(_release, False))
         patcher.wrap(methods, cpython.RELEASE_FULLY, functools.partial(_release, True))
         patcher.wrap(methods, cpython.ACQUIRE_AGAIN, _acquire_again)
     for name in cpython.BOUND_BY_CONDITION:
-        patcher.replace(_Condition, name, _Rebound(name, vars(_Condition).get(name, _MISSING)))
+        patcher.replace(threading.Condition, name, _Rebound(name, vars(threading.Condition).get(name, _MISSING)))
     methods = cpython.BuiltinMethods(cpython.SimpleQueue)
     for name, method in {"put": put, "put_nowait": put_nowait, "get": get, "get_nowait": get_nowait}.items():
         patcher.replace(methods, name, functools.wraps(getattr(methods, name))(method))  # type: ignore[arg-type]
@@ -76,7 +75,9 @@ def _caller() -> FrameType:
     return frame.f_back or frame  # a raw thread may run the method directly
 
 
-def _acquire(real: Function) -> Function:
+def _acquire(real: Function, replaced: Function) -> Function:
+    """`real` is acquire itself also in the place of __enter__, which from 3.15 takes no timeout."""
+
     def acquire(lock: object, /, blocking: Any = True, timeout: Any = -1) -> Any:
         __tracebackhide__ = True
         controller = Hooks.controller
