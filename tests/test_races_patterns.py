@@ -219,31 +219,36 @@ def test_worker_already_waiting(threadguard, safe):
 
 @pytest.mark.parametrize("already", ["inside", "entering"])
 def test_lock_taken_before_the_watch(threadguard, safe, already):
-    box, entered, watching = Box(), threading.Event(), threading.Event()
+    box, started, holds, go = Box(), threading.Event(), threading.Event(), threading.Event()
     lock = box.lock
     def work():
-        if already == "entering":
-            entered.set()
+        started.set()
         with lock:
-            try:
-                entered.set()
-                watching.wait()
-            finally:
-                box.bump()
+            box.bump()
+            holds.set()
+            go.wait()
+            box.bump()
     thread = threading.Thread(target=work)
-    with lock if already == "entering" else contextlib.nullcontext():
+    if already == "entering":
+        with lock:
+            thread.start()
+            started.wait()
+            threadguard.watch(box).bump()
+    else:
         thread.start()
-        entered.wait()
+        holds.wait()
         threadguard.watch(box)
-        box.bump()
-        watching.set()
+    holds.wait()
+    go.set()
     with lock if safe else contextlib.nullcontext():
         box.bump()
     thread.join()
 
 async def test_to_thread(box, safe):
     await asyncio.to_thread(box.bump)
-    job = asyncio.get_running_loop().run_in_executor(None, box.bump)
+    go = threading.Event()
+    job = asyncio.get_running_loop().run_in_executor(None, lambda: (go.wait(), box.bump()))
+    go.set()
     if not safe:
         box.bump()
     await job

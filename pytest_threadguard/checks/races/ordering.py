@@ -76,6 +76,8 @@ class Ordering:
         if thread is not None:
             self._threads.add(thread, strand)
         if (block := self._open_blocks.pop(threading.get_ident(), None)) is not None:
+            for holder in self._unseen_holders.copy():  # it may have been waiting to enter
+                merge(strand.clock, holder.clock)
             self._unseen_holders[strand] = block
         return strand
 
