@@ -137,6 +137,7 @@ class Explorer:
             return self._search_in_real_time(suspect.failure)
         if self._witness is None:
             raise Inconclusive(f"{_UNREPEATABLE}: it is skipped when it runs again")
+        self._check_alone()
         if not strategy.has_choices:
             hint = (
                 ""
@@ -144,13 +145,16 @@ class Explorer:
                 else "; for tasks that only yield to each other, try reorder_tasks=True"
             )
             raise Inconclusive(f"no schedule had a choice, since nothing ran side by side{hint}")
+        return None
+
+    def _check_alone(self) -> None:
         if outsider := self._outsiders.restless({}, running_user_code=True):
             raise Inconclusive(f"thread '{outsider}', which it did not start, ran beside every schedule")
-        return None
 
     def _search_in_real_time(self, failure: Failure) -> Trial | None:
         """Every schedule failed. Either the test cannot run twice, or it cannot bear our clock, or us."""
         self._check_repeatable()
+        self._check_alone()
         if not self._paced:
             self._paced = True
             if self._run(Chooser(Plan())).passed:
@@ -165,6 +169,7 @@ class Explorer:
         self._paced = True
         paced = self._run(Chooser(failed.plan))
         if paced.failure is None:
+            self._check_alone()
             return paced
         self._paced = False
         return failed

@@ -7,6 +7,7 @@ likeliest first, with deeper and random schedules in between.
 import heapq
 import itertools
 import random
+import re
 from collections import Counter
 
 from .places import Kind
@@ -14,6 +15,8 @@ from .plans import Chooser, Offer, Plan, Start
 
 _RANDOM_EVERY = 4
 _RUNS_REMEMBERED = 200
+_ITERATES_ATTRIBUTE = re.compile(r"\bfor .+ in .*\w\.\w")
+_RUNS_THREADS = re.compile(r"\.(join|submit|map|result|shutdown)\(|Executor\(")
 _LOOP_KINDS = (Kind.TASK, Kind.MOCK, Kind.TIMER, Kind.IO)
 
 
@@ -57,7 +60,7 @@ class Strategy:
             key = offer.place.key
             if key in known:
                 continue
-            rank = _unlikeliness(offer) + repeats[key] + 0.3 * (self._times_queued[key] > repeats[key])
+            rank = _unlikeliness(offer, repeats[key]) + 0.3 * (self._times_queued[key] > repeats[key])
             repeats[key] += 1
             self._times_queued[key] += 1
             for choice in range(1, offer.options + 1 if offer.place.kind in _LOOP_KINDS else 2):
@@ -65,13 +68,17 @@ class Strategy:
                 heapq.heappush(self._sweep, (score, next(self._serial), _extended(plan, offer, choice)))
 
 
-def _unlikeliness(offer: Offer) -> float:
+def _unlikeliness(offer: Offer, earlier_offers: int) -> float:
+    """Only the order of the sweep depends on these guesses."""
     place = offer.place
+    source = place.frame.source if place.frame else ""
+    if place.kind is Kind.LINE and offer.step[2] == 2 and _ITERATES_ATTRIBUTE.search(source):
+        return max(earlier_offers - 1, 0)  # the iterator is open
     if place.kind in _LOOP_KINDS or place.changes_state:
-        return 0.0
+        return earlier_offers
     if place.kind is Kind.SYNC:
-        return 0.0 if place.frame is not None else 1.5
-    return 0.6 if place.kind is Kind.LINE else 1.2
+        return earlier_offers + (1.5 if place.frame is None or _RUNS_THREADS.search(source) else 0)
+    return earlier_offers + (0.6 if place.kind is Kind.LINE else 1.2)
 
 
 def _extended(plan: Plan, offer: Offer, choice: int) -> Plan:
