@@ -3,7 +3,7 @@
 PYTEST_DONT_REWRITE: `-p pytest_threadguard` may name this module after it was imported.
 """
 
-from ._unrewritten import plain_imports
+from .core.unrewritten import plain_imports
 
 with plain_imports():
     from . import plugin  # noqa: F401 - loaded here, so that everything it needs is too

@@ -11,7 +11,7 @@ from ..core.owners import Verdict
 from ..core.parsing import BadValue, parse_duration, parse_severity
 from ..core.real import pause
 from ..core.snapshots import LeakError, Moment, Probe, Snapshot, moment_of, take_snapshot
-from ..detectors.coroutines import await_stack
+from ..core.unrewritten import plain_imports
 from ..reports.text import frame_lines, printable, render
 from .async_wait import next_turn, wait_out
 
@@ -126,6 +126,7 @@ class ThreadGuard:
         """check_lifecycle under asyncio, where the factory, start and stop may each be async."""
         __tracebackhide__ = True
         from ..checks.lifecycle import AsyncContract
+        from ..detectors.coroutines import await_stack
 
         loops, sites = self._run.loops, self._engine.sites
         if loops.running_loop() is None:
@@ -142,7 +143,8 @@ class ThreadGuard:
     def watch(self, obj: T, *, severity: Severity | str = "error") -> T:
         """Report data races on `obj` until the caller ends. Use the object that this returns."""
         __tracebackhide__ = True
-        from .watching import watch
+        with plain_imports():
+            from .watching import watch
 
         watched: T = watch(self._run, obj, checked("severity", severity, parse_severity))
         return watched

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import pytest
@@ -92,11 +91,11 @@ def policy_from(marked: Marked, base: Policy, kinds: Collection[str]) -> Policy:
             if mark.name == "threadguard":
                 given = arguments(mark, {"severity": parse_severity, "grace": optional(parse_duration)})
                 grace = policy.grace if given.get("grace") is None else given["grace"]
-                policy = replace(policy, marker_level=given.get("severity", Severity.ERROR), grace=grace)
+                policy = policy._replace(marker_level=given.get("severity", Severity.ERROR), grace=grace)
             elif mark.name == "allow_leak":
-                policy = replace(policy, allowances=(*policy.allowances, allowance(node, mark, kinds)))
+                policy = policy._replace(allowances=(*policy.allowances, allowance(node, mark, kinds)))
             elif mark.name == "must_stop":
-                policy = replace(policy, must_stop=(*_stop_requirements(mark), *policy.must_stop))
+                policy = policy._replace(must_stop=(*_stop_requirements(mark), *policy.must_stop))
     return policy
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -22,6 +21,7 @@ class Phases:
         self._engine = run.engine
         self._ownership = run.engine.ownership
         self._marked: markers.Marked = []
+        self._function_scoped: set[object] = set()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
@@ -38,8 +38,8 @@ class Phases:
     # Outermost, so that every other plugin has cleaned up before we look.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, object, object]:
-        engine = self._engine
-        engine.notify("before_teardown")
+        if self._engine.listeners["before_teardown"]:
+            self._engine.notify("before_teardown")
         try:
             result = yield
         except (KeyboardInterrupt, pytest.exit.Exception):
@@ -57,7 +57,7 @@ class Phases:
             test.lifetime.policy, error = self._run.policy_of(marked)
             if error is not None:
                 self._run.outcomes.fail_teardown(item, error)
-        self._engine.end_test(functools.partial(_waiting, item))
+        self._engine.end_test(lambda: _waiting(item))
         if self._engine.findings or self._engine.unchecked:
             self._run.after_test(item)
 
@@ -71,13 +71,16 @@ class Phases:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> Generator[None, object, object]:
-        function = fixturedef.func
-        if getattr(function, "__name__", None) == pytest_private.DIRECT_PARAMETER:
-            return (yield)
-        test, scope = self._ownership.test, request.scope
-        if test is None or scope != "function":
-            return (yield from self._set_up_wide(fixturedef, request))
-        owner = Owner("fixture", fixturedef.argname, test.lifetime, function, scope)
+        test = self._ownership.test
+        # Indirect parameters may change the scope; otherwise it is slow to ask and always the same.
+        if test is None or fixturedef not in self._function_scoped or hasattr(request, "param"):
+            if getattr(fixturedef.func, "__name__", None) == pytest_private.DIRECT_PARAMETER:
+                return (yield)
+            if test is None or request.scope != "function":
+                return (yield from self._set_up_wide(fixturedef, request))
+            if not hasattr(request, "param"):
+                self._function_scoped.add(fixturedef)
+        owner = Owner("fixture", fixturedef.argname, test.lifetime, fixturedef.func, "function")
         foreground = self._ownership.foreground
         # Finalizers run last in, first out: these two bracket the fixture's own.
         fixturedef.addfinalizer(functools.partial(_finish, foreground, owner))
@@ -131,7 +134,7 @@ class Phases:
         policy = self._run.policy_of(markers.markers_of(node))[0]
         test = self._ownership.test
         named = [each for each in test.lifetime.policy.allowances if each.rule.names("fixture")] if test else []
-        return replace(policy, allowances=(*policy.allowances, *named)) if named else policy
+        return policy._replace(allowances=(*policy.allowances, *named)) if named else policy
 
 
 def _finish(foreground: list[Owner], owner: Owner) -> None:

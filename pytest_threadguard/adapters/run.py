@@ -1,7 +1,6 @@
 """All the state of one pytest run, and its wiring."""
 
 import importlib
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import pytest
@@ -10,6 +9,7 @@ from ..core.engine import Engine
 from ..core.findings import KINDS, Severity
 from ..core.patching import Patcher
 from ..core.policy import Policy
+from ..core.unrewritten import plain_imports
 from ..detectors.loops import Loops
 from ..reports.text import counted, render
 from . import markers
@@ -39,7 +39,7 @@ class Run:
         # When no test body runs, nothing has had its chance to clean up.
         self._is_dry = any(config.getoption(name, False) for name in ("collectonly", "setuponly", "setupplan"))
         if self._is_dry:
-            self.policy = replace(self.policy, level=Severity.OFF, kind_levels={})
+            self.policy = self.policy._replace(level=Severity.OFF, kind_levels={})
         self.usage_error: str | None = None
         self._resources: Resources | None = None
         self._loaded_checks: set[str] = set()
@@ -131,7 +131,9 @@ class Run:
     def _load_check(self, module: str | None) -> None:
         if module is not None and module not in self._loaded_checks:
             self._loaded_checks.add(module)
-            importlib.import_module(f".{module}", __package__).register(self)
+            with plain_imports():
+                adapter = importlib.import_module(f".{module}", __package__)
+            adapter.register(self)
 
     def _read_what_collection_loaded(self) -> None:
         for detector in self._extensions.new_detectors():
@@ -151,7 +153,7 @@ class Run:
             with blaming(f"{Source(self.config).where_in_ini('threadguard_must_stop')}, in {line!r}"):
                 requirements.append(lifecycles.requirement_from_line(line))
         session = self.engine.ownership.session.lifetime
-        self.policy = session.policy = replace(self.policy, must_stop=tuple(requirements))
+        self.policy = session.policy = self.policy._replace(must_stop=tuple(requirements))
         self.resources()
         self.engine.notify("begin", session)
 

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .baseline import Entry
@@ -165,5 +164,5 @@ class Assessor:
 
 def _masked(frame: Frame, secrets: Sequence[str]) -> Frame:
     for secret in secrets:
-        frame = replace(frame, source=frame.source.replace(secret, "***"))
+        frame = frame._replace(source=frame.source.replace(secret, "***"))
     return frame

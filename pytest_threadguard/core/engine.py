@@ -69,7 +69,7 @@ class Engine:
         self.looks = 0
         """Goes up before each look, so that detectors can share one scan within it."""
         self._shields: dict[str, Shield] = {}
-        self._listeners: dict[str, list[tuple[Shield, Callable[..., None]]]] = {event: [] for event in EVENTS}
+        self.listeners: dict[str, list[tuple[Shield, Callable[..., None]]]] = {event: [] for event in EVENTS}
         self._awake: set[Tracker] = set()
         self._ended: list[Lifetime] = []
 
@@ -77,7 +77,8 @@ class Engine:
         tracker = detector if isinstance(detector, Tracker) else Scanner(detector)
         tracker.engine = self
         self.trackers.append(tracker)
-        self._shields.setdefault(tracker.kind, Shield(self, f"the {tracker.kind} detector ({type(detector).__name__})"))
+        named = "" if tracker is detector else f" ({type(detector).__name__})"
+        self._shields.setdefault(tracker.kind, Shield(self, f"the {tracker.kind} detector{named}"))
         if self.started:
             self._install(tracker)
 
@@ -85,7 +86,7 @@ class Engine:
         """Begin to watch. Until then nothing is patched."""
         if not self.started:
             self.started = True
-            for tracker in self.trackers:
+            for tracker in list(self.trackers):
                 self._install(tracker)
 
     def wake(self, tracker: Tracker) -> None:
@@ -95,24 +96,26 @@ class Engine:
             for event in EVENTS:
                 if getattr(type(tracker), event) is not getattr(Tracker, event):
                     listener = (self.shield(tracker.kind), getattr(tracker, event))
-                    self._listeners[event] = [*self._listeners[event], listener]
+                    self.listeners[event] = [*self.listeners[event], listener]
 
     def _install(self, tracker: Tracker) -> None:
         shield = self.shield(tracker.kind)
         if not tracker.wakes_itself:
             self.wake(tracker)
-        # What is there already belongs to the session.
-        self.ownership.foreground.append(self.ownership.session)
         with shield:
             tracker.install()
-            tracker.sweep()
-        self.ownership.foreground.pop()
+        if type(tracker).sweep is not Tracker.sweep:
+            # What is there already belongs to the session.
+            self.ownership.foreground.append(self.ownership.session)
+            with shield:
+                tracker.sweep()
+            self.ownership.foreground.pop()
 
     def stop(self) -> None:
         self.notify("release")
         self.patcher.undo()
         self.started = False
-        self._listeners = {event: [] for event in EVENTS}
+        self.listeners = {event: [] for event in EVENTS}
 
     def shield(self, name: str) -> Shield:
         """For a kind's detector, or for any other part that is named in full."""
@@ -126,7 +129,7 @@ class Engine:
         self.patcher.when_imported(module_name, shielded)
 
     def notify(self, event: str, *arguments: object) -> None:
-        for shield, listener in self._listeners[event]:
+        for shield, listener in self.listeners[event]:
             try:  # cheaper than `with`, and this runs for every test
                 if not shield.broken or event == "release":
                     listener(*arguments)
@@ -199,13 +202,15 @@ class Engine:
 
     def end_test(self, waiting: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
         """Judge the test, and the wider fixtures that ended during it."""
-        self.notify("after_teardown")
+        if self.listeners["after_teardown"]:
+            self.notify("after_teardown")
         self.notify("sweep")
         self._close_test()
         self._judge_ended(waiting)
         if self.judge.deferred:
             self.judge.look_again()
-        self.notify("flush", False)
+        if self.listeners["flush"]:
+            self.notify("flush", False)
 
     def abandon_test(self) -> None:
         """End a test without blame, because it had no chance to clean up."""

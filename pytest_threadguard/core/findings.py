@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 KINDS = (
@@ -45,8 +45,7 @@ class Severity(enum.StrEnum):
 _WEIGHT: dict[str, int] = {level: weight for weight, level in enumerate(Severity)}
 
 
-@dataclass(frozen=True, slots=True)
-class Frame:
+class Frame(NamedTuple):
     file: str
     line: int
     function: str
@@ -55,8 +54,7 @@ class Frame:
     """False for the standard library and site-packages."""
 
 
-@dataclass(frozen=True, slots=True)
-class Note:
+class Note(NamedTuple):
     """One labelled row of a finding: lines of text, then frames."""
 
     label: str
@@ -64,16 +62,14 @@ class Note:
     frames: tuple[Frame, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
-class Link:
+class Link(NamedTuple):
     """One step of a chain of references, such as `.cache` or `[0]`, and the type that it leads to."""
 
     step: str
     type: str
 
 
-@dataclass(frozen=True, slots=True)
-class OwnerName:
+class OwnerName(NamedTuple):
     type: Literal["test", "fixture", "session"]
     name: str
     scope: str | None = None
@@ -86,7 +82,7 @@ class OwnerName:
         return self.name if self.type == "test" else "the session"
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(frozen=True, kw_only=True)
 class Finding:
     """One problem. The fields are those of the JSON report."""
 
@@ -115,7 +111,7 @@ class Finding:
         return self.kind, self.target or self.name, self.created[:1]
 
     def to_json(self) -> dict[str, Any]:
-        return {**asdict(self), "severity": self.severity.value}
+        return {name: _plain(value) for name, value in vars(self).items()}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Finding":
@@ -130,6 +126,14 @@ class Finding:
             "held_by": tuple(Link(**link) for link in fields["held_by"]),
         }
         return cls(**{**fields, **rebuilt})
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "_fields"):
+        return {name: _plain(each) for name, each in zip(value._fields, value, strict=True)}
+    if isinstance(value, tuple | list):
+        return [_plain(each) for each in value]
+    return value.value if isinstance(value, Severity) else value
 
 
 def _frames(fields: Iterable[dict[str, Any]]) -> tuple[Frame, ...]:

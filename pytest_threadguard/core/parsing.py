@@ -67,7 +67,7 @@ def parse_severity(value: object) -> Severity:
 
 
 def parse_kind(value: object, kinds: Collection[str]) -> str:
-    word = re.sub(r"[_\s]+", "-", _word(value))
+    word = "-".join(_word(value).replace("_", " ").split())
     for kind in kinds:
         if word in (kind, f"{kind}s", f"{kind}es"):
             return kind

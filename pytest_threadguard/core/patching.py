@@ -95,5 +95,5 @@ class _NotifyingLoader:
         if module.__spec__ is not None:
             module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        for callback in self._callbacks:
+        for callback in list(self._callbacks):  # one may add another, which has then seen the module
             callback(module)

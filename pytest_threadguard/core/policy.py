@@ -1,7 +1,7 @@
 """The settings in force for one owner."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import NamedTuple
 
 from .findings import Severity
@@ -27,10 +27,9 @@ class StopRequirement(NamedTuple):
     """None leaves it to the run's settings."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Policy:
+class Policy(NamedTuple):
     level: Severity = Severity.WARN
-    kind_levels: Mapping[str, Severity] = field(default_factory=dict)
+    kind_levels: Mapping[str, Severity] = MappingProxyType({})
     marker_level: Severity | None = None
     grace: float = 1.0
     loop_grace: float = 0.0

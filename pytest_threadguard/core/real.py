@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 import time
+from typing import Any
 
 
 class Real:
@@ -14,6 +15,8 @@ class Real:
     get_ident = threading.get_ident
     native_ident = threading.get_native_id
     getpid = os.getpid
+    waitid: Any = getattr(os, "waitid", None)
+    urandom = os.urandom
     listdir = os.listdir
     open = os.open
     read_only = os.O_RDONLY

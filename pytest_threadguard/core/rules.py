@@ -10,7 +10,7 @@ from .findings import without_parameters
 from .parsing import BadValue, not_one_of, parse_kind, unquote
 
 FIELDS = ("kind", "name", "target", "started_by", "test", "fixture")
-_PAIR = re.compile(r"""\s*(?P<field>[\w-]+)\s*=(?P<gap>\s*)(?P<pattern>"[^"]*"|'[^']*'|\S*)(?:\s+|$)""")
+_PAIR = r"""\s*(?P<field>[\w-]+)\s*=(?P<gap>\s*)(?P<pattern>"[^"]*"|'[^']*'|\S*)(?:\s+|$)"""
 
 Facts = Mapping[str, Sequence[str]]
 """For each field, the spellings that a pattern may match."""
@@ -28,11 +28,14 @@ class Rule(NamedTuple):
         line = line.strip()
         if "=" not in line:
             return cls.of([("name", unquote(line))], kinds)
+        words = [word.partition("=") for word in line.split()]
+        if all(field in FIELDS and pattern for field, _, pattern in words) and not set(line) & set("'\","):
+            return cls.of([(field, pattern) for field, _, pattern in words], kinds)  # tidy, as the built-in ones are
         if unquote(line) != line and line.count(line[0]) == 2:
             line = unquote(line)
         pairs, position = [], 0
         while position < len(line):
-            match = _PAIR.match(line, position)
+            match = re.compile(_PAIR).match(line, position)
             if match is None:
                 raise BadValue(
                     f"cannot read {line[position:]!r}. Write field=pattern pairs, "

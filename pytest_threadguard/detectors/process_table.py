@@ -63,6 +63,7 @@ class LinuxTable(PsutilTable):
 
     def __init__(self) -> None:
         self._lists_children = _read("/proc/thread-self/children") is not None
+        self._any_child_without_reaping = (os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
 
     def info(self, pid: int) -> ProcessInfo | None:
         fields = (_read(f"/proc/{pid}/stat") or b"").rpartition(b")")[2].split()
@@ -86,6 +87,10 @@ class LinuxTable(PsutilTable):
         return self.cheap_children() if self._lists_children else super().children()
 
     def cheap_children(self) -> list[int]:
+        try:
+            Real.waitid(*self._any_child_without_reaping)
+        except ChildProcessError:
+            return []
         listed = _read("/proc/thread-self/children") if self._lists_children else None
         return list(map(int, listed.split())) if listed else []
 
@@ -131,7 +136,7 @@ class Tags:
         if self._own[1] != resource.RLIM_INFINITY:
             raise OSError("RLIMIT_LOCKS has a hard limit")
         # A random start keeps apart the runs that share a machine.
-        self.next = itertools.count((1 << 62) + (int.from_bytes(os.urandom(4)) << 28)).__next__
+        self.next = itertools.count((1 << 62) + (int.from_bytes(Real.urandom(4)) << 28)).__next__
 
     def put(self, tag: int, pid: int = 0) -> None:
         """On a process; by default this one, for the children that it starts next."""

@@ -14,7 +14,7 @@ from ..core.patching import Function
 from ..core.real import Real, current_ident
 from ..core.tracking import Tracker
 from .launch import Launch
-from .process_table import open_table, open_tags
+from .process_table import Tags, open_table, open_tags
 
 _SUPPORT_COMMAND = r"from [\w.]*\b(?P<role>resource_tracker|forkserver) import main"
 
@@ -35,10 +35,13 @@ class Processes(Tracker):
         self._shield = self.engine.shield(self.kind)
         self._pid = Real.getpid()
         self.table = open_table()
-        self._tags = open_tags(self.table)
         self.engine.when_imported(self.kind, "subprocess", self._patch_subprocess)
         self.engine.when_imported(self.kind, "multiprocessing.process", self._patch_multiprocessing)
         _listen_to_forks(self)
+
+    @functools.cached_property
+    def _tags(self) -> Tags | None:
+        return open_tags(self.table)
 
     def release(self) -> None:
         _fork_listeners.discard(self)
