@@ -5,7 +5,7 @@ import re
 import shlex
 
 import pytest
-from harness import XDIST
+from harness import PATIENT, XDIST
 
 LOST_UPDATE = """
 RUNS = []
@@ -126,6 +126,19 @@ def test_fixtures_leaks_and_patches(suite):
             assert threading.active_count() == 2
     """)
     outcome.assert_blames(("thread", "test_leaks"))
+
+
+def test_log_handlers_do_not_pile_up(suite):
+    suite("""
+        @pytest.mark.explore_schedules(count=5)
+        def test_adds_a_handler():
+            logging.getLogger("app").addHandler(logging.NullHandler())
+            leak(until=(done := threading.Event()))
+            done.set()
+
+        def test_later():
+            assert len(logging.getLogger("app").handlers) == 1
+    """, PATIENT).assert_clean()
 
 
 def test_bad_arguments_are_errors_of_that_test(suite):

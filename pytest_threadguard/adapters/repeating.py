@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import logging
 import os
 import sys
 import unittest
@@ -102,7 +103,8 @@ class Repeater:
         ownership.foreground[1:] = [owner]
         self._drop_output()
         try:
-            yield
+            with _without_new_log_handlers():
+                yield
         finally:
             engine.notify("sweep")
             ownership.test, ownership.foreground[:] = test, foreground
@@ -137,6 +139,24 @@ class Repeater:
 
     def is_skip(self, error: BaseException) -> bool:
         return isinstance(error, pytest.skip.Exception | pytest.xfail.Exception | unittest.SkipTest)
+
+
+@contextlib.contextmanager
+def _without_new_log_handlers() -> Iterator[None]:
+    """Many a fixture never removes its handler. A hundred of those would slow every later test, and repeat its logs."""
+    before = _log_handlers()
+    try:
+        yield
+    finally:
+        for key, (logger, handler) in _log_handlers().items():
+            if key not in before:
+                logger.removeHandler(handler)
+
+
+def _log_handlers() -> dict[tuple[int, int], tuple[logging.Logger, logging.Handler]]:
+    loggers = [logging.root, *logging.root.manager.loggerDict.copy().values()]
+    pairs = [(each, handler) for each in loggers if isinstance(each, logging.Logger) for handler in each.handlers]
+    return {(id(logger), id(handler)): (logger, handler) for logger, handler in pairs}
 
 
 def _attempt(step: Callable[..., object], *arguments: object) -> list[BaseException]:
