@@ -157,6 +157,29 @@ def test_a_wider_fixture_adopts_what_its_factory_and_objects_start(suite):
     """).assert_blames(("thread", "test_own_client"))
 
 
+def test_a_lazy_proxy_from_a_wider_fixture_is_not_woken(suite):
+    suite(
+        """
+        class Lazy:
+            woken = False
+            @property
+            def __dict__(self):
+                Lazy.woken = True
+                return {}
+
+        @pytest.fixture(scope="module")
+        def lazy():
+            return Lazy()
+
+        def test_it(lazy):
+            leak(until=(done := threading.Event()))
+            done.set()
+            assert not Lazy.woken
+    """,
+        PATIENT,
+    ).assert_clean()
+
+
 def test_a_finalizer_added_late_acts_for_its_fixture(suite):
     suite("""
         @pytest.fixture(scope="module")

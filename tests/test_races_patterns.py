@@ -71,6 +71,25 @@ def test_lock_in_module(box, safe):
 def test_rlock_in_class(box, safe):
     guarded(box, safe, Box.class_lock)
 
+class Latch:
+    def __init__(self):
+        lock = Lock()
+        self.acquire, self.release = lock.acquire, lock.release
+    def __enter__(self):
+        self.acquire()
+    def __exit__(self, *_):
+        self.release()
+
+MODULE_LATCH = Latch()
+
+def test_methods_bound_early_in_the_module(box, safe):
+    guarded(box, safe, MODULE_LATCH)
+
+def test_methods_bound_early_in_the_object(threadguard, safe):
+    box = Box()
+    box.latch = Latch()
+    guarded(threadguard.watch(box), safe, box.latch)
+
 def test_older_lock_in_closure(threadguard, safe):
     lock = Lock()
     guarded(threadguard.watch(Box()), safe, lock)

@@ -129,7 +129,8 @@ def test_fixtures_leaks_and_patches(suite):
 
 
 def test_log_handlers_do_not_pile_up(suite):
-    suite("""
+    suite(
+        """
         @pytest.mark.explore_schedules(count=5)
         def test_adds_a_handler():
             logging.getLogger("app").addHandler(logging.NullHandler())
@@ -138,7 +139,9 @@ def test_log_handlers_do_not_pile_up(suite):
 
         def test_later():
             assert len(logging.getLogger("app").handlers) == 1
-    """, PATIENT).assert_clean()
+    """,
+        PATIENT,
+    ).assert_clean()
 
 
 def test_bad_arguments_are_errors_of_that_test(suite):

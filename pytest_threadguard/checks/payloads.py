@@ -8,8 +8,10 @@ import weakref
 from collections import deque
 from collections.abc import Iterable
 from itertools import islice
-from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
+
+from ..core.attributes import own_attributes
 
 _WIDTH = 12
 _DEPTH = 3
@@ -41,25 +43,9 @@ def fields_of(obj: Any) -> list[tuple[object, object]]:
                 return [(None, member) for member in islice(base.__iter__(obj), _WIDTH)]
         if issubclass(kind, _CODE):
             return []
-        fields = _slots_of(obj)
-        if kind.__dictoffset__:
-            fields += islice(object.__getattribute__(obj, "__dict__").items(), _WIDTH)
-    except (RuntimeError, AttributeError, TypeError):  # another thread is changing it, or it is a proxy
+        return list(islice(own_attributes(obj), _WIDTH))
+    except RuntimeError:  # another thread is changing it
         return []
-    return fields[:_WIDTH]
-
-
-def _slots_of(obj: object) -> list[tuple[object, object]]:
-    found: list[tuple[object, object]] = []
-    for cls in type(obj).__mro__:
-        if "__slots__" in vars(cls):
-            for name, slot in vars(cls).items():
-                if type(slot) is MemberDescriptorType:
-                    try:
-                        found.append((name, slot.__get__(obj)))
-                    except AttributeError:
-                        continue
-    return found
 
 
 def sketch(obj: Any, depth: int = _DEPTH) -> str:

@@ -1,13 +1,13 @@
 """A wider fixture owns what is started through the function or object that it returned."""
 
-import contextlib
 import functools
 import sys
 from collections.abc import Iterable, Iterator
-from types import FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from . import cpython
+from .attributes import own_attributes
 from .names import code_of
 from .owners import Owner
 from .stacks import Role, Site
@@ -169,21 +169,7 @@ def _held_by(value: Any) -> list[object]:
     for container in (list, tuple):
         if issubclass(kind, container) and container.__len__(value) <= _MAX_HELD:
             held += container.__iter__(value)
-    with contextlib.suppress(AttributeError, TypeError):
-        held += list(object.__getattribute__(value, "__dict__").values())
-    for cls in kind.__mro__:
-        if "__slots__" in vars(cls):
-            held += _slot_values(cls, value)
-    return held
-
-
-def _slot_values(cls: type, value: object) -> Iterator[object]:
-    for slot in list(vars(cls).values()):
-        if type(slot) is MemberDescriptorType:
-            try:
-                yield slot.__get__(value)
-            except AttributeError:
-                continue
+    return held + [each for _, each in own_attributes(value)]
 
 
 def _is_this_function(function: Any, frame: FrameType) -> bool:

@@ -8,6 +8,7 @@ from types import CellType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
 from . import cpython
+from .attributes import instance_dict
 from .findings import Finding, Link
 from .real import Real
 from .tracking import Tracked
@@ -89,9 +90,7 @@ def _is_namespace(held: object, holder: object) -> bool:
         return False
     if issubclass(type(holder), type):
         return "__module__" in held
-    with contextlib.suppress(AttributeError, TypeError):
-        return object.__getattribute__(holder, "__dict__") is held
-    return False
+    return instance_dict(holder) is held
 
 
 def _step(holder: Any, held: object, is_namespace: bool) -> str:
@@ -114,9 +113,9 @@ def _attributes(holder: Any) -> Iterator[tuple[str, object]]:
         FunctionType: ("__closure__", "__defaults__", "__kwdefaults__", "__globals__"),
         CellType: ("cell_contents",),
     }
+    # Unlike slots_of, this takes in the members of C types, such as a partial's func.
     slots = [name for cls in kind.__mro__ for name, slot in vars(cls).items() if type(slot) is MemberDescriptorType]
     for name in (*known.get(kind, ()), *slots):
         with contextlib.suppress(AttributeError, ValueError):
             yield name, object.__getattribute__(holder, name)
-    with contextlib.suppress(AttributeError, TypeError):
-        yield from list(object.__getattribute__(holder, "__dict__").items())
+    yield from list(dict.items(instance_dict(holder)))

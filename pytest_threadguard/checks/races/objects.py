@@ -6,12 +6,12 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from ...core.attributes import slots_of
+from ...core.cpython import IMMUTABLE_TYPE
 from ...core.patching import Patcher
 from .accesses import READ, WRITE, Locations
 from .recording import PLAIN
-from .swapping import Attributes, adopt, slots_of
-
-_IMMUTABLE_TYPE = 1 << 8
+from .swapping import Attributes, adopt
 
 
 def why_unwatchable(obj: object) -> str:
@@ -20,7 +20,7 @@ def why_unwatchable(obj: object) -> str:
         return "each thread has its own attributes on a threading.local"
     if issubclass(cls, type | types.ModuleType):
         return "only instances can be watched, not classes or modules"
-    if cls.__flags__ & _IMMUTABLE_TYPE:
+    if cls.__flags__ & IMMUTABLE_TYPE:
         return f"{cls.__name__} is a built-in type"
     return ""
 

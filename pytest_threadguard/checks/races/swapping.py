@@ -5,9 +5,9 @@ import gc
 import sys
 import weakref
 from collections.abc import Callable, Collection, Hashable, Mapping
-from types import MemberDescriptorType
 from typing import Any
 
+from ...core.attributes import instance_dict, slots_of
 from ...core.real import Real
 from ..sync.plain import Mutex
 from .accesses import Locations, Path, Recorder
@@ -21,21 +21,13 @@ _PATIENT_SKIPS = 10
 _mutex = Mutex()
 
 
-def slots_of(cls: type) -> Mapping[str, Any]:
-    members = ((name, member) for base in reversed(cls.__mro__) for name, member in vars(base).items())
-    return {name: member for name, member in members if type(member) is MemberDescriptorType and name != "__dict__"}
-
-
 class Attributes:
     """An object's own attributes as a mapping that runs none of its code."""
 
     def __init__(self, obj: object, slots: Mapping[str, Any] | None = None) -> None:
         self._obj = obj
         self._slots = slots_of(type(obj)) if slots is None else slots
-        try:
-            self._dict = object.__getattribute__(obj, "__dict__")
-        except AttributeError:
-            self._dict = {}
+        self._dict = instance_dict(obj)
 
     def names(self) -> list[str]:
         return [*self._dict, *self._slots]

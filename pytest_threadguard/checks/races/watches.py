@@ -14,6 +14,7 @@ from ...core.tracking import Description
 from .. import cpython
 from ..sync.hooks import uses_green_threads
 from .accesses import Access, Locations, Path, Race, Recorder, Whole
+from .bound_methods import BoundMethods
 from .objects import WatchedClass, stand_in_for, why_unwatchable
 from .ordering import Ordering
 from .recording import PLAIN, Recording
@@ -31,6 +32,8 @@ class Watch:
         self.subject: Callable[[], Any] = lambda: None
         self.cls: type | None = None
         """The patched class; None for a bare container."""
+        modules = {type(obj).__module__, *(site.module for site, _ in birth.stack if site.user)}
+        self.bound_methods = BoundMethods(obj, modules)
         self._engine = engine
         self._severity = severity
         self._name, self._dotted = type(obj).__name__, dotted_name(type(obj))
@@ -144,6 +147,7 @@ class Watches:
         self._open.remove(watch)
         watch.recorder.is_active = False
         try:
+            watch.bound_methods.restore()
             if watch.cls is not None:
                 self._release_class(watch.cls, watch.recorder)
             if (subject := watch.subject()) is not None:
