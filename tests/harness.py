@@ -23,6 +23,14 @@ def leak(name="leaked", until=NEVER, daemon=True):
     return thread
 
 
+def together(*functions):
+    threads = [threading.Thread(target=function) for function in functions]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+
+
 """
 ASYNCIO = ("-p", "asyncio", "-o", "asyncio_mode=auto", "-o", "asyncio_default_fixture_loop_scope=function")
 XDIST = ("-p", "xdist", "-n", "2")

@@ -324,7 +324,8 @@ def test_register(suite):
 
         def test_forgets(threadguard):
             threadguard.register(Lease(), stop="release")  # origin
-            Lease().release()
+            for lease in [Lease() for _ in range(1000)]:  # one of them takes its place in memory
+                lease.release()
 
         def test_database_left_open(threadguard):
             KEPT.append(threadguard.register(sqlite3.connect(":memory:")))  # origin

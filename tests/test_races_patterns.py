@@ -32,14 +32,6 @@ def box(threadguard):
     return threadguard.watch(Box())
 
 
-def together(*functions):
-    threads = [threading.Thread(target=function) for function in functions]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-
-
 def guarded(box, safe, lock):
     def work():
         with lock:

@@ -79,7 +79,7 @@ def test_it_counts_as_one_test_under_xdist(suite):
 
 def test_coverage_is_the_same_as_without_the_marker(suite):
     source = LOST_UPDATE + "\ndef test_later():\n    thread = threading.Thread(target=lambda: 1)\n    thread.start()\n"
-    source += "    thread.join()\n    leak(until=type('Done', (), {'wait': int})).join()\n"
+    source += "    thread.join()\n    leak(until=type('Done', (), {'wait': int})).join()\n    together(int)\n"
 
     def covered(text):
         suite(text, "-p", "pytest_cov", "--cov=.", "--cov-branch", "--cov-report=json")

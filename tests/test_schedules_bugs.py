@@ -29,14 +29,6 @@ def guard(fixed, request):
     return kind() if fixed or is_first else contextlib.nullcontext()
 
 
-def together(*functions):
-    threads = [threading.Thread(target=function) for function in functions]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-
-
 def bump(state, guard):
     with guard:
         seen = state.value

@@ -7,14 +7,6 @@ import queue, socket, unittest
 pytestmark = pytest.mark.explore_schedules(count=15)
 
 
-def together(*functions):
-    threads = [threading.Thread(target=function) for function in functions]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-
-
 def two_workers():
     done = []
     together(lambda: done.append(1), lambda: done.append(2))

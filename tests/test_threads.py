@@ -205,6 +205,15 @@ def test_jobs_on_a_shared_pool_belong_to_their_submitter(suite):
     )
 
 
+def test_a_job_that_cannot_be_called_fails_only_its_future(suite):
+    suite("""
+        @pytest.mark.parametrize("job", [None, (), (1, 2), "text"])
+        def test_it(job):
+            with ThreadPoolExecutor() as pool:
+                assert isinstance(pool.submit(job).exception(), TypeError)
+    """).assert_clean()
+
+
 def test_nothing_is_kept_alive(suite):
     suite(
         """

@@ -11,7 +11,6 @@ from ..core.owners import Verdict
 from ..core.parsing import BadValue, parse_duration, parse_severity
 from ..core.real import pause
 from ..core.snapshots import LeakError, Moment, Probe, Snapshot, moment_of, take_snapshot
-from ..core.unrewritten import plain_imports
 from ..reports.text import frame_lines, printable, render
 from .async_wait import next_turn, wait_out
 
@@ -143,8 +142,7 @@ class ThreadGuard:
     def watch(self, obj: T, *, severity: Severity | str = "error") -> T:
         """Report data races on `obj` until the caller ends. Use the object that this returns."""
         __tracebackhide__ = True
-        with plain_imports():
-            from .watching import watch
+        from .watching import watch
 
         watched: T = watch(self._run, obj, checked("severity", severity, parse_severity))
         return watched

@@ -9,7 +9,6 @@ from ..core.engine import Engine
 from ..core.findings import KINDS, Severity
 from ..core.patching import Patcher
 from ..core.policy import Policy
-from ..core.unrewritten import plain_imports
 from ..detectors.loops import Loops
 from ..reports.text import counted, render
 from . import markers
@@ -131,9 +130,7 @@ class Run:
     def _load_check(self, module: str | None) -> None:
         if module is not None and module not in self._loaded_checks:
             self._loaded_checks.add(module)
-            with plain_imports():
-                adapter = importlib.import_module(f".{module}", __package__)
-            adapter.register(self)
+            importlib.import_module(f".{module}", __package__).register(self)
 
     def _read_what_collection_loaded(self) -> None:
         for detector in self._extensions.new_detectors():

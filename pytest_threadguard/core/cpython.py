@@ -137,7 +137,7 @@ def before_joining_threads(callback: Callable[[], object]) -> None:
 
 def work_item_function(call: object) -> object:
     """From 3.14 a work item holds (function, args, kwargs) in place of the function."""
-    return call[0] if type(call) is tuple else call
+    return call[0] if type(call) is tuple and call else call
 
 
 def pool_result_is_pending(result: Any) -> bool:

@@ -7,6 +7,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from .unrewritten import OwnModules
+
 Function = Callable[..., Any]
 _INHERITED = object()
 
@@ -60,7 +62,7 @@ class Patcher:
 
 
 class _ImportWatcher:
-    """A meta path finder that finds nothing itself and only learns when a module has run."""
+    """A meta path finder that learns when a module has run. It finds only our own, which load on demand."""
 
     def __init__(self) -> None:
         self.callbacks: dict[str, list[Callable[[ModuleType], object]]] = {}
@@ -70,7 +72,7 @@ class _ImportWatcher:
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         if name not in self.callbacks or name in self._searching:
-            return None
+            return OwnModules.find_spec(name, path)
         self._searching.add(name)
         try:
             finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]

@@ -26,6 +26,23 @@ class Real:
     Timer = threading.Timer
 
 
+def read_file(path: str) -> bytes | None:
+    """For /proc, whose files come and go. None if it cannot be read."""
+    try:
+        descriptor = Real.open(path, Real.read_only)
+    except OSError:
+        return None
+    try:
+        data = b""
+        while chunk := Real.read(descriptor, 4096):
+            data += chunk
+        return data
+    except OSError:
+        return None
+    finally:
+        Real.close(descriptor)
+
+
 def pause(seconds: float) -> None:
     """Sleep on the real clock, in a way that lets green threads run."""
     gevent = sys.modules.get("gevent.monkey")

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder
 
 
-class _Finder:
+class OwnModules:
     @staticmethod
     def find_spec(name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
         return PathFinder.find_spec(name, path) if name.startswith("pytest_threadguard.") else None
@@ -18,8 +18,9 @@ class _Finder:
 
 @contextmanager
 def plain_imports() -> Iterator[None]:
-    sys.meta_path.insert(0, _Finder)
+    """For start-up only: a thread that is importing while we leave sys.meta_path would skip a finder."""
+    sys.meta_path.insert(0, OwnModules)
     try:
         yield
     finally:
-        sys.meta_path.remove(_Finder)
+        sys.meta_path.remove(OwnModules)

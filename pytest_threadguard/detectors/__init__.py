@@ -5,7 +5,6 @@ from types import ModuleType
 
 from ..core.detector import Detector
 from ..core.tracking import Tracker
-from ..core.unrewritten import plain_imports
 from .late_logs import LateLogs
 from .loops import Loops
 from .processes import Processes
@@ -55,7 +54,5 @@ class OnImport(Tracker):
 
     def _load_once(self, module: ModuleType) -> None:
         if self._loaders:
-            with plain_imports():
-                detectors = self._loaders.pop()()
-            for detector in detectors:
+            for detector in self._loaders.pop()():
                 self.engine.add_detector(detector)

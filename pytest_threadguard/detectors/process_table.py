@@ -6,7 +6,7 @@ import os
 import sys
 from typing import Any, NamedTuple
 
-from ..core.real import Real
+from ..core.real import Real, read_file
 
 
 class ProcessInfo(NamedTuple):
@@ -62,18 +62,18 @@ class LinuxTable(PsutilTable):
     """Reads /proc through saved functions, because psutil sees the test's fake file system and mocks."""
 
     def __init__(self) -> None:
-        self._lists_children = _read("/proc/thread-self/children") is not None
+        self._lists_children = read_file("/proc/thread-self/children") is not None
         self._any_child_without_reaping = (os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
 
     def info(self, pid: int) -> ProcessInfo | None:
-        fields = (_read(f"/proc/{pid}/stat") or b"").rpartition(b")")[2].split()
+        fields = (read_file(f"/proc/{pid}/stat") or b"").rpartition(b")")[2].split()
         if len(fields) < 20 or fields[0] == b"X":
             return None
         # A process whose main thread has ended shows as a zombie while its other threads run.
         return ProcessInfo(int(fields[1]), int(fields[19]), fields[0] == b"Z" and int(fields[17]) <= 1)
 
     def command(self, pid: int) -> list[str]:
-        text = (_read(f"/proc/{pid}/cmdline") or b"").decode(errors="backslashreplace")
+        text = (read_file(f"/proc/{pid}/cmdline") or b"").decode(errors="backslashreplace")
         return text.rstrip("\0").split("\0") if text else []
 
     def descendants(self, pid: int) -> list[int]:
@@ -91,32 +91,16 @@ class LinuxTable(PsutilTable):
             Real.waitid(*self._any_child_without_reaping)
         except ChildProcessError:
             return []
-        listed = _read("/proc/thread-self/children") if self._lists_children else None
+        listed = read_file("/proc/thread-self/children") if self._lists_children else None
         return list(map(int, listed.split())) if listed else []
 
 
 def open_table() -> PsutilTable:
-    return LinuxTable() if sys.platform == "linux" and _read("/proc/self/stat") else PsutilTable()
+    return LinuxTable() if sys.platform == "linux" and read_file("/proc/self/stat") else PsutilTable()
 
 
 def all_pids() -> list[int]:
     return [int(name) for name in Real.listdir("/proc") if name.isdigit()]
-
-
-def _read(path: str) -> bytes | None:
-    try:
-        descriptor = Real.open(path, Real.read_only)
-    except OSError:
-        return None
-    try:
-        data = b""
-        while chunk := Real.read(descriptor, 4096):
-            data += chunk
-        return data
-    except OSError:
-        return None
-    finally:
-        Real.close(descriptor)
 
 
 class Tags:

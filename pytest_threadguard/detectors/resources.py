@@ -1,5 +1,6 @@
 """Objects that must be stopped: instances of must_stop classes, and registered ones."""
 
+import gc
 from collections.abc import Callable, Collection, Sequence
 from types import FrameType
 from typing import Any
@@ -22,8 +23,8 @@ class Resources(Tracker):
         self._weak: IdentityMap[Instance] = IdentityMap(self._collected)
         self._strong: dict[int, Instance] = {}
         """Those that cannot be weakly referenced, or that a predicate must see. Kept until judged."""
-        self._just_collected: dict[int, Instance] = {}
-        """In a cycle, a __del__ that stops the object runs after its weak references are cleared."""
+        self._being_collected: dict[int, Instance] | None = None
+        """During a collection. In a cycle, a __del__ that stops the object runs after its weak references are gone."""
         self._watching: dict[Lifetime, list[Watched]] = {}
         self._class_names: set[str] = set()
         self._covered: set[type] = set()
@@ -68,10 +69,13 @@ class Resources(Tracker):
     def release(self) -> None:
         self._classes.release_all()
         self._strong.clear()
+        self._ignore_collections()
         self._weak.stop_calling_back()
 
     def _watch(self, lifetime: Lifetime, *classes: Watched) -> None:
         self.engine.ownership.find_maker = self._find_maker
+        if self._on_collection not in gc.callbacks:
+            gc.callbacks.append(self._on_collection)
         watching = self._watching.setdefault(lifetime, [])
         for watched in classes:
             if watched not in watching:
@@ -85,17 +89,25 @@ class Resources(Tracker):
             if record.birth.owner.lifetime is lifetime:
                 del self._strong[key]
                 record.ref = lambda: None
-        self._just_collected.clear()
         self._covered.clear()
         if not self._watching:
             self.engine.ownership.find_maker = None
             self._class_names.clear()
+            self._ignore_collections()
+
+    def _on_collection(self, phase: str, info: object) -> None:
+        # Afterwards the same id may be another object's.
+        self._being_collected = {} if phase == "start" else None
+
+    def _ignore_collections(self) -> None:
+        if self._on_collection in gc.callbacks:
+            gc.callbacks.remove(self._on_collection)
+        self._being_collected = None
 
     def _record_of(self, obj: object) -> Instance | None:
         return self._weak.get(obj) or self._strong.get(id(obj))
 
     def _keep(self, obj: object, record: Instance, strongly: bool = False) -> None:
-        self._just_collected.pop(id(obj), None)
         self._weak.pop(obj)
         if strongly or not type(obj).__weakrefoffset__:
             self._strong[id(obj)] = record
@@ -108,14 +120,13 @@ class Resources(Tracker):
     def _collected(self, key: int, record: Instance) -> None:
         if record.state() is State.GONE:
             record.forget()
-        else:
-            self._just_collected[key] = record
+        elif (being_collected := self._being_collected) is not None:
+            being_collected[key] = record
 
     def _made(self, obj: object, frame: FrameType) -> bool:
         with self.engine.shield(self.kind):
             if self._record_of(obj) is not None:
                 return False  # a base class's __init__
-            self._just_collected.pop(id(obj), None)
             birth = self.engine.ownership.birth(frame)
             lifetime, bases = birth.owner.lifetime, type(obj).__mro__
             fitting = [requirement for requirement in lifetime.policy.must_stop if requirement.cls in bases]
@@ -139,7 +150,7 @@ class Resources(Tracker):
             record.forget()
 
     def _called(self, obj: object, names: Collection[str], returned: bool) -> None:
-        record = self._record_of(obj) or self._just_collected.get(id(obj))
+        record = self._record_of(obj) or (self._being_collected or {}).get(id(obj))
         if record is not None and record.cls in type(obj).__mro__:
             record.called(names, returned)
             if record.stopped_by and record.start_method is None and self._strong.pop(id(obj), None):

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from ...core.real import Real
+from ...core.real import read_file
 from .. import cpython
 from ..sync.plain import Gate
 
@@ -77,12 +77,5 @@ class Watchdog:
 
 def is_asleep(native_id: int) -> bool | None:
     """Whether a thread is blocked in the kernel; None where the system does not say."""
-    try:
-        file = Real.open(f"/proc/self/task/{native_id}/stat", 0)
-        try:
-            status = Real.read(file, 512)
-        finally:
-            Real.close(file)
-    except OSError:
-        return None
-    return status.rpartition(b") ")[2].startswith(b"S")
+    status = read_file(f"/proc/self/task/{native_id}/stat")
+    return None if status is None else status.rpartition(b") ")[2].startswith(b"S")
