@@ -1,7 +1,9 @@
 """Turn the markers on a node into its policy."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 import pytest
@@ -40,6 +42,14 @@ def markers_of(node: Any) -> Marked:
                 found.append((node, mark))
         node = node.parent
     return found
+
+
+def marked_among(items: Iterable[pytest.Item]) -> Iterator[tuple[pytest.Item, Marked]]:
+    for parent, siblings in groupby(items, attrgetter("parent")):
+        inherits = bool(markers_of(parent))
+        for item in siblings:
+            if (inherits or item.own_markers) and (marked := markers_of(item)):
+                yield item, marked
 
 
 @contextmanager

@@ -26,8 +26,9 @@ class Phases:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         self._marked = marked = markers.markers_of(item)
-        policy, error = self._run.policy_of(marked) if marked else (self._run.policy, None)
+        policy, error = self._run.policy, None
         if marked:
+            policy, error = self._run.policy_of(marked)
             self._run.prepare_for(marked)
         if type(item) is not pytest.Function:
             self._locate_doctest(item)

@@ -111,12 +111,13 @@ class Run:
         if self.config.getoption("threadguard_replay"):
             self._load_check("exploring")  # to refuse a bad token, even if no test is marked
         # Start before any wide fixture, or what it owns would look like the asking test's.
-        for item in session.items:
-            if marked := markers.markers_of(item):
-                self.prepare_for(marked)
-                self.exemptions.consider(item, marked)
-            if not self.engine.started and "threadguard" in getattr(item, "fixturenames", ()):
-                self.engine.start()
+        for item, marked in markers.marked_among(session.items):
+            self.prepare_for(marked)
+            self.exemptions.consider(item, marked)
+        if not self.engine.started and any(
+            "threadguard" in getattr(each, "fixturenames", ()) for each in session.items
+        ):
+            self.engine.start()
 
     def prepare_for(self, marked: markers.Marked) -> None:
         """Start what these markers ask for. The opt-in checks are not imported before this."""
