@@ -114,9 +114,8 @@ class Run:
         for item, marked in markers.marked_among(session.items):
             self.prepare_for(marked)
             self.exemptions.consider(item, marked)
-        if not self.engine.started and any(
-            "threadguard" in getattr(each, "fixturenames", ()) for each in session.items
-        ):
+        fixture_names = (getattr(item, "fixturenames", ()) for item in session.items)
+        if not self.engine.started and any("threadguard" in names for names in fixture_names):
             self.engine.start()
 
     def prepare_for(self, marked: markers.Marked) -> None:
