@@ -51,6 +51,31 @@ def test_an_exited_child_is_info_and_keeps_its_status(suite):
     assert outcome.blamed("info") == [("process", "test_never_waits")]
 
 
+def test_a_child_that_exits_while_it_is_assessed_is_info(suite):
+    outcome = suite(
+        """
+        import os
+        from pytest_threadguard.core.assessor import Assessor
+
+        def is_ignored(assessor, problem):
+            KEPT[0].stdin.close()
+            os.waitid(os.P_PID, KEPT[0].pid, os.WEXITED | os.WNOWAIT)
+            return False
+
+        def test_never_waits():
+            KEPT.append(subprocess.Popen([sys.executable, "-c", "import sys; sys.stdin.read()"], stdin=subprocess.PIPE))
+            Assessor.is_ignored = is_ignored
+
+        def test_waits():
+            KEPT[0].wait()
+        """,
+        PATIENT,
+    )
+    outcome.assert_clean()
+    [finding] = outcome.at("info")
+    assert finding["message"].endswith("was never waited for by test_it.py::test_never_waits")
+
+
 @pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
 def test_every_start_method(suite, method):
     outcome = suite(f"""{CHILD}

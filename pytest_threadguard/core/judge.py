@@ -166,6 +166,8 @@ class Judge:
             is_new = suspect.root not in case.verdicts
             if is_new:
                 case.verdicts[suspect.root] = self._engine.assessor.verdict(suspect.root)
+                if suspect.states == {State.RUNNING} and suspect.root.is_harmless():
+                    suspect = suspect._replace(states={State.STUCK})  # a child that exited while it was assessed
             if case.verdicts[suspect.root].severity is Severity.OFF:
                 suspect.pronounce(case.verdicts[suspect.root])
                 continue
