@@ -25,17 +25,18 @@ def deep(frames, function):
 
 def start_threads():
     # What the call costs the caller in CPU time, which leaves out the wait for the new thread.
-    threads = [threading.Thread(target=int) for _ in range(100)]
+    threads = [threading.Thread(target=int) for _ in range(BATCH)]
     began = time.thread_time()
     for thread in threads:
         thread.start()
     took = time.thread_time() - began
     for thread in threads:
         thread.join()
-    return took / 100
+    return took / BATCH
 
-def test_threads():
-    print(f"thread={min(deep(50, start_threads) for _ in range(40)) * 1e6}")
+@pytest.mark.parametrize("number", range(TESTS))
+def test_threads(number):
+    print(f"thread={min(deep(50, start_threads) for _ in range(ROUNDS // TESTS)) * 1e6}")
 
 async def nothing():
     pass
@@ -43,14 +44,15 @@ async def nothing():
 async def create_tasks():
     def create():
         began = time.thread_time()
-        tasks = [asyncio.create_task(nothing()) for _ in range(100)]
-        return (time.thread_time() - began) / 100, tasks
+        tasks = [asyncio.create_task(nothing()) for _ in range(BATCH)]
+        return (time.thread_time() - began) / BATCH, tasks
     took, tasks = deep(50, create)
     await asyncio.wait(tasks)
     return took
 
-def test_tasks():
-    print(f"task={min(asyncio.run(create_tasks()) for _ in range(200)) * 1e6}")
+@pytest.mark.parametrize("number", range(TESTS))
+def test_tasks(number):
+    print(f"task={min(asyncio.run(create_tasks()) for _ in range(ROUNDS // TESTS)) * 1e6}")
 """
 LEAKING = """
 import threading, pytest
@@ -106,13 +108,14 @@ def printed(source, name, rounds=1):
     """The least value that the suite prints as name=..., without the plugin and with it."""
     with suite(source) as folder:
         runs = [[run_pytest(folder, [*args, "-s"]).stdout for args in (PLAIN, GUARDED)] for _ in range(rounds)]
-    return [min(float(re.search(rf"{name}=([\d.]+)", text)[1]) for text in texts) for texts in zip(*runs, strict=True)]
+    return [min(map(float, re.findall(rf"{name}=(\d+\.?\d*)", " ".join(texts)))) for texts in zip(*runs, strict=True)]
 
 
 def births():
     for name in ("thread", "task"):
-        plain, guarded = printed(BIRTHS, name, rounds=3)
-        print(f"starting a {name}, 50 frames deep: {guarded - plain:+.1f} microseconds on {plain:.1f}")
+        for title, tests in (("thousands in one test", 1), ("40 in each test", 100)):
+            plain, guarded = printed(f"TESTS, ROUNDS, BATCH = {tests}, 100, 40{BIRTHS}", name, rounds=3)
+            print(f"starting a {name}, 50 frames deep, {title}: {guarded - plain:+.1f} microseconds on {plain:.1f}")
 
 
 def leaking_tests():

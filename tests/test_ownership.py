@@ -440,3 +440,91 @@ def test_less_usual_caches_are_singletons_too(suite):
         def test_it():
             decorated(), Registry().get()
     """).assert_clean()
+
+
+@pytest.mark.parametrize("start", ["leak(until=done)", "LOOP.create_task(wait(done))"])
+def test_many_births_from_one_place_do_not_decide_the_next(suite, start):
+    outcome = suite(
+        f"""
+        LOOP = asyncio.new_event_loop()
+        FINISHED = threading.Event()
+        FINISHED.set()
+
+        async def wait(done):
+            if not done.is_set():
+                await asyncio.Event().wait()
+
+        def spawn(done, depth=0):
+            if depth:
+                return spawn(done, depth - 1)
+            KEPT.append({start})  # origin
+
+        def spawn_many(depth=0):
+            for _ in range(120):
+                spawn(FINISHED, depth)
+            LOOP.run_until_complete(asyncio.sleep(0))
+
+        class Client:
+            def connect(self, done, depth=0):
+                spawn(done, depth)
+
+        @pytest.fixture(scope="module")
+        def client():
+            return Client()
+
+        def test_near(client):
+            spawn_many()
+            client.connect(NEVER)
+
+        def test_same_method_of_another_object(client):
+            for each in [Client()] * 120 + [client]:
+                each.connect(NEVER if each is client else FINISHED)
+            spawn_many()
+
+        def test_far_once_it_has_adopted(client):
+            client.connect(FINISHED, depth=10)
+            spawn_many(depth=10)
+            client.connect(NEVER, depth=10)
+
+        def test_far_behind_a_class_that_a_fixture_has(client):
+            for each in [Client()] * 120 + [client]:
+                each.connect(NEVER if each is client else FINISHED, depth=10)
+            spawn_many()
+
+        def test_leaks_the_last():
+            for done in [FINISHED] * 120 + [NEVER]:
+                spawn(done)
+            spawn_many()
+    """,
+        grace="0.5",
+    )
+    kind = "task" if "task" in start else "thread"
+    outcome.assert_blames(*[(kind, "client")] * 4, (kind, "test_leaks_the_last"))
+
+
+def test_a_coroutine_that_often_ran_alone_is_still_adopted_inside_a_fixtures_method(suite):
+    outcome = suite(
+        """
+        LOOP = asyncio.new_event_loop()
+
+        async def spawn(seconds):
+            KEPT.append(asyncio.create_task(asyncio.sleep(seconds)))  # origin
+
+        class Client:
+            async def connect(self):
+                await spawn(600)
+
+        @pytest.fixture(scope="module")
+        def client():
+            return Client()
+
+        def test_connects(client):
+            LOOP.run_until_complete(connect(client))
+
+        async def connect(client):
+            await asyncio.gather(*(spawn(0) for _ in range(120)))
+            await asyncio.gather(*KEPT)
+            await client.connect()
+        """
+    )
+    outcome.assert_blames(("task", "client"))

@@ -10,7 +10,8 @@ from . import cpython
 from .attributes import own_attributes
 from .names import code_of
 from .owners import Owner
-from .stacks import Role, Site
+from .repeats import Repeats
+from .stacks import Role, Site, Sites
 
 # These run or take work for others, so what passes through them is not theirs.
 _NEVER_ADOPT = frozenset(
@@ -33,10 +34,11 @@ _MAX_STRANGERS = 5000
 
 
 class Adoption:
-    def __init__(self) -> None:
+    def __init__(self, sites: Sites) -> None:
         self.adopters: list[tuple[Owner, list[object]]] = []
         self.strangers: dict[int, object] = {}
         """By id: plain code, and classes, that no adopter has. Kept for one test, since adopters gain attributes."""
+        self.repeats = Repeats(sites)
         self.held_code: set[str | int] | None = None
         """The class names, packages and ids of code that adopters have. Kept for one birth."""
         self._familiar: set[Site] = set()
@@ -48,7 +50,11 @@ class Adoption:
         if adopting:
             adopters = [*self.adopters, (owner, adopting)]
             self.adopters = sorted(adopters, key=lambda adopter: _WIDEST_FIRST.get(adopter[0].scope or "", 4))
-            self.strangers.clear()
+            self.forget_strangers()
+
+    def forget_strangers(self) -> None:
+        self.strangers.clear()
+        self.repeats.reset()
 
     def withdraw(self, owner: Owner) -> None:
         self.adopters = [adopter for adopter in self.adopters if adopter[0] is not owner]

@@ -145,8 +145,14 @@ def pool_result_is_pending(result: Any) -> bool:
     return result._job in result._cache
 
 
+def running_loop_getter(asyncio: Any) -> Callable[[], Any]:
+    """Like get_running_loop, but it gives None where that raises."""
+    getter: Callable[[], Any] = asyncio._get_running_loop
+    return getter
+
+
 def running_loop(asyncio: Any) -> Any:
-    return asyncio._get_running_loop()
+    return running_loop_getter(asyncio)()
 
 
 def awaited_future(task: Any) -> Any:

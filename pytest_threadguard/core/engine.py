@@ -196,7 +196,7 @@ class Engine:
         self.notify("sweep_between_tests")
         ownership.test = Owner("test", name, Lifetime(policy, name), body)
         ownership.foreground.append(ownership.test)
-        ownership.adoption.strangers.clear()
+        ownership.adoption.forget_strangers()
         if policy.must_stop:
             self.notify("begin", ownership.test.lifetime)
 

@@ -19,12 +19,13 @@ class IdentityMap(Generic[V]):
     def __init__(self, on_collected: Callable[[int, V], object] | None = None) -> None:
         self.entries: dict[int, Entry[V]] = {}
         self._on_collected = on_collected
+        self._on_death = self._drop  # one bound method for all entries
 
     def add(self, obj: object, value: V) -> Entry[V]:
-        entry: Entry[V] = Entry(obj, self._drop)
-        entry.key = id(obj)
+        entry: Entry[V] = Entry(obj, self._on_death)
+        entry.key = key = id(obj)
         entry.value = value
-        self.entries[entry.key] = entry
+        self.entries[key] = entry
         return entry
 
     def get(self, obj: object) -> V | None:

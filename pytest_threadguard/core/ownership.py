@@ -12,7 +12,7 @@ from .names import code_of
 from .owners import Birth, Lifetime, Owner
 from .policy import Policy
 from .real import Real, current_ident
-from .stacks import MAX_DEPTH, RawFrame, Role, Sites
+from .stacks import MAX_DEPTH, RawFrame, RawStack, Role, Sites
 
 if TYPE_CHECKING:
     from .tracking import Tracked
@@ -28,7 +28,7 @@ class Ownership:
         self.foreground = [self.session]
         """The session, the running test, then the fixtures being set up or torn down."""
         self.test: Owner | None = None
-        self.adoption = Adoption()
+        self.adoption = Adoption(sites)
         self.acting: dict[int, Birth] = {}
         """By thread ident: the job or loop callback that the thread is running."""
         self.running_task: Callable[[], Birth | None] | None = None
@@ -66,22 +66,39 @@ class Ownership:
         """A birth that we did not witness, or whose owner is given."""
         return Birth(owner, (), self.test.name if self.test else None, self.next_serial())
 
-    def birth(self, frame: FrameType, subject: object = None, held: bool = False, reach: int = MAX_DEPTH) -> Birth:
+    def birth(
+        self,
+        frame: FrameType,
+        subject: object = None,
+        held: bool = False,
+        reach: int = MAX_DEPTH,
+        task: "Tracked | None" = None,
+    ) -> Birth:
         """Apply the ownership rules to the call in `frame`, which starts `subject`.
 
         With `held`, the call is a method of the subject, so a fixture that returned it adopts it.
-        `reach` is how many frames are searched beyond the recorded ones.
+        `reach` is how many frames are searched beyond the recorded ones. `task` is the running one, if known.
         """
-        stack, owner, has_origin = self._walk(frame, subject, reach, thorough=held)
+        repeats = self.adoption.repeats
+        stack = repeats.recognise(frame) if repeats.known else None
+        owner, has_origin = None, True
+        if stack is None:
+            stack, owner, has_origin = self._walk(frame, subject, reach, held)
+            if owner is not None:
+                repeats.distrust()
+            elif has_origin:
+                repeats.count(frame, stack, reach, self.adoption.strangers)
         if held and owner is None and subject is not None and self.adoption.adopters:
             owner = self.adoption.holder_of(subject)
-        actor = self.actor()
+        actor = self.actor() if task is None or task.birth.stands_in else task.birth
         if owner is None:
-            owner = self._owner_acting(actor, stack)
+            owner = self.foreground[-1]
+            if actor is not None and actor.owner is not owner:
+                owner = self._owner_acting(actor, stack)
         birth = Birth(owner, stack, self.test.name if self.test else None, self.next_serial())
         if actor is not None:
             if not has_origin:
-                stack += actor.stack[-_FRAMES_INHERITED:]
+                birth.stack = [*stack, *actor.stack[-_FRAMES_INHERITED:]]
             if actor.owner is owner:
                 birth.parent, birth.maker, birth.verdict = actor.serial, actor.maker, actor.verdict
         if self.find_maker is not None:
@@ -100,10 +117,9 @@ class Ownership:
         birth.stack, birth.pool = pool.birth.stack, pool
         return birth
 
-    def _owner_acting(self, actor: Birth | None, stack: list[RawFrame]) -> Owner:
+    def _owner_acting(self, actor: Birth, stack: RawStack) -> Owner:
+        """When something of another owner's is running."""
         current = self.foreground[-1]
-        if actor is None or actor.owner is current:
-            return current
         body = code_of(getattr(current.body, "function", current.body))
         if any(site.code is body for site, _ in stack):
             return current  # someone else's thread or task runs the test's own body

@@ -9,7 +9,7 @@ from ..core import cpython
 from ..core.names import dotted_name
 from ..core.stacks import RawStack, Sites
 
-GENERATOR_CLOSER = "async_generator_athrow"
+GENERATOR_CLOSER = "builtins.async_generator_athrow"
 _LONGEST_CHAIN = 100
 _ASYNC_GENERATOR_STEPS = ("async_generator_asend", "async_generator_athrow", "coroutine_wrapper")
 

@@ -43,7 +43,7 @@ class TaskRecord(Tracked):
     ref: Entry["TaskRecord"]
 
     def __init__(self, birth: Birth, target: str, loop: LoopRecord, sites: Sites) -> None:
-        super().__init__(birth)
+        self.birth, self.home = birth, None  # cheaper than super(), and a test may make many tasks
         self.target = target
         self.loop = loop
         self.starter: TaskRecord | None = None
@@ -76,7 +76,7 @@ class TaskRecord(Tracked):
     @property
     def is_runners_own(self) -> bool:
         """A runner's main task, or the one that closes an abandoned async generator."""
-        if self.birth.stands_in or self.target.endswith(coroutines.GENERATOR_CLOSER):
+        if self.birth.stands_in or self.target == coroutines.GENERATOR_CLOSER:
             return True
         for site, _ in self.birth.stack:
             if site.role is Role.AWAITS_TASK or not (site.hidden or site.module.startswith("asyncio.")):

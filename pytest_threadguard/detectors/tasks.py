@@ -23,8 +23,8 @@ from .teardown_touch import TeardownTouch
 _REACH = 24
 """Tasks are too many to search their whole stack for a fixture, an import or a cache."""
 _REMEMBERED_AFTER_COLLECTION = 200
-_SUPERVISING_MODULES = ("asyncio.tasks", "asyncio.taskgroups", "asyncio.staggered", "anyio._backends._asyncio")
-_UNSUPERVISED_CALLS = ("create_task", "ensure_future", "_ensure_future", "callback", "factory")
+_SUPERVISING_MODULES = {"asyncio.tasks", "asyncio.taskgroups", "asyncio.staggered", "anyio._backends._asyncio"}
+_UNSUPERVISED_CALLS = {"create_task", "ensure_future", "_ensure_future", "callback", "factory"}
 
 
 class Tasks(Tracker):
@@ -66,8 +66,8 @@ class Tasks(Tracker):
                 self._run_for(loop, [record for record in records if record.loop is loop])
 
     def _patch_asyncio(self, asyncio: ModuleType) -> None:
-        self._asyncio = asyncio
         self._all_tasks, self._current_task = asyncio.all_tasks, asyncio.current_task  # a test may mock them
+        self._running_loop = cpython.running_loop_getter(asyncio)
         self.engine.wake(self)
         self.engine.ownership.running_task = self._birth_of_running
         self.engine.patcher.wrap(asyncio.runners, cpython.CANCEL_ALL_TASKS, self._watch_runner_cancel)
@@ -77,8 +77,9 @@ class Tasks(Tracker):
         self.engine.patcher.wrap(cls, "call_exception_handler", self._watch_destruction)
 
     def running(self) -> TaskRecord | None:
-        loop = cpython.running_loop(self._asyncio)
-        return None if loop is None else self._records.get(self._current_task(loop))
+        loop = self._running_loop()
+        entry = None if loop is None else self._records.entries.get(id(self._current_task(loop)))
+        return None if entry is None else entry.value
 
     def _birth_of_running(self) -> Birth | None:
         record = self.running()
@@ -92,15 +93,17 @@ class Tasks(Tracker):
             record = previous = task = None
             may_be_eager = False
             try:  # cheaper than `with`, and a test may make many tasks
-                record = self._new_record(loop, coro, ownership.birth(cpython.get_frame(1), coro, False, _REACH))
+                parent = self.running()
+                birth = ownership.birth(cpython.get_frame(1), coro, False, _REACH, parent)
+                record = self._new_record(loop, coro, birth, parent)
                 may_be_eager = "eager_start" in kwargs or loop.get_task_factory() is not None
                 if may_be_eager:
-                    previous = ownership.act_as(record.birth)  # it would start before we can record it
+                    previous = ownership.act_as(birth)  # it would start before we can record it
             except Exception as error:
                 shield.__exit__(None, error, error.__traceback__)
             callbacks.is_creating_task = not may_be_eager
             try:
-                task = original(loop, coro, **kwargs)
+                task = original(loop, coro, **kwargs) if kwargs else original(loop, coro)  # the second is cheaper
                 if record is not None:
                     self._track(task, record)
                 return task
@@ -112,11 +115,13 @@ class Tasks(Tracker):
 
         return create_task
 
-    def _new_record(self, loop: object, coroutine: object, birth: Birth) -> TaskRecord:
-        target = coroutines.coroutine_name(self.engine.sites, coroutine)
-        record = TaskRecord(birth, target, self._loops.record_of(loop), self.engine.sites)
+    def _new_record(self, loop: object, coroutine: object, birth: Birth, parent: TaskRecord | None) -> TaskRecord:
+        sites = self.engine.sites
+        target = coroutines.coroutine_name(sites, coroutine)
+        its_loop = parent.loop if parent is not None and parent.loop.ref() is loop else self._loops.record_of(loop)
+        record = TaskRecord(birth, target, its_loop, sites)
         birth.stands_in = target in RUNNER_TASKS
-        if birth.parent and (parent := self.running()) is not None:
+        if birth.parent and parent is not None:
             record.parent = parent.ref
             if _is_supervised(birth.stack):
                 record.starter = parent
@@ -128,7 +133,7 @@ class Tasks(Tracker):
                 earlier.forget()  # a task factory made it, and we noticed that first
             record.ref = self._records.add(task, record)
             self.engine.track(record)
-            if record.target.endswith(coroutines.GENERATOR_CLOSER):
+            if record.target == coroutines.GENERATOR_CLOSER:
                 record.loop.generators_closing = [*(ref for ref in record.loop.generators_closing if ref()), record.ref]
             if self._recently_collected:
                 self._recently_collected.clear()
@@ -144,7 +149,7 @@ class Tasks(Tracker):
                 self._record_unseen(task, self.engine.ownership.birth(creator))
 
     def _record_unseen(self, task: Any, birth: Birth) -> TaskRecord:
-        record = self._new_record(task.get_loop(), task.get_coro(), birth)
+        record = self._new_record(task.get_loop(), task.get_coro(), birth, self.running())
         record.ref = self._records.add(task, record)
         self.engine.track(record)
         return record
@@ -232,7 +237,7 @@ class Tasks(Tracker):
         graces = {record: record.birth.owner.lifetime.policy.loop_grace for record in records}
         if not any(graces.values()) or event_loop is None or event_loop.is_running() or event_loop.is_closed():
             return False
-        if cpython.running_loop(self._asyncio) is not None:
+        if self._running_loop() is not None:
             return False
         assessor = self.engine.assessor
         suspects = [

@@ -1,0 +1,62 @@
+"""Spare a test that starts very many things from one place a search of the stack for each."""
+
+from collections.abc import Container
+from types import CodeType, FrameType
+
+from .stacks import MAX_DEPTH, RawStack, Role, Sites
+
+_SEARCHES_FIRST = 20
+_MOST_KNOWN = 4
+_MOST_COUNTED = 1000
+
+
+class Repeats:
+    """Stacks that were searched often in this test, and held nothing that could decide an owner."""
+
+    def __init__(self, sites: Sites) -> None:
+        self.known: list[tuple[list[tuple[CodeType, int]], RawStack]] = []
+        """The frames by which to recognise each, and what to record for it."""
+        self._sites = sites
+        self._searches: dict[RawStack, int] = {}
+        self._is_trusted = True
+
+    def reset(self) -> None:
+        self.known, self._searches, self._is_trusted = [], {}, True
+
+    def distrust(self) -> None:
+        """A frame has decided an owner, so it may do so again from beyond the frames that we compare."""
+        self.known, self._is_trusted = [], False
+
+    def recognise(self, innermost: FrameType) -> RawStack | None:
+        for frames, stack in self.known:
+            frame: FrameType | None = innermost
+            for code, offset in frames:
+                if frame is None or frame.f_code is not code or frame.f_lasti != offset:
+                    break
+                frame = frame.f_back
+            else:
+                return stack
+        return None
+
+    def count(self, innermost: FrameType, stack: RawStack, reach: int, strangers: Container[int]) -> None:
+        """After a search that went `reach` frames beyond the recorded ones, and decided nothing."""
+        if self._is_trusted and len(self.known) < _MOST_KNOWN and len(self._searches) < _MOST_COUNTED:
+            key = tuple(stack)
+            searches = self._searches[key] = self._searches.get(key, 0) + 1
+            if searches == _SEARCHES_FIRST:
+                self._learn(innermost, stack, min(len(stack) + reach, MAX_DEPTH), strangers)
+
+    def _learn(self, innermost: FrameType, stack: RawStack, depth: int, strangers: Container[int]) -> None:
+        frames: list[tuple[CodeType, int]] = []
+        frame: FrameType | None = innermost
+        while frame is not None and len(frames) < depth:
+            frames.append((frame.f_code, frame.f_lasti))
+            if self._sites.of(frame).role is Role.RUNS_BODY:
+                break
+            if id(frame.f_code) not in strangers:
+                return
+            frame = frame.f_back
+        # One frame more than is recorded, which tells a stack that ends there from one that goes on.
+        # The test's own line, recorded from further out, is left off since it cannot be compared.
+        compared = [raw for raw, seen in zip(stack, frames, strict=False) if (raw[0].code, raw[1]) == seen]
+        self.known = [(frames[: len(compared) + 1], tuple(compared)), *self.known]
