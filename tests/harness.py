@@ -1,5 +1,6 @@
 """Run a small suite in a subprocess and read what the plugin said about it."""
 
+import importlib.util
 import json
 import textwrap
 from dataclasses import dataclass
@@ -36,6 +37,12 @@ ASYNCIO = ("-p", "asyncio", "-o", "asyncio_mode=auto", "-o", "asyncio_default_fi
 XDIST = ("-p", "xdist", "-n", "2")
 PATIENT = "--threadguard-grace=30"
 """For what should end within grace: the wait stops as soon as it does."""
+
+
+def needs(library):
+    """Skip without it. Importing it here could change this process: dask's imports replace the entry point finder."""
+    if importlib.util.find_spec(library) is None:
+        pytest.skip(f"{library} is not installed")
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from harness import XDIST
+from harness import XDIST, needs
 
 HANGS = """
         import atexit, pathlib
@@ -85,7 +85,7 @@ def test_an_embedding_program_keeps_its_process_and_gets_its_patches_back(suite)
 
 
 def test_coverage_data_survives(suite):
-    pytest.importorskip("coverage")
+    needs("coverage")
     suite.write(HANGS)
     command = ["-m", "coverage", "run", "-m", "pytest", "-p", "threadguard", "--threadguard=error"]
     assert suite.pytester.run(sys.executable, *command, timeout=60).ret == 1

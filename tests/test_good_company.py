@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+from harness import needs
 
 PAIR = """
         def test_leaks():
@@ -28,12 +29,12 @@ LEAK = ("thread", "test_leaks")
     ids=["cov", "randomly", "timeout", "pdb", "strict", "no terminal", "no capture"],
 )
 def test_the_same_verdict_beside(suite, module, args):
-    pytest.importorskip(module)
+    needs(module)
     suite(PAIR, *args).assert_blames(LEAK)
 
 
 def test_run_parallel(suite):
-    pytest.importorskip("pytest_run_parallel")
+    needs("pytest_run_parallel")
     suite(PAIR, "-p", "run-parallel", "--parallel-threads=2").assert_blames(LEAK, LEAK)
 
 
@@ -88,7 +89,7 @@ def test_hypothesis(suite):
 
 
 def test_djangos_live_server(suite):
-    pytest.importorskip("pytest_django")
+    needs("pytest_django")
     suite.file(
         "site_settings.py",
         """

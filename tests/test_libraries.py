@@ -1,6 +1,7 @@
 """Threads that libraries keep by design, and tools that fake the clock, the disk or threads."""
 
 import pytest
+from harness import needs
 
 BY_DESIGN = {
     "tqdm": "import io, tqdm; tqdm.tqdm(total=1, file=io.StringIO()).close()",
@@ -18,7 +19,7 @@ SIMILAR_NAMES = ["tqdm_monitor", "Trio thread 0", "AnyIO worker thread", "pytest
 
 @pytest.mark.parametrize("library", BY_DESIGN)
 def test_a_librarys_own_threads_are_ignored(suite, library):
-    pytest.importorskip(library)
+    needs(library)
     source = f"@pytest.mark.threadguard(grace=5)\ndef test_it(): {BY_DESIGN[library]}"
     outcome = suite(source)
     outcome.assert_clean()
@@ -27,7 +28,7 @@ def test_a_librarys_own_threads_are_ignored(suite, library):
 
 
 def test_the_debuggers_threads_are_ignored(suite):
-    pytest.importorskip("debugpy")
+    needs("debugpy")
     suite("""
         def test_it():
             import debugpy._vendored.force_pydevd
@@ -44,7 +45,7 @@ def test_the_debuggers_threads_are_ignored(suite):
 
 
 def test_the_test_plugins_threads_are_ignored(suite):
-    pytest.importorskip("pytest_rerunfailures")
+    needs("pytest_rerunfailures")
     plugins = ["-p", "timeout", "-p", "rerunfailures", "-p", "xdist", "-n1"]
     outcome = suite("def test_it(): pass", *plugins, "--timeout=100", "--timeout-method=thread")
     assert (outcome.status, outcome.findings) == (0, [])
@@ -57,7 +58,7 @@ def test_a_similar_name_hides_nothing(suite):
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 def test_a_reused_worker_that_is_stuck_is_a_leak(suite, backend):
-    pytest.importorskip(backend)
+    needs(backend)
     outcome = suite(f"""
         import anyio
 
@@ -80,7 +81,7 @@ def test_a_reused_worker_that_is_stuck_is_a_leak(suite, backend):
 
 
 def test_green_threads(suite):
-    pytest.importorskip("gevent")
+    needs("gevent")
     suite.file("conftest.py", "from gevent import monkey; monkey.patch_all()")
     suite("""
         @pytest.mark.threadguard(grace=30)
@@ -101,7 +102,7 @@ def test_green_threads(suite):
     ],
 )
 def test_fakes_that_span_tests_change_nothing(suite, library, faking):
-    pytest.importorskip(library)
+    needs(library)
     suite(f"""
         from unittest import mock
 
@@ -119,7 +120,7 @@ def test_fakes_that_span_tests_change_nothing(suite, library, faking):
 
 
 def test_a_fake_file_system_changes_nothing(suite):
-    pytest.importorskip("pyfakefs")
+    needs("pyfakefs")
     source = """
         def test_leaks(fs_module):
             leak()

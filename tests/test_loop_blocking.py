@@ -3,7 +3,7 @@ import sys
 import sysconfig
 
 import pytest
-from harness import ASYNCIO, XDIST
+from harness import ASYNCIO, XDIST, needs
 
 from pytest_threadguard.checks.spinning import Spins
 from pytest_threadguard.core import cpython
@@ -205,7 +205,7 @@ def test_the_watchdog_is_invisible_and_ends_with_its_test(suite):
 
 
 def test_other_loops_are_said_to_be_unchecked(suite):
-    pytest.importorskip("uvloop")
+    needs("uvloop")
     source = """
         import trio, uvloop
         pytestmark = pytest.mark.no_loop_blocking(threshold=0.05)

@@ -6,7 +6,7 @@ import sys
 
 import psutil
 import pytest
-from harness import ASYNCIO, PATIENT
+from harness import ASYNCIO, PATIENT, needs
 
 from pytest_threadguard.detectors import masking, process_table
 
@@ -143,7 +143,7 @@ def test_asyncio_children(suite):
 
 @linux_only
 def test_fork_uvloop_and_posix_spawn(suite):
-    pytest.importorskip("uvloop")
+    needs("uvloop")
     outcome = suite(f"""{CHILD}
         import uvloop
 

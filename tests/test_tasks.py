@@ -4,7 +4,7 @@ import sys
 from importlib.metadata import version
 
 import pytest
-from harness import ASYNCIO
+from harness import ASYNCIO, needs
 
 HELPERS = """
         def forget(coroutine=None):
@@ -74,7 +74,7 @@ RUNNERS = {
 
 @pytest.mark.parametrize("library", RUNNERS)
 def test_runners_in_a_sync_test(suite, library):
-    pytest.importorskip(library)
+    needs(library)
     suite(f"""{HELPERS}
         {RUNNERS[library]}
 
@@ -88,7 +88,7 @@ def test_runners_in_a_sync_test(suite, library):
 
 
 def test_anyios_plugin_with_a_shared_runner_and_trio(suite):
-    pytest.importorskip("trio")
+    needs("trio")
     suite(
         f"""{HELPERS}
         import anyio
@@ -365,7 +365,7 @@ def test_a_shared_servers_handlers_are_its_fixtures(suite):
 
 @pytest.mark.parametrize("library", ["asyncio", "uvloop"])
 def test_work_handed_to_another_threads_loop_is_the_senders(suite, library):
-    pytest.importorskip(library)
+    needs(library)
     suite(f"""{HELPERS}
         import {library}
 
@@ -561,7 +561,7 @@ def test_what_an_unwinding_task_or_generator_will_cancel_is_fine(suite, scope):
 
 @pytest.mark.parametrize("library", ["asyncio", "uvloop"])
 def test_work_still_queued_for_a_busy_loop_is_waited_for(suite, library):
-    pytest.importorskip(library)
+    needs(library)
     suite(f"""
         import {library}
 
