@@ -112,6 +112,73 @@ def test_aliases_with_blocks_and_subclasses(suite):
     )
 
 
+def test_a_with_block_counts_if_it_does_what_stop_does(suite):
+    suite("""
+        import contextlib, io
+        from multiprocessing.pool import ThreadPool
+
+        class Base(contextlib.AbstractContextManager):
+            def __init__(self):
+                self.stream, self.is_closed = io.StringIO(), False
+            def close(self):
+                self.is_closed = True
+                self.stream.close()
+
+        class RepeatsIt(Base):
+            def __exit__(self, *error):
+                self.stream.close()
+                self.is_closed = True
+
+        class SharesAHelper(contextlib.AbstractAsyncContextManager):
+            def __init__(self):
+                self.stream = io.StringIO()
+            async def aclose(self):
+                self._release()
+            async def __aexit__(self, *error):
+                self._release()
+            def _release(self):
+                self.stream.close()
+
+        class Transaction(Base):
+            def __exit__(self, *error):
+                self.stream.flush()
+
+        class ClosesOnError(Base):
+            def __exit__(self, kind, *error):
+                if kind:
+                    self.close()
+
+        class LeavesItsThread(RepeatsIt):
+            def __enter__(self):
+                leak()
+
+        pytestmark = pytest.mark.must_stop([RepeatsIt, SharesAHelper, Transaction, ClosesOnError, ThreadPool])
+
+        @pytest.mark.threadguard(grace=30)
+        def test_clean():
+            async def use():
+                async with SharesAHelper():
+                    pass
+            asyncio.run(use())
+            with RepeatsIt(), ThreadPool(1):
+                pass
+
+        def test_transaction():
+            with Transaction():  # origin
+                pass
+
+        def test_closes_on_error():
+            with ClosesOnError():  # origin
+                pass
+
+        def test_leaves_its_thread():
+            with LeavesItsThread():  # origin
+                pass
+    """).assert_blames(
+        ("resource", "test_transaction"), ("resource", "test_closes_on_error"), ("resource", "test_leaves_its_thread")
+    )
+
+
 def test_collected_instances(suite):
     suite(f"""{SERVICE}
         import gc, weakref

@@ -9,6 +9,7 @@ from ..core.names import describe_error, safe_repr
 from ..core.parsing import BadValue
 from ..core.policy import STOP_METHODS, StopRequirement
 from ..detectors.class_watch import can_be_patched, find_attribute
+from ..detectors.with_blocks import exits_that_stop
 
 _USE_A_PREDICATE = "threadguard.register(obj, stopped=lambda obj: ...)"
 
@@ -53,7 +54,7 @@ def stop_methods(cls: type, given: tuple[str, ...] | None) -> tuple[str, ...]:
         )
     for name in names:
         _check_method(cls, name, "stop")
-    return names
+    return (*names, *exits_that_stop(cls, names))
 
 
 def _check_method(cls: type, name: str, role: str) -> None:
