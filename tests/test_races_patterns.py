@@ -5,7 +5,7 @@ import re
 from harness import ASYNCIO
 
 PATTERNS = """
-import contextlib, queue, types
+import collections, contextlib, copy, queue, types
 from concurrent import futures
 from multiprocessing.pool import ThreadPool
 from threading import Lock
@@ -201,6 +201,53 @@ def test_done_callback(box, safe):
     future = futures.Future()
     future.add_done_callback(box.bump)
     together(lambda: future.set_result(1), *([] if safe else [box.bump]))
+
+def without_learning_of_its_end(future):
+    poll(lambda: future._state == "FINISHED")
+    return future
+
+def test_callback_on_a_finished_future(box, safe):
+    with ThreadPoolExecutor(2) as pool:
+        future = without_learning_of_its_end(pool.submit(box.bump))
+        future.add_done_callback(lambda _: box.value)
+        if safe:
+            future.result()
+        box.bump()
+
+async def test_awaiting_a_finished_job(box, safe):
+    with ThreadPoolExecutor(2) as pool:
+        future = without_learning_of_its_end(pool.submit(box.bump))
+        if safe:
+            await asyncio.wrap_future(future)
+        box.bump()
+
+def test_iteration_that_outlasts_its_lock(box, safe):
+    box.items["old"] = 1
+    turns = []
+    def read():
+        with box.lock:
+            values = iter(box.items.values())
+            sum(values if safe else ())
+        sum(values)
+        turns.append(1)
+    def write():
+        poll(lambda: turns)
+        with box.lock:
+            box.items["new"] = 2
+    together(read, write)
+
+@pytest.mark.parametrize("read", [copy.deepcopy, list])
+def test_move_to_end(threadguard, safe, read):
+    recent, lock, turns = threadguard.watch(collections.OrderedDict(a=1, b=2)), Lock(), []
+    def use():
+        with lock:
+            recent.move_to_end("a")
+        turns.append(1)
+    def look():
+        poll(lambda: turns)
+        with lock if safe else contextlib.nullcontext():
+            read(recent)
+    together(use, look)
 
 def test_pool_with_one_worker(box, safe):
     with ThreadPoolExecutor(1 if safe else 2) as pool:

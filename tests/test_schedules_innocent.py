@@ -51,6 +51,19 @@ def test_spinning_on_a_sleeper_and_on_the_clock():
             time.sleep(0)
     together(spin, lambda: (time.sleep(0.02), flag.append(1)))
 
+@pytest.mark.parametrize("turns", [1, 200])
+def test_spinning_with_a_deadline(turns):
+    done, lock = [], threading.Lock()
+    def work():
+        for turn in range(turns):
+            with lock:
+                done.append(turn)
+    thread = threading.Thread(target=work)
+    thread.start()
+    end = time.monotonic() + 0.5
+    while len(done) < turns: assert time.monotonic() < end
+    thread.join()
+
 def test_a_lock_written_in_c():
     lock, seen = multiprocessing.Lock(), []
     def work():
@@ -138,7 +151,7 @@ async def test_ready_tasks_keep_their_order():
     )
     outcome.assert_clean()
     assert reasons(outcome) == {}
-    assert outcome.text.count("schedules passed") == len(outcome.junit) == 13
+    assert outcome.text.count("schedules passed") == len(outcome.junit) == 15
     assert [len(case.findall("properties/property")) for case in outcome.junit].count(1) == 1
 
 

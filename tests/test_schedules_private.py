@@ -72,6 +72,7 @@ def test_the_fields_of_threading_objects():
 
 
 def test_the_fields_of_an_executor():
+    assert type(cpython.lock_of_future(concurrent.futures.Future())) is cpython.RLock
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         assert pool.submit(cpython.count_threads).result() > 0
     assert cpython.has_one_worker(pool)

@@ -83,8 +83,9 @@ def test_retries_starve_in_every_kind_of_queue_and_item(suite):
         def in_list(name): return [name]
         def dict_with_object(name): return {"name": name, "done": threading.Event()}
         def closure(name): return lambda: name
+        def method(name): return Job(name).__init__
 
-        @pytest.mark.parametrize("make", [Slotted, Hostile, in_dict, in_list, dict_with_object, closure])
+        @pytest.mark.parametrize("make", [Slotted, Hostile, in_dict, in_list, dict_with_object, closure, method])
         def test_starves_with(make): retry(queue.PriorityQueue(), make=make)
 
         def test_starves_in_a_dataclass():
@@ -263,6 +264,12 @@ def test_max_wait(suite):
             pending.put_nowait("slow")  # origin
             time.sleep(0.05)
             if served: pending.get_nowait()
+
+        def test_cleared():
+            pending = queue.Queue()
+            pending.put("dropped")
+            pending.queue.clear()
+            time.sleep(0.05)
 
         @pytest.mark.no_starvation(max_wait="1min")
         def test_the_clock_is_real():

@@ -99,6 +99,10 @@ def lock_of_event(event: Any) -> object:
     return getattr(vars(event).get("_cond"), "_lock", None)
 
 
+def lock_of_future(future: Any) -> object:
+    return getattr(vars(future).get("_condition"), "_lock", None)
+
+
 def has_one_worker(executor: Any) -> bool:
     return bool(vars(executor).get("_max_workers") == 1)
 

@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import weakref
 from collections import Counter, deque
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -87,6 +88,16 @@ class Ledger:
         for item in list(storage_of(queue) or ()):
             self.put(item, (), is_ours=False)
         self._size = size_of(queue)
+        storage = storage_of(queue)
+        self._last_contents = weakref.ref(storage) if type(storage) is deque else lambda: None
+
+    def queue_freed(self) -> None:
+        self.freed_at = Real.monotonic()
+        self.payloads.release_unused()
+        # Its deque outlasts it by a moment, and shows whether it was cleared since the last call.
+        contents = self._last_contents()
+        if contents is not None and len(contents) != self._size:
+            self._keep_only(list(contents))
 
     def before_call(self, queue: object) -> None:
         size = size_of(queue)
@@ -137,9 +148,10 @@ class Ledger:
     def recount(self, queue: object) -> None:
         """Drop the tickets of items that are no longer there."""
         storage = storage_of(queue)
-        if storage is None:
-            return
-        items = list(storage)
+        if storage is not None:
+            self._keep_only(list(storage))
+
+    def _keep_only(self, items: list[object]) -> None:
         present = Counter(map(id, items))
         # A subclass may wrap what it is given.
         wrappers = [item for item in items if id(item) not in self._waiting]

@@ -120,6 +120,9 @@ class Payloads:
             return [], None
         texts: list[object] = []
         parts = list({id(part): part for part in self._parts(item, texts, _DEPTH)}.values())
+        if not parts:
+            # Each look-up makes a new bound method, so one that comes again was put back.
+            parts = [part for _, part in fields_of(item) if type(part) is MethodType]
         labels = hash(tuple(texts))
         self._forget_some(len(parts) + 2)
         whole = self._payload(item) if self._known(item) or _has_identity(item) else None

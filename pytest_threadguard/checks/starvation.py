@@ -143,8 +143,7 @@ class StarvationCheck:
         ledger.put(item, stack, is_ours)
 
     def _queue_freed(self, key: int, ledger: Ledger) -> None:
-        ledger.freed_at = Real.monotonic()
-        ledger.payloads.release_unused()
+        ledger.queue_freed()
         if ledger.overtakers or ledger.lost_track or self._limits.max_wait is not None:
             self._of_freed_queues.append(ledger)
 

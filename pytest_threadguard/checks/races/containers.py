@@ -22,7 +22,7 @@ class _List(Recording):
         if not PLAIN.isdisjoint(map(type, list.__iter__(self))):
             for index in range(list.__len__(self)):
                 self.adopt(self, index)
-        return list.__iter__(self)
+        return self._scan_again_after(list.__iter__(self))  # type: ignore[no-any-return]
 
     def _touch(self: Any, index: Any, kind: int, verb: str) -> range:
         positions = range(list.__len__(self))
@@ -142,6 +142,8 @@ def _recording_type(plain: type) -> type:
     else:
         base = RecordingDict if plain in (dict, collections.defaultdict) else RecordingMapping
         methods["__reversed__"] = _search(plain, "__reversed__")
+        if plain is collections.OrderedDict:
+            methods["move_to_end"] = _bulk(plain, "move_to_end", True)
     namespace = {"__slots__": ("adopt", "watched"), "__module__": plain.__module__, "plain_type": plain, **methods}
     return type(plain.__name__, (base, plain), namespace)
 

@@ -23,7 +23,7 @@ class _View:
         self._mapping._scan()
         if self._method != "keys":
             self._mapping._adopt_values()
-        items: Iterator[Any] = iter(self._real())
+        items: Iterator[Any] = self._mapping._scan_again_after(iter(self._real()))
         return items
 
     def __reversed__(self) -> Iterator[Any]:

@@ -1,6 +1,5 @@
 """Turn synchronisation into happens-before edges."""
 
-import functools
 import queue as queues
 import threading
 from collections import deque
@@ -16,7 +15,8 @@ from ..sync.callers import Use, real_caller, use_in
 from ..sync.hooks import Hooks
 from ..sync.plain import Mutex
 from ..sync.primitives import Instrumentation
-from .clocks import NO_SLOT, Clock, Slots, Strand, merge
+from .clocks import Clock, Slots, Strand, merge
+from .hand_overs import HandOvers
 from .unseen import Block, open_lock_blocks
 
 
@@ -36,7 +36,6 @@ class Channel:
 
 class _Current(threading.local):
     strand: Strand | None = None
-    submits_in_order = False
 
 
 class Ordering:
@@ -48,7 +47,6 @@ class Ordering:
         self._sites = sites
         self._channels: IdentityMap[Channel] = IdentityMap()
         self._threads: IdentityMap[Strand] = IdentityMap()
-        self._jobs: IdentityMap[tuple[Clock, bool]] = IdentityMap()
         self._mutex = Mutex()
         self._instrumentation = Instrumentation()
         self._patcher = Patcher()
@@ -87,6 +85,11 @@ class Ordering:
             with self._mutex:
                 channel = self._channels.get(subject) or self._channels.add(subject, Channel()).value
         return channel
+
+    def clock_of(self, lock: object) -> Clock:
+        """What its next holder will come after."""
+        channel = self._channels.get(lock)
+        return {} if channel is None else channel.clock.copy()
 
     def _use(self, frame: FrameType) -> tuple[FrameType, Use]:
         caller, use = real_caller(frame)
@@ -201,9 +204,7 @@ class Ordering:
         self._patcher.wrap(queues.Queue, "get", self._watch_get)
         self._patcher.wrap(cpython.BuiltinMethods(cpython.Lock), "locked", self._watch_locked)
         self._patcher.when_imported("_thread", self._patch_raw_threads)
-        self._patcher.when_imported("concurrent.futures.thread", self._patch_executor)
-        self._patcher.when_imported("asyncio", lambda asyncio: self._patch_loop(asyncio.BaseEventLoop))
-        self._patcher.when_imported("uvloop", lambda uvloop: self._patch_loop(uvloop.Loop))
+        HandOvers(self, self._patcher).patch()
 
     def _watch_set(self, real: Function) -> Function:
         def set_event(event: object, /) -> Any:
@@ -271,59 +272,6 @@ class Ordering:
             return start_new_thread
 
         self._patcher.wrap(module, "start_new_thread", watch_start)
-
-    def _patch_executor(self, module: ModuleType) -> None:
-        work_item = getattr(module, core_cpython.WORK_ITEM)
-        self._patcher.wrap(module.ThreadPoolExecutor, "submit", self._watch_submit)
-        self._patcher.wrap(work_item, "__init__", self._watch_new_job)
-        self._patcher.wrap(work_item, "run", self._watch_job)
-
-    def _watch_submit(self, real: Function) -> Function:
-        def submit(executor: object, /, *args: Any, **kwargs: Any) -> Any:
-            __tracebackhide__ = True
-            self.current.submits_in_order = cpython.has_one_worker(executor)
-            return real(executor, *args, **kwargs)
-
-        return submit
-
-    def _watch_new_job(self, real: Function) -> Function:
-        def make_job(item: object, /, *args: Any, **kwargs: Any) -> None:
-            real(item, *args, **kwargs)
-            self._jobs.add(item, (self.publish({}), self.current.submits_in_order))
-
-        return make_job
-
-    def _watch_job(self, real: Function) -> Function:
-        def run_job(item: object, /, *args: Any) -> Any:
-            worker = self.strand()
-            clock, in_order = self._jobs.pop(item) or ({}, True)
-            if in_order:
-                merge(clock, worker.jobs)
-            if worker.waited or worker.slot != NO_SLOT:  # the pool's initializer did something
-                self.slots.publish(worker, clock)
-            job = self.current.strand = Strand(clock, f"a job on {worker.name}")
-            job.ident = worker.ident
-            try:
-                return real(item, *args)
-            finally:
-                self.slots.publish(job, worker.jobs)
-                self.slots.retire(job)
-                self.current.strand = worker
-                del item  # a failed job's traceback reaches this frame, and would close a cycle
-
-        return run_job
-
-    def _patch_loop(self, cls: type) -> None:
-        def watch_hand_over(real: Function) -> Function:
-            def call_soon_threadsafe(loop: object, /, callback: Any, *args: Any, **kwargs: Any) -> Any:
-                __tracebackhide__ = True
-                # Callbacks run in order, so this one tells the loop's thread just in time.
-                real(loop, functools.partial(self.learn, self.publish({})))
-                return real(loop, callback, *args, **kwargs)
-
-            return call_soon_threadsafe
-
-        self._patcher.wrap(cls, "call_soon_threadsafe", watch_hand_over)
 
 
 def _is_executor(frame: FrameType) -> bool:

@@ -1,6 +1,7 @@
 """What every recording container has in common."""
 
 import collections
+import itertools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -28,6 +29,7 @@ class Recording:
         return self.plain_type
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        self._scan()  # pickle and deepcopy iterate over a plain one
         empty = (self.default_factory,) if self.plain_type is collections.defaultdict else ()  # type: ignore[attr-defined]
         if isinstance(self, set):
             return set, (list(set.__iter__(self)),)
@@ -49,7 +51,14 @@ class Recording:
 
     def __iter__(self) -> Iterator[Any]:
         self._scan()
-        return self.plain_type.__iter__(self)  # type: ignore[no-any-return]
+        return self._scan_again_after(self.plain_type.__iter__(self))
+
+    def _scan_again_after(self, items: Iterator[Any]) -> Iterator[Any]:
+        """Its lock may be gone by the last step. No Python runs between items, so `list(d)` stays one step."""
+        return itertools.chain(items, iter(self._end_scan, None))
+
+    def _end_scan(self) -> None:
+        self.watched.record(SIZE, READ, "iterates over")
 
     def _scan(self) -> None:
         self.watched.record(SIZE, READ, "iterates over", 3)

@@ -35,7 +35,9 @@ class Scheduler(Supervisor):
         self.outsiders = outsiders
         self.places = places
         self.chooser = chooser
-        self.timeline = Timeline(chooser.plan.paced)
+        self.timeline = Timeline(
+            chooser.plan.paced, lambda: bool(self._ready or self._away), lambda: bool(self._parked)
+        )
         self.story = Story()
         self.visited: set[int] = set()
         self.in_control = True

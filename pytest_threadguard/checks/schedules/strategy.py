@@ -15,6 +15,8 @@ from .plans import Chooser, Offer, Plan, Start
 
 _RANDOM_EVERY = 4
 _RUNS_REMEMBERED = 200
+_SECOND_LOOK = 1.0
+"""How far back in the sweep a place goes when it is tried as the second of two switches."""
 _ITERATES_ATTRIBUTE = re.compile(r"\bfor .+ in .*\w\.\w")
 _RUNS_THREADS = re.compile(r"\.(join|submit|map|result|shutdown)\(|Executor\(")
 _LOOP_KINDS = (Kind.TASK, Kind.MOCK, Kind.TIMER, Kind.IO)
@@ -58,9 +60,10 @@ class Strategy:
         repeats: Counter[int] = Counter()
         for offer in offers:
             key = offer.place.key
-            if key in known:
+            if key in known and len(plan.deviations) > 1:
                 continue
             rank = _unlikeliness(offer, repeats[key]) + 0.3 * (self._times_queued[key] > repeats[key])
+            rank += _SECOND_LOOK if key in known else 0
             repeats[key] += 1
             self._times_queued[key] += 1
             for choice in range(1, offer.options + 1 if offer.place.kind in _LOOP_KINDS else 2):

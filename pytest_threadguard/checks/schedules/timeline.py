@@ -1,6 +1,6 @@
 """The virtual clock of one schedule."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ...core.real import Real
 
@@ -12,7 +12,7 @@ _FIRST_STRIDE, _PACED_STRIDE, _LONGEST_STRIDE = 1e-3, 3e-4, 10.0
 
 
 class Timeline:
-    def __init__(self, paced: bool) -> None:
+    def __init__(self, paced: bool, others_can_run: Callable[[], bool], is_one_held: Callable[[], bool]) -> None:
         self.now = 0.0
         """Seconds since the schedule began."""
         self.is_paced = paced
@@ -20,6 +20,8 @@ class Timeline:
         self.is_doubtful = False
         """Something took part that does not keep our time."""
         self.has_skipped = False
+        self._others_can_run = others_can_run
+        self._is_one_held = is_one_held
         self._idle_since: float | None = None
         self._real_since: float | None = None
         self._stride = _FIRST_STRIDE
@@ -29,8 +31,12 @@ class Timeline:
         if self._real_since is not None:
             return self.now + Real.monotonic() - self._real_since
         # Each reading costs a little more, so that a loop that only watches the clock ends.
-        self._readings += 1
-        self.now += min(_TICK * (1 + self._readings // 100) ** 2, _LONGEST_TICK)
+        self._readings = 1 if self._is_one_held() else self._readings + 1
+        tick = min(_TICK * (1 + self._readings // 100) ** 2, _LONGEST_TICK)
+        if tick > _TICK and self._others_can_run():
+            self.is_doubtful = True  # it may be waiting, with a deadline, for one that would have been in time
+            tick = _TICK if self.is_paced else tick
+        self.now += tick
         return self.now
 
     def idle(self, deadlines: Sequence[float], really: bool) -> None:
