@@ -181,3 +181,19 @@ def test_entries_hold_no_temporary_path_and_name_the_file_of_a_set_up_class(suit
         == {"test_it.py"}
     )
     assert suite.run(USE, f"--basetemp={suite.path}-second").status == 0
+
+
+def test_a_known_leak_that_is_folded_into_another_finding_is_not_stale(suite):
+    source = """
+        class Service:
+            def start(self):
+                leak()
+            def stop(self):
+                pass
+
+        def test_it():
+            Service().start()
+    """
+    suite(source, *WRITE)
+    outcome = suite.run(USE, "-o", "threadguard_must_stop=test_it.Service")
+    assert (outcome.blamed(), outcome.report["stale"]) == ([("resource", "test_it")], [])

@@ -110,3 +110,22 @@ def test_a_queue_that_nobody_reads(suite):
             KEPT.append(multiprocessing.Queue())
             KEPT[0].put(b"x" * 2**21)  # origin
     """).assert_blames(("thread", "test_leaks"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there can we see a child's signal handlers")
+def test_a_daemon_child_that_ignores_sigterm(suite):
+    outcome = suite("""
+        import multiprocessing, signal
+
+        def stubborn(ready):
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            ready.set()
+            multiprocessing.parent_process().join()
+
+        def test_leaks():
+            ready = multiprocessing.Event()
+            multiprocessing.Process(target=stubborn, args=(ready,), daemon=True).start()  # origin
+            ready.wait()
+    """)
+    outcome.assert_blames(("process", "test_leaks"))
+    assert "threadguard will end the process" in outcome.text

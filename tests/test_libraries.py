@@ -1,7 +1,7 @@
 """Threads that libraries keep by design, and tools that fake the clock, the disk or threads."""
 
 import pytest
-from harness import needs
+from harness import ASYNCIO, needs
 
 BY_DESIGN = {
     "tqdm": "import io, tqdm; tqdm.tqdm(total=1, file=io.StringIO()).close()",
@@ -129,3 +129,88 @@ def test_a_fake_file_system_changes_nothing(suite):
             pass
     """
     suite(source, "-p", "pyfakefs.pytest_plugin").assert_blames(("thread", "test_leaks"))
+
+
+def test_what_is_handed_to_a_shared_anyio_worker_is_the_submitters(suite):
+    needs("anyio")
+    suite(
+        """
+        import anyio
+        pytestmark = pytest.mark.anyio
+
+        @pytest.fixture(scope="module")
+        def anyio_backend():
+            return "asyncio"
+
+        @pytest.fixture(scope="module", autouse=True)
+        async def keeps_the_loop(anyio_backend):
+            yield
+
+        async def test_starts_the_worker():
+            await anyio.to_thread.run_sync(int)
+
+        async def test_its_job_leaks():
+            await anyio.to_thread.run_sync(leak)
+
+        async def test_abandons_its_job():
+            with anyio.CancelScope() as scope:
+                job = lambda: (anyio.from_thread.run_sync(scope.cancel), NEVER.wait())
+                await anyio.to_thread.run_sync(job, abandon_on_cancel=True)  # origin
+
+        async def test_bystander():
+            await anyio.to_thread.run_sync(int)
+        """,
+        "-p",
+        "anyio",
+    ).assert_blames(("thread", "test_its_job_leaks"), ("thread", "test_abandons_its_job"))
+
+
+def test_anyios_worker_process_is_ignored_while_its_loop_lives_on(suite):
+    needs("trio")
+    suite(
+        """
+        import anyio.to_process
+        pytestmark = pytest.mark.anyio
+
+        @pytest.fixture(scope="module")
+        def anyio_backend():
+            return "trio"
+
+        @pytest.fixture(scope="module", autouse=True)
+        async def keeps_the_loop(anyio_backend):
+            yield
+
+        async def test_starts_the_worker():
+            await anyio.to_process.run_sync(int)
+
+        async def test_later():
+            pass
+        """,
+        "-p",
+        "anyio",
+    ).assert_clean()
+
+
+def test_a_closed_websockets_heartbeat_is_ignored(suite):
+    needs("aiohttp")
+    suite(
+        """
+        from aiohttp import test_utils, web
+
+        async def echo(request):
+            socket = web.WebSocketResponse()
+            await socket.prepare(request)
+            async for message in socket:
+                await socket.send_str(message.data)
+            return socket
+
+        async def test_it():
+            app = web.Application()
+            app.router.add_get("/", echo)
+            async with test_utils.TestClient(test_utils.TestServer(app, host="127.0.0.1")) as client:
+                async with client.ws_connect("/", heartbeat=600) as socket:
+                    await socket.send_str("hello")
+                    await socket.receive()
+        """,
+        *ASYNCIO,
+    ).assert_clean()

@@ -139,6 +139,14 @@ def test_a_with_block_counts_if_it_does_what_stop_does(suite):
             def _release(self):
                 self.stream.close()
 
+        class Delegates(contextlib.AbstractContextManager):
+            def __init__(self):
+                self.stack = contextlib.ExitStack()
+            def close(self):
+                self.stack.close()
+            def __exit__(self, *error):
+                self.stack.__exit__(*error)
+
         class Transaction(Base):
             def __exit__(self, *error):
                 self.stream.flush()
@@ -152,7 +160,7 @@ def test_a_with_block_counts_if_it_does_what_stop_does(suite):
             def __enter__(self):
                 leak()
 
-        pytestmark = pytest.mark.must_stop([RepeatsIt, SharesAHelper, Transaction, ClosesOnError, ThreadPool])
+        pytestmark = pytest.mark.must_stop([Base, SharesAHelper, Delegates, RepeatsIt, ThreadPool])
 
         @pytest.mark.threadguard(grace=30)
         def test_clean():
@@ -160,7 +168,7 @@ def test_a_with_block_counts_if_it_does_what_stop_does(suite):
                 async with SharesAHelper():
                     pass
             asyncio.run(use())
-            with RepeatsIt(), ThreadPool(1):
+            with RepeatsIt(), Delegates(), ThreadPool(1):
                 pass
 
         def test_transaction():
@@ -418,3 +426,51 @@ def test_register(suite):
     )
     outcome.assert_blames(*(("resource", f"test_{name}") for name in ("forgets", "database_left_open", "predicate")))
     assert "unchecked: test_it.py::test_predicate_raises: the stopped= predicate" in outcome.text
+
+
+def test_what_a_library_makes_for_itself_is_not_the_tests_to_stop(suite):
+    suite.file(
+        "site-packages/database.py",
+        """
+        class Connection:
+            def __init__(self, probe=True):
+                if probe:
+                    Connection(probe=False)
+            def branch(self):
+                return Connection(probe=False)
+            def close(self):
+                pass
+        """,
+    )
+    suite("""
+        sys.path.append("site-packages")
+        from database import Connection
+
+        LOOP = asyncio.new_event_loop()
+        pytestmark = pytest.mark.must_stop([Connection, ThreadPoolExecutor])
+
+        def test_probe():
+            Connection().close()
+
+        def test_default_executor():
+            LOOP.run_until_complete(asyncio.to_thread(int))
+
+        def test_drops_what_it_was_given():
+            connection = Connection()  # origin
+            connection.branch()
+            connection.close()
+    """).assert_blames(("resource", "test_drops_what_it_was_given"))
+
+
+def test_a_class_without_an_init_keeps_its_signature(suite):
+    suite("""
+        import inspect
+
+        class Service:
+            def stop(self):
+                pass
+
+        @pytest.mark.must_stop([Service])
+        def test_it():
+            assert str(inspect.signature(Service)) == "()"
+    """).assert_clean()

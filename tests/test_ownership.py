@@ -528,3 +528,28 @@ def test_a_coroutine_that_often_ran_alone_is_still_adopted_inside_a_fixtures_met
         """
     )
     outcome.assert_blames(("task", "client"))
+
+
+def test_a_class_is_a_factory_only_for_the_fixture_that_defines_it(suite):
+    suite("""
+        class Plain:
+            def __init__(self):
+                leak()
+
+        @pytest.fixture(scope="module")
+        def defined():
+            class Server:
+                def __init__(self):
+                    leak()
+            return Server
+
+        @pytest.fixture(scope="module", params=[Plain])
+        def given(request):
+            return request.param
+
+        def test_defined(defined):
+            defined()
+
+        def test_given(given):
+            given()
+    """).assert_blames(("thread", "defined"), ("thread", "test_given[Plain]"))

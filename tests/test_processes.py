@@ -239,6 +239,7 @@ def test_the_linux_table_agrees_with_psutil():
         (["sh", "-c", "app --token s3cr3t -v"], "sh -c 'app --token *** -v'"),
         (["curl", "-H", "Authorization: Bearer s3cr3t"], "curl -H 'Authorization: Bearer ***'"),
         (["curl", "-u", "me:s3cr3t"], "curl -u me:***"),
+        (["redis-server", "--requirepass", "s3cr3t"], "redis-server --requirepass ***"),
         (["mysql", "-ps3cr3t"], "mysql -p***"),
         (["app", "ghp_" + "a" * 36], "app ***"),
         (["app", "--author", "me", "--max-tokens=5", "-p", "80"], "app --author me --max-tokens=5 -p 80"),

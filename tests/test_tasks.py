@@ -640,3 +640,37 @@ def test_the_main_task_of_an_interrupted_run_is_the_runners(suite):
             with pytest.raises(SystemExit):
                 asyncio.run(main())
     """).assert_clean()
+
+
+@pytest.mark.parametrize("scope", ["function", "module"])
+def test_a_task_that_a_sync_fixture_signals_is_clean(suite, scope):
+    suite(
+        f"""
+        pytestmark = pytest.mark.asyncio({LOOP_SCOPE}="{scope}")
+
+        class Service:
+            async def start(self):
+                self.done, self.jobs = asyncio.Event(), asyncio.Queue()
+                KEPT.append(asyncio.create_task(self.done.wait()))
+                KEPT.append(asyncio.create_task(self.jobs.get()))  # origin
+                await asyncio.sleep(0)
+
+        @pytest.fixture
+        def service(request):
+            service = Service()
+            yield service
+            # Before 1.1, pytest-asyncio has closed the loop without cancelling the tasks.
+            with __import__("contextlib").suppress(RuntimeError):
+                service.done.set()
+            with __import__("contextlib").suppress(RuntimeError):
+                if request.node.name == "test_signals_both":
+                    service.jobs.put_nowait(None)
+
+        async def test_signals_both(service):
+            await service.start()
+
+        async def test_forgets_the_queue(service):
+            await service.start()
+        """,
+        *ASYNCIO,
+    ).assert_blames(("task", "test_forgets_the_queue"))

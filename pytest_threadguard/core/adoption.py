@@ -85,6 +85,8 @@ class Adoption:
                 return owner
             if code_of(held) is site.code and _is_this_function(held, frame):
                 return owner
+            if held is type(receiver) and site.code.co_name == "__init__" and _is_defined_by(owner, type(receiver)):
+                return owner
         return self._source_of(receiver, site) if site.class_name and not site.user else None
 
     def _source_of(self, handle: object, site: Site) -> Owner | None:
@@ -138,6 +140,12 @@ class Adoption:
             for value in values:
                 for held in _held_by(_receiver(value)):
                     yield owner, _receiver(held)
+
+
+def _is_defined_by(fixture: Owner, cls: type) -> bool:
+    """A class that a fixture defines is its factory. One that it merely returns, as a parameter, is not."""
+    body: Any = code_of(fixture.body)
+    return body is not None and cls.__qualname__.startswith(f"{body.co_qualname}.<locals>.")
 
 
 def _receiver(value: Any) -> object:

@@ -1,7 +1,7 @@
 """How much a problem matters, and the finding that records it."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from .baseline import Entry
@@ -74,6 +74,11 @@ class Assessor:
     def entry(self, problem: Tracked | Event) -> Entry:
         birth = problem.birth
         return Entry.of(problem.kind, self.owner_name(birth.owner), self._sites.resolve(birth.stack), problem.target)
+
+    def keep_entries_of(self, still_there: Iterable[Tracked]) -> None:
+        """They have no finding of their own in this run, but their baseline entries are not stale."""
+        if self._baseline:
+            self.used_entries.update(map(self.entry, still_there))
 
     def finding(
         self,

@@ -194,10 +194,10 @@ class Judge:
         verdict = self._engine.assessor.verdict(suspect.root)
         if verdict.severity is not Severity.OFF:
             self._engine.emit(case.finding(suspect, verdict), suspect.root)
+            self._engine.assessor.keep_entries_of(suspect.parts)
         suspect.pronounce(verdict)
 
     def _conclude(self, lifetime: Lifetime, case: Case, suspects: list[Suspect], last: bool = False) -> None:
-        assessor = self._engine.assessor
         in_grace = not last and Real.monotonic() < case.deadline
         waiting = {suspect.root for suspect in need_grace(suspects, suspects)} if in_grace else set()
         excused = {suspect.root for suspect in suspects if suspect.is_excused}
@@ -209,7 +209,7 @@ class Judge:
             case.baselined_in_grace = [tracked for tracked in waiting if case.verdicts[tracked].baselined]
         else:
             # We did not see these end within grace, so they may still be leaks and their entries are not stale.
-            assessor.used_entries.update(map(assessor.entry, case.baselined_in_grace))
+            self._engine.assessor.keep_entries_of(case.baselined_in_grace)
         (self._watched_closely.add if excused and not last else self._watched_closely.discard)(lifetime)
         if last or not (waiting or excused):
             del self.deferred[lifetime]

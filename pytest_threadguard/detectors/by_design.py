@@ -21,15 +21,18 @@ RULES = {
     "kind=thread target=gevent.threadpool.*": "the hub's workers live as long as the hub",
     "kind=thread target=gevent._monitor.*": "the hub's monitor lives as long as the hub",
     "kind=thread target=anyio._core._asyncio_selector_thread.*": "one selector serves every loop until exit",
+    'kind=process name="* -m anyio.to_process"': "anyio keeps its workers for the next call, and ends them itself",
+    "kind=loop-timer target=aiohttp.*._send_heartbeat": "a closed websocket may leave its private timer armed",
     "kind=thread target=asyncio.unix_events.*._do_waitpid": "ends with its child, which is judged itself",
     "kind=task target=anyio._backends._asyncio._shutdown_process_pool_on_exit": "waits to be cancelled at loop close",
 }
 
+ANYIO_WORKER = "anyio._backends._asyncio.WorkerThread.run"
 # Workers that a library keeps for reuse. An idle one is not a leak; one that is stuck in a job is.
 # Each has the module, and part of the line, that is on its stack only while it runs a job.
 REUSED_WORKERS = {
     "trio._core._thread_cache.WorkerThread._work": ("trio._threads", "sync_fn"),
-    "anyio._backends._asyncio.WorkerThread.run": ("anyio._backends._asyncio", "context.run("),
+    ANYIO_WORKER: ("anyio._backends._asyncio", "context.run("),
 }
 
 # Runs the bodies of anyio's tests and fixtures.

@@ -135,6 +135,9 @@ class ClassWatch:
         chosen = initialise if name == "__init__" else call_async if inspect.iscoroutinefunction(original) else call
         wrapper = functools.wraps(original)(chosen)
         setattr(wrapper, _ORIGINAL, original)
+        if original is object.__init__ and cls.__new__ is object.__new__:
+            # Dependency injectors read this, and object's own says (*args, **kwargs).
+            vars(wrapper)["__signature__"] = inspect.signature(lambda self, /: None)
         return wrapper
 
     def _watch_subclassing(self, base: Any) -> None:

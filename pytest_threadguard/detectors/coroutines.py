@@ -11,6 +11,7 @@ from ..core.stacks import RawStack, Sites
 
 GENERATOR_CLOSER = "builtins.async_generator_athrow"
 _LONGEST_CHAIN = 100
+_WAITS_FOR_SIGNAL = {("asyncio.locks", "Event.wait"), ("asyncio.queues", "Queue.get")}
 _ASYNC_GENERATOR_STEPS = ("async_generator_asend", "async_generator_athrow", "coroutine_wrapper")
 
 
@@ -44,6 +45,18 @@ def _await_chain(task: Any) -> Iterator[tuple[object, FrameType]]:
 
 def await_stack(sites: Sites, task: Any) -> RawStack:
     return [(sites.of(frame), max(frame.f_lasti, 0)) for _, frame in _await_chain(task)][::-1]
+
+
+def awaited_signal(task: Any) -> Any:
+    """The asyncio Event or Queue on which it waits, if any."""
+    frame = next((frame for _, frame in reversed(list(_await_chain(task)))), None)
+    if frame is None or (frame.f_globals.get("__name__"), frame.f_code.co_qualname) not in _WAITS_FOR_SIGNAL:
+        return None
+    return cpython.first_argument(frame)
+
+
+def has_fired(signal: Any) -> bool:
+    return signal is not None and bool(signal.is_set() if hasattr(signal, "is_set") else not signal.empty())
 
 
 def cancellation_is_on_its_way(task: Any) -> bool:

@@ -1,5 +1,6 @@
 """What we know about one object that must be stopped, and how its stop chain broke."""
 
+import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from inspect import CO_COROUTINE
 from typing import Any
@@ -49,8 +50,17 @@ class Instance(Tracked):
     def state(self) -> State:
         if self.stopped_by is None and self.is_stopped is not None and (obj := self.ref()) is not None:
             self._ask_predicate(self.is_stopped, obj)
-        # A thread that is winding down may yet stop it.
-        return State.WAITING if self.is_started and self.stopped_by is None else State.GONE
+        if not self.is_started or self.stopped_by is not None or self._was_a_librarys_own():
+            return State.GONE
+        return State.WAITING  # a thread that is winding down may yet stop it
+
+    def _was_a_librarys_own(self) -> bool:
+        """A library's object made it while being constructed, and dropped it: the user never had it to stop."""
+        maker = self.birth.maker
+        if not isinstance(maker, Instance) or self.ref() is not None:
+            return False
+        inside_library = itertools.takewhile(lambda raw: not raw[0].user, self.birth.stack)
+        return any(site.dotted == f"{maker.target}.__init__" for site, _ in inside_library)
 
     def _ask_predicate(self, is_stopped: Callable[[Any], object], obj: object) -> None:
         try:

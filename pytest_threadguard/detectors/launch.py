@@ -30,7 +30,7 @@ class Launch(Tracked):
         self.started: float | None = None
         self.given_name = self.given_target = ""
         self.given_command: list[str] = []
-        self.is_joined_at_exit = False
+        self.is_joined_at_exit = self.is_terminated_at_exit = False
         self.handle: weakref.ref[Any] | None = None
         self._processes = processes
         self._table = processes.table
@@ -93,7 +93,12 @@ class Launch(Tracked):
         return self._is_unreaped() and not self._survivors()
 
     def blocks_exit(self) -> bool:
-        return self.is_joined_at_exit and self._is_running()
+        if not (self.is_joined_at_exit or self.is_terminated_at_exit) or not self._is_running():
+            return False
+        if self.is_joined_at_exit:
+            return True
+        # It is joined after the signal. The session's own are trusted to heed it.
+        return self.birth.owner.type != "session" and self.pid is not None and self._table.handles_sigterm(self.pid)
 
     def describe(self, parts: Sequence[Tracked]) -> Description:
         from . import masking

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 _WORD = (
-    r"(?:passw(?:or)?d|passphrase|secret|token(?!s|iz)|credential|(?:api|access|private|license)[-_]?key"
+    r"(?:passw(?:or)?d|passphrase|requirepass|masterauth|secret|token(?!s|iz)|credential|(?:api|access|private|license)[-_]?key"
     r"|(?<![a-z])(?:pass|pwd|pw|auth)(?![a-z]))"
 )
 _NAME = rf"[\w.-]*{_WORD}[\w.-]*"

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import signal
 import sys
 from typing import Any, NamedTuple
 
@@ -49,6 +50,10 @@ class PsutilTable:
         """Like children(), or nothing where that would take a scan of the process table."""
         return []
 
+    def handles_sigterm(self, pid: int) -> bool:
+        """Whether it catches or ignores that signal, where we can tell."""
+        return False
+
     def _children(self, pid: int, recursive: bool) -> list[int]:
         import psutil
 
@@ -82,6 +87,11 @@ class LinuxTable(PsutilTable):
         for ancestor in found:
             found += [child for child, parent in parents.items() if parent == ancestor and child not in found]
         return found[1:]
+
+    def handles_sigterm(self, pid: int) -> bool:
+        lines = (read_file(f"/proc/{pid}/status") or b"").splitlines()
+        masks = (int(line.split()[1], 16) for line in lines if line.startswith((b"SigIgn:", b"SigCgt:")))
+        return any(mask >> (signal.SIGTERM - 1) & 1 for mask in masks)
 
     def children(self) -> list[int]:
         return self.cheap_children() if self._lists_children else super().children()

@@ -165,6 +165,7 @@ def _describe_process(launch: Launch, process: Any) -> None:
     launch.given_target = call_name(function, arguments) if callable(function) else dotted_name(type(process).run)
     # At exit a daemon is terminated, and a manager is asked to shut down.
     launch.is_joined_at_exit = not process.daemon and not launch.given_target.endswith(cpython.MANAGER_SERVER)
+    launch.is_terminated_at_exit = process.daemon
 
 
 # os.fork cannot be wrapped without moving its warnings, and these hooks cannot be removed,

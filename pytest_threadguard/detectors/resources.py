@@ -132,6 +132,8 @@ class Resources(Tracker):
             fitting = [requirement for requirement in lifetime.policy.must_stop if requirement.cls in bases]
             if not fitting or lifetime.ended_at is not None or lifetime not in self._watching:
                 return False
+            if any(site.code.co_name == "run_in_executor" and not site.user for site, _ in birth.stack[:3]):
+                return False  # a loop's default executor, which the loop shuts down
             nearest = min(fitting, key=lambda requirement: bases.index(requirement.cls))
             if (nearest.severity or lifetime.policy.severity(self.kind)) is Severity.OFF:
                 return False

@@ -1,5 +1,6 @@
 """What we know about one asyncio task, and when it counts as leaked."""
 
+import weakref
 from collections.abc import Mapping, Sequence
 from inspect import CO_ASYNC_GENERATOR
 from typing import Any
@@ -34,6 +35,7 @@ class TaskRecord(Tracked):
         "name_at_end",
         "parent",
         "ref",
+        "signal",
         "spared",
         "stack_at_end",
         "starter",
@@ -55,6 +57,8 @@ class TaskRecord(Tracked):
         """Set when it was found pending as its loop ended, after which it cannot be examined."""
         self.name_at_end = ""
         self.stack_at_end: RawStack = ()
+        self.signal: weakref.ref[Any] | None = None
+        """The event or queue on which it then waited."""
         self.first_seen_cancelled: tuple[float, int, RawStack, int] | None = None
         self._sites = sites
 
@@ -86,6 +90,8 @@ class TaskRecord(Tracked):
     def freeze(self, task: Any, fate: str) -> None:
         self.fate, self.name_at_end = fate, task.get_name()
         self.stack_at_end = coroutines.await_stack(self._sites, task)
+        if (signal := coroutines.awaited_signal(task)) is not None:
+            self.signal = weakref.ref(signal)
 
     def state(self) -> State:
         if self.spared:
@@ -100,12 +106,13 @@ class TaskRecord(Tracked):
         return state
 
     def is_winding_down(self) -> bool:
-        """It was asked to cancel, or what made it is unwinding, and it has not refused."""
+        """It was asked to cancel or was signalled, or what made it is unwinding, and it has not refused."""
         task = self.pending_task()
         if task is None:
             return False
         if not task.cancelling():
-            return awaits_cleanup(self.parent, self.birth, self.loop)
+            is_signalled = coroutines.has_fired(coroutines.awaited_signal(task))
+            return is_signalled or awaits_cleanup(self.parent, self.birth, self.loop)
         return coroutines.cancellation_is_on_its_way(task) or not self._refuses(task)
 
     def _refuses(self, task: Any) -> bool:

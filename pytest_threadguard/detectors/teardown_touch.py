@@ -2,6 +2,7 @@
 
 pytest-asyncio and anyio close their loop before sync fixtures are torn down. The fixture's
 `task.cancel()` then does nothing, and a C task keeps no trace of it, so only a profiler can see the call.
+Setting the event that it waited for, or feeding its queue, shows afterwards.
 """
 
 import sys
@@ -11,6 +12,7 @@ from types import FrameType
 from typing import Any
 
 from ..core.real import current_ident
+from . import coroutines
 from .task_record import TaskRecord
 
 _STOPPING_CALLS = ("cancel", "cancelled", "done")
@@ -34,9 +36,12 @@ class TeardownTouch:
     def teardown_ends(self) -> None:
         self._in_teardown = False
         if self._records:
-            self._records = []
+            records, self._records = self._records, []
             if sys.getprofile() == self._on_call:
                 sys.setprofile(None)
+            for record in records:
+                if record.signal is not None and coroutines.has_fired(record.signal()):
+                    _spare_with_starters(record)
 
     def _start(self) -> None:
         if self._in_teardown and self._records and sys.getprofile() is None and _is_main_thread():
@@ -49,6 +54,11 @@ class TeardownTouch:
             task = getattr(function, "__self__", None)
             for record in self._records:
                 record.spared |= task is not None and _is_or_serves(record, task)
+
+
+def _spare_with_starters(record: TaskRecord | None) -> None:
+    while record is not None:
+        record.spared, record = True, record.starter
 
 
 def _is_main_thread() -> bool:

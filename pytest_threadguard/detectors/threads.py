@@ -1,6 +1,7 @@
 """Threads and timers."""
 
 import threading
+import weakref
 from collections.abc import Mapping, Sequence
 from types import FrameType, ModuleType
 from typing import Any
@@ -13,7 +14,7 @@ from ..core.patching import Function
 from ..core.real import Real
 from ..core.stacks import RawStack, Sites
 from ..core.tracking import Description, State, Tracked, Tracker
-from .by_design import REUSED_WORKERS
+from .by_design import ANYIO_WORKER, REUSED_WORKERS
 from .loops import Loops
 
 _JOINED_WHEN_IDLE = ("concurrent.futures.thread._worker", "concurrent.futures.process.")
@@ -179,4 +180,22 @@ class Threads(Tracker):
             earlier.forget()  # its first start failed
         record.ref = self._records.add(thread, record)
         self.engine.track(record)
+        if record.target == ANYIO_WORKER:
+            self._follow_jobs(record, vars(thread).get("queue"))
         return record
+
+    def _follow_jobs(self, worker: ThreadRecord, jobs: object) -> None:
+        """An idle worker is no leak, so it can belong to whoever gave it its latest job, as does what that starts."""
+        if not hasattr(jobs, "put_nowait"):
+            return
+        queue: Any = weakref.ref(jobs)
+
+        def put_nowait(job: object) -> None:
+            with self.engine.shield(self.kind):
+                if job is not None and self.engine.started:
+                    worker.forget()
+                    worker.birth = self.engine.ownership.birth(cpython.get_frame(1))
+                    self.engine.track(worker)
+            type(queue()).put_nowait(queue(), job)
+
+        vars(jobs)["put_nowait"] = put_nowait

@@ -6,6 +6,7 @@ from types import CodeType
 from typing import NamedTuple
 
 from ..core.names import code_of
+from ..core.policy import STOP_METHODS
 
 _EXITS = ("__exit__", "__aexit__")
 _READS = ("LOAD_ATTR", "LOAD_METHOD")
@@ -17,7 +18,7 @@ class _Work(NamedTuple):
     methods: set[str]
     assigned: set[str]
     used: set[str]
-    """Such as `_thread.join`."""
+    """Such as `_thread.join`. All ways to stop a part are spelt `_part.stop`."""
 
 
 def exits_that_stop(cls: type, stop_methods: Sequence[str]) -> list[str]:
@@ -50,7 +51,8 @@ def _work_of(cls: type, method: str, until: Sequence[str] = ()) -> _Work:
             if step.opname not in _READS:
                 work.assigned.add(name)
             elif not any(_definitions(cls, name)):
-                work.used.add(f"{name}.{following.argval}" if following.opname in _READS else name)
+                called = following.argval if following.opname in _READS else ""
+                work.used.add(f"{name}.{'stop' if called in (*_EXITS, *STOP_METHODS) else called}")
             elif name not in work.methods:
                 work.methods.add(name)
                 unread += _definitions(cls, name)

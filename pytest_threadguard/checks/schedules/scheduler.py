@@ -36,7 +36,9 @@ class Scheduler(Supervisor):
         self.places = places
         self.chooser = chooser
         self.timeline = Timeline(
-            chooser.plan.paced, lambda: bool(self._ready or self._away), lambda: bool(self._parked)
+            chooser.plan.paced,
+            others_can_run=lambda: bool(self._ready or self._away),
+            is_one_held=lambda: bool(self._parked),
         )
         self.story = Story()
         self.visited: set[int] = set()
