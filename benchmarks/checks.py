@@ -26,25 +26,26 @@ class Box:
 def attribute(box, table, items): box.value = 1
 def key(box, table, items): table["key"] = 1
 def index(box, table, items): items[0]
+def append(box, table, items): items.append(0)
 def nothing(box, table, items): pass
 
 def microseconds(access, box, between):
-    table, items, best = box.table, box.items, 1e9
-    for _ in range(15):
-        began = time.perf_counter()
-        for _ in range(3000):
-            with between:
-                access(box, table, items)
-        best = min(best, (time.perf_counter() - began) / 3000 * 1e6)
-    return best
+    table, items = box.table, box.items
+    began = time.perf_counter()
+    for _ in range(500):
+        with between:
+            access(box, table, items)
+    return (time.perf_counter() - began) / 500 * 1e6
 
 def test_cost(threadguard):
     import contextlib
-    box = threadguard.watch(Box())
+    box, accesses = threadguard.watch(Box()), (nothing, attribute, key, index, append)
     for name, between in (("repeated", contextlib.nullcontext()), ("each under a lock", threading.Lock())):
-        base = microseconds(nothing, box, between)
-        for access in (attribute, key, index):
-            print(f"> watch, {access.__name__}, {name}: {microseconds(access, box, between) - base:.1f} us an access")
+        # In turns, since the machine's speed drifts.
+        rounds = [[microseconds(access, box, between) for access in accesses] for _ in range(100)]
+        base, *best = map(min, zip(*rounds))
+        for access, took in zip(accesses[1:], best):
+            print(f"> watch, {access.__name__}, {name}: {took - base:.1f} us an access")
     print(f"> taking and releasing a lock while watching: {base:.1f} us")
 """
 

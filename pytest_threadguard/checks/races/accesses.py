@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Hashable
+from types import FrameType
 from typing import NamedTuple
 
 from ...core.cpython import get_frame
@@ -12,12 +13,13 @@ from .ordering import Ordering
 READ, WRITE, ATOMIC = range(3)
 """ATOMIC is a change that CPython makes in one step, such as append: it is safe against its own kind."""
 _CONFLICTS = ((WRITE, ATOMIC), (READ, WRITE, ATOMIC), (READ, WRITE))
-_FRAMES_KEPT = range(4)
+_FRAMES_KEPT = 4
 _PAIRS_KEPT = 20
 _SAFE_BY_DESIGN = ("threading", "queue", "concurrent.futures._base", "concurrent.futures.thread", "asyncio.base_events")
 
 Path = tuple[Hashable, ...]
 """From the watched object: an attribute's name, then keys and indexes."""
+Stack = list[RawFrame] | None
 Access = tuple[int, Strand, str, list[RawFrame], Held]
 """The epoch, who, the verb, the stack and the locks held. A plain tuple, since one is made for each access."""
 Cell = tuple[dict[int, Access], dict[int, Access], dict[int, Access]]
@@ -53,7 +55,7 @@ class Recorder:
 class Locations:
     """The attributes of one object, or the keys of one container."""
 
-    __slots__ = ("_cells", "_current", "_known", "hand_overs", "path", "recorder")
+    __slots__ = ("_cells", "_current", "_known", "_last_stack", "hand_overs", "path", "recorder")
 
     def __init__(self, recorder: Recorder, path: Path) -> None:
         self.recorder = recorder
@@ -62,12 +64,13 @@ class Locations:
         self._cells: dict[Hashable, Cell] = {}
         self._current = recorder.ordering.current
         self._known = recorder.sites.known
+        self._last_stack: list[RawFrame] = []
 
-    def record(self, key: Hashable, kind: int, verb: str, depth: int = 2) -> None:
-        """`depth` is how many frames up the user's code is."""
+    def record(self, key: Hashable, kind: int, verb: str, depth: int = 2, stack: Stack = None) -> Stack:
+        """`depth` is how many frames up the user's code is. Pass the result on within one operation."""
         recorder = self.recorder
         if not recorder.is_active:
-            return
+            return None
         strand = self._current.strand or recorder.ordering.strand()
         if strand.unsure:
             recorder.ordering.trust_held_locks(strand)
@@ -77,18 +80,9 @@ class Locations:
         cell = self._cells.get(key) or self._cells.setdefault(key, ({}, {}, {}))
         previous = cell[kind].get(slot)
         if previous is not None and previous[0] == epoch:
-            return  # whatever races with this one also races with that one
+            return stack  # whatever races with this one also races with that one
         strand.last_access = epoch
-        stack = []
-        known = self._known
-        try:
-            frame = get_frame(depth)
-        except ValueError:
-            frame = get_frame()
-        for _ in _FRAMES_KEPT:
-            stack.append((known.get(id(frame.f_code)) or recorder.sites.learn(frame), frame.f_lasti))
-            if (frame := frame.f_back) is None:  # type: ignore[assignment]
-                break
+        stack = stack or self._stack(depth + 1)
         # Stored before looking, so of two accesses at the same instant at least one sees the other.
         access = cell[kind][slot] = (epoch, strand, verb, stack, strand.held)
         clock = strand.clock
@@ -99,6 +93,29 @@ class Locations:
                         self._found(key, other, access)
                     elif kind == WRITE and other_slot != slot and others.get(other_slot) is other:
                         others.pop(other_slot, None)
+        return stack
+
+    def _stack(self, depth: int) -> list[RawFrame]:
+        try:
+            innermost = get_frame(depth)
+        except ValueError:
+            innermost = get_frame()
+        # Most accesses come from a loop, and comparing frames is cheaper than recording them.
+        stack = self._last_stack
+        frame: FrameType | None = innermost
+        for site, offset in stack:
+            if frame is None or frame.f_lasti != offset or frame.f_code is not site.code:
+                break
+            frame = frame.f_back
+        else:
+            if len(stack) == _FRAMES_KEPT:
+                return stack
+        stack, frame = [], innermost
+        while frame is not None and len(stack) < _FRAMES_KEPT:
+            stack.append((self._known.get(id(frame.f_code)) or self.recorder.sites.learn(frame), frame.f_lasti))
+            frame = frame.f_back
+        self._last_stack = stack
+        return stack
 
     def _found(self, key: Hashable, earlier: Access, later: Access) -> None:
         path = (*self.path, key)

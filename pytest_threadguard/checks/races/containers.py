@@ -30,9 +30,9 @@ class _List(Recording):
             touched = positions[index] if type(index) is slice else range(at := positions[index], at + 1)
         except (IndexError, TypeError, ValueError):
             return range(0)  # the list will raise it in its own words
-        self.watched.record(POSITIONS, READ, f"{verb} an item of", 3)
+        stack = self.watched.record(POSITIONS, READ, f"{verb} an item of", 3)
         for position in touched:
-            self.watched.record(position, kind, verb, 3)
+            stack = self.watched.record(position, kind, verb, 3, stack)
         return touched
 
     def __getitem__(self: Any, index: Any) -> Any:
@@ -51,9 +51,9 @@ class _List(Recording):
             self._resize("resizes")
 
     def append(self: Any, item: object, /) -> None:
-        self._resize("appends to")
+        stack = self._resize("appends to")
         with _one_step:
-            self.watched.record(list.__len__(self), ATOMIC, "appends")
+            self.watched.record(list.__len__(self), ATOMIC, "appends", 2, stack)
             list.append(self, item)
 
     def pop(self: Any, index: Any = -1, /) -> Any:
@@ -92,8 +92,8 @@ class _Set(Recording):
 
     def _change(self, item: Hashable, resizes: bool, verb: str) -> None:
         if resizes:
-            self._resize("changes the size of", 4)
-            self.watched.record(_as_member(item), ATOMIC, verb, 3)
+            stack = self._resize("changes the size of", 4)
+            self.watched.record(_as_member(item), ATOMIC, verb, 3, stack)
 
 
 def _as_member(item: Any) -> Any:

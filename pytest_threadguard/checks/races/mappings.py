@@ -90,9 +90,8 @@ class RecordingMapping(Recording):
             self.adopt(self, key)
 
     def __setitem__(self: Any, key: Hashable, value: object) -> None:
-        if not dict.__contains__(self, key):
-            self._resize("adds a key to")
-        self.watched.record(key, WRITE, "writes")
+        stack = None if dict.__contains__(self, key) else self._resize("adds a key to")
+        self.watched.record(key, WRITE, "writes", 2, stack)
         self.plain_type.__setitem__(self, key, value)
 
     def setdefault(self: Any, key: Hashable, default: object = None) -> Any:

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from .accesses import ATOMIC, READ, SIZE, Locations
+from .accesses import ATOMIC, READ, SIZE, Locations, Stack
 
 PLAIN: frozenset[type] = frozenset(
     {dict, list, set, collections.defaultdict, collections.OrderedDict, collections.Counter}
@@ -63,14 +63,15 @@ class Recording:
     def _scan(self) -> None:
         self.watched.record(SIZE, READ, "iterates over", 3)
 
-    def _resize(self, verb: str, depth: int = 3) -> None:
+    def _resize(self, verb: str, depth: int = 3) -> Stack:
         watched = self.watched
-        watched.record(SIZE, ATOMIC, verb, depth)
+        stack = watched.record(SIZE, ATOMIC, verb, depth)
         strand = watched.recorder.ordering.current.strand
         if strand is not None and strand.measured is not None:
             if strand.measured[0] == id(self) and strand.measured[1] in (0, strand.epoch):
                 watched.record(SIZE, READ, "reads the length of, then changes", depth)
             strand.measured = None
+        return stack
 
 
 def refill(cls: Any, source: Any) -> Any:
