@@ -113,8 +113,8 @@ def printed(source, name, rounds=1):
 
 def births():
     for name in ("thread", "task"):
-        for title, tests in (("thousands in one test", 1), ("40 in each test", 100)):
-            plain, guarded = printed(f"TESTS, ROUNDS, BATCH = {tests}, 100, 40{BIRTHS}", name, rounds=3)
+        for title, tests in (("thousands in one test", 1), ("20 in each test", 100)):
+            plain, guarded = printed(f"TESTS, ROUNDS, BATCH = {tests}, 100, 20{BIRTHS}", name, rounds=3)
             print(f"starting a {name}, 50 frames deep, {title}: {guarded - plain:+.1f} microseconds on {plain:.1f}")
 
 
