@@ -178,3 +178,16 @@ def test_a_watch_keeps_nothing_alive_and_threads_can_be_watched(suite):
             unused = weakref.ref(threadguard.watch(Worker()))
             assert unused() is None
     """).assert_clean()
+
+
+def test_a_container_is_watched_whichever_thread_reaches_its_parent_first(suite):
+    outcome = suite("""
+        @pytest.mark.parametrize("attempt", range(40))
+        def test_it(threadguard, attempt):
+            table = threadguard.watch({})
+            table["outer"] = {"inner": [0]}
+            def write():
+                table["outer"]["inner"][0] = 1
+            together(write, write)
+    """)
+    assert len(outcome.errors) == 40

@@ -97,7 +97,11 @@ def adopt(watched: Locations, holder: Any, key: Hashable) -> None:
         if path not in recorder.skipped and len(recorder.skipped) < _PATIENT_SKIPS and _holders(holder, key) > 1:
             Real.sleep(0.002)  # another thread may be on its way here, with a reference in hand
         if _holders(holder, key) == 1:
-            _set(holder, key, recording_copy(recorder, _get(holder, key), path))
+            replaced = [_get(holder, key)]
+            _set(holder, key, recording_copy(recorder, replaced[0], path))
+            if _holders(replaced, 0) == 1:
+                # Without the GIL only its maker's thread frees it, and until then it would alias its contents.
+                replaced[0].clear()
             recorder.skipped.pop(path, None)
         else:
             recorder.skipped.setdefault(path, ALIASED)
