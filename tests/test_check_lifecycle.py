@@ -41,8 +41,16 @@ def test_each_broken_clause_has_its_own_message(suite):
             def start(self):
                 KEPT.append(self)
 
+        class Locks(ChecksThenActs):
+            lock = threading.Lock()
+
+            def stop(self):
+                with self.lock:
+                    super().stop()
+
         def test_keeps_the_contract(threadguard):
             threadguard.check_lifecycle(Service)
+            threadguard.check_lifecycle(Locks, start="start")
 
         def test_hangs(threadguard):
             threadguard.check_lifecycle(Hangs, timeout=0.2)

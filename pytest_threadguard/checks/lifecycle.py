@@ -18,6 +18,7 @@ from ..core.real import Real, pause
 from ..core.snapshots import Moment, Probe
 
 Leaks = list[tuple[Suspect, Finding]]
+_PATIENCE_IN_LOCKSTEP = 0.2
 _LINES_IN_LOCKSTEP = 200
 _USE_THE_ASYNC_FORM = "Use `await threadguard.acheck_lifecycle(...)`."
 
@@ -111,23 +112,25 @@ class ThreadedContract(Contract):
     def _call_from_threads(self, stop: Callable[[], Any], count: int, clause: str) -> bool:
         """On threads of ours even for one call, so that a stop that hangs can be left behind."""
         __tracebackhide__ = True
-        together = threading.Barrier(count)
+        together, in_step = threading.Barrier(count), threading.Barrier(count)
         results: list[object] = []
         errors: list[BaseException] = []
 
         def call() -> None:
             together.wait()
             if count > 1:
-                sys.settrace(_lockstep(self._engine))
+                sys.settrace(_lockstep(self._engine, in_step))
             try:
                 results.append(stop())
             except BaseException as error:
                 errors.append(error)
+            finally:
+                in_step.abort()
 
         threads = [Real.Thread(target=call, name="threadguard-stop", daemon=True) for _ in range(count)]
         for thread in threads:
             thread.start()
-        deadline = Real.monotonic() + self._timeout
+        deadline = Real.monotonic() + self._timeout + (_PATIENCE_IN_LOCKSTEP if count > 1 else 0)
         for thread in threads:
             thread.join(max(deadline - Real.monotonic(), 0))
         for result in results:
@@ -140,7 +143,7 @@ class ThreadedContract(Contract):
         return not stuck and not errors
 
 
-def _lockstep(engine: Engine) -> Callable[..., Any]:
+def _lockstep(engine: Engine, in_step: threading.Barrier) -> Callable[..., Any]:
     """Give way before each line of the user's, so that both calls pass a check before either acts on it."""
     lines_left = _LINES_IN_LOCKSTEP
 
@@ -148,7 +151,10 @@ def _lockstep(engine: Engine) -> Callable[..., Any]:
         nonlocal lines_left
         if event == "line" and lines_left:
             lines_left -= 1
-            pause(0.002)
+            try:
+                in_step.wait(_PATIENCE_IN_LOCKSTEP)
+            except threading.BrokenBarrierError:  # the other call has ended, or waits for a lock that this one holds
+                pause(0.002)
         return trace if engine.sites.of(frame).user else None
 
     return trace
