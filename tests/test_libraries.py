@@ -131,20 +131,25 @@ def test_a_fake_file_system_changes_nothing(suite):
     suite(source, "-p", "pyfakefs.pytest_plugin").assert_blames(("thread", "test_leaks"))
 
 
-def test_what_is_handed_to_a_shared_anyio_worker_is_the_submitters(suite):
-    needs("anyio")
-    suite(
-        """
-        import anyio
+def on_one_anyio_loop(backend):
+    return f"""
         pytestmark = pytest.mark.anyio
 
         @pytest.fixture(scope="module")
         def anyio_backend():
-            return "asyncio"
+            return "{backend}"
 
         @pytest.fixture(scope="module", autouse=True)
         async def keeps_the_loop(anyio_backend):
             yield
+"""
+
+
+def test_what_is_handed_to_a_shared_anyio_worker_is_the_submitters(suite):
+    needs("anyio")
+    suite(
+        f"""{on_one_anyio_loop("asyncio")}
+        import anyio
 
         async def test_starts_the_worker():
             await anyio.to_thread.run_sync(int)
@@ -168,17 +173,8 @@ def test_what_is_handed_to_a_shared_anyio_worker_is_the_submitters(suite):
 def test_anyios_worker_process_is_ignored_while_its_loop_lives_on(suite):
     needs("trio")
     suite(
-        """
+        f"""{on_one_anyio_loop("trio")}
         import anyio.to_process
-        pytestmark = pytest.mark.anyio
-
-        @pytest.fixture(scope="module")
-        def anyio_backend():
-            return "trio"
-
-        @pytest.fixture(scope="module", autouse=True)
-        async def keeps_the_loop(anyio_backend):
-            yield
 
         async def test_starts_the_worker():
             await anyio.to_process.run_sync(int)

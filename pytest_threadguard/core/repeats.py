@@ -1,9 +1,9 @@
 """Spare a test that starts very many things from one place a search of the stack for each."""
 
 from collections.abc import Container
-from types import CodeType, FrameType
+from types import FrameType
 
-from .stacks import MAX_DEPTH, RawStack, Role, Sites
+from .stacks import MAX_DEPTH, RawFrame, RawStack, Role, Sites, is_at
 
 _SEARCHES_FIRST = 20
 _MOST_KNOWN = 4
@@ -14,7 +14,7 @@ class Repeats:
     """Stacks that were searched often in this test, and held nothing that could decide an owner."""
 
     def __init__(self, sites: Sites) -> None:
-        self.known: list[tuple[list[tuple[CodeType, int]], RawStack]] = []
+        self.known: list[tuple[RawStack, RawStack]] = []
         """The frames by which to recognise each, and what to record for it."""
         self._sites = sites
         self._searches: dict[RawStack, int] = {}
@@ -29,12 +29,7 @@ class Repeats:
 
     def recognise(self, innermost: FrameType) -> RawStack | None:
         for frames, stack in self.known:
-            frame: FrameType | None = innermost
-            for code, offset in frames:
-                if frame is None or frame.f_code is not code or frame.f_lasti != offset:
-                    break
-                frame = frame.f_back
-            else:
+            if is_at(innermost, frames):
                 return stack
         return None
 
@@ -47,16 +42,18 @@ class Repeats:
                 self._learn(innermost, stack, min(len(stack) + reach, MAX_DEPTH), strangers)
 
     def _learn(self, innermost: FrameType, stack: RawStack, depth: int, strangers: Container[int]) -> None:
-        frames: list[tuple[CodeType, int]] = []
+        frames: list[RawFrame] = []
         frame: FrameType | None = innermost
         while frame is not None and len(frames) < depth:
-            frames.append((frame.f_code, frame.f_lasti))
-            if self._sites.of(frame).role is Role.RUNS_BODY:
+            site = self._sites.of(frame)
+            frames.append((site, frame.f_lasti))
+            if site.role is Role.RUNS_BODY:
                 break
             if id(frame.f_code) not in strangers:
                 return
             frame = frame.f_back
         # One frame more than is recorded, which tells a stack that ends there from one that goes on.
         # The test's own line, recorded from further out, is left off since it cannot be compared.
-        compared = [raw for raw, seen in zip(stack, frames, strict=False) if (raw[0].code, raw[1]) == seen]
+        pairs = zip(stack, frames, strict=False)
+        compared = [raw for raw, (site, at) in pairs if raw[0].code is site.code and raw[1] == at]
         self.known = [(frames[: len(compared) + 1], tuple(compared)), *self.known]

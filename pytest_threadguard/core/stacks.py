@@ -69,6 +69,15 @@ RawStack = Sequence[RawFrame]
 """Innermost first. The number is a bytecode offset, which is cheaper to get than a line."""
 
 
+def is_at(frame: FrameType | None, stack: RawStack) -> bool:
+    """Whether `frame` and its callers are where `stack` says. Comparing frames is cheaper than recording them."""
+    for site, offset in stack:
+        if frame is None or frame.f_lasti != offset or frame.f_code is not site.code:
+            return False
+        frame = frame.f_back
+    return True
+
+
 class Sites:
     """Classifies code as the user's or not, and turns raw stacks into frames."""
 

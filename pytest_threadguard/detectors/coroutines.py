@@ -49,7 +49,8 @@ def await_stack(sites: Sites, task: Any) -> RawStack:
 
 def awaited_signal(task: Any) -> Any:
     """The asyncio Event or Queue on which it waits, if any."""
-    frame = next((frame for _, frame in reversed(list(_await_chain(task)))), None)
+    chain = list(_await_chain(task))
+    frame = chain[-1][1] if chain else None
     if frame is None or (frame.f_globals.get("__name__"), frame.f_code.co_qualname) not in _WAITS_FOR_SIGNAL:
         return None
     return cpython.first_argument(frame)

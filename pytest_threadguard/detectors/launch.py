@@ -93,12 +93,11 @@ class Launch(Tracked):
         return self._is_unreaped() and not self._survivors()
 
     def blocks_exit(self) -> bool:
-        if not (self.is_joined_at_exit or self.is_terminated_at_exit) or not self._is_running():
-            return False
         if self.is_joined_at_exit:
-            return True
-        # It is joined after the signal. The session's own are trusted to heed it.
-        return self.birth.owner.type != "session" and self.pid is not None and self._table.handles_sigterm(self.pid)
+            return self._is_running()
+        # A daemon is joined after the signal. The session's own are trusted to heed it.
+        may_linger = self.is_terminated_at_exit and self.birth.owner.type != "session" and self._is_running()
+        return may_linger and self.pid is not None and self._table.handles_sigterm(self.pid)
 
     def describe(self, parts: Sequence[Tracked]) -> Description:
         from . import masking

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 
 _WORD = (
-    r"(?:passw(?:or)?d|passphrase|requirepass|masterauth|secret|token(?!s|iz)|credential|(?:api|access|private|license)[-_]?key"
-    r"|(?<![a-z])(?:pass|pwd|pw|auth)(?![a-z]))"
+    r"(?:passw(?:or)?d|passphrase|requirepass|masterauth|secret|token(?!s|iz)|credential"
+    r"|(?:api|access|private|license)[-_]?key|(?<![a-z])(?:pass|pwd|pw|auth)(?![a-z]))"
 )
 _NAME = rf"[\w.-]*{_WORD}[\w.-]*"
 _VALUE = r"""(?:"(?P<double>[^"]+)"|'(?P<single>[^']+)'|(?P<bare>[^\s"'&;]+))"""

@@ -6,7 +6,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from ...core.cpython import get_frame
-from ...core.stacks import RawFrame, Sites
+from ...core.stacks import RawFrame, Sites, is_at
 from .clocks import NO_SLOT, Clock, Held, Strand
 from .ordering import Ordering
 
@@ -100,17 +100,11 @@ class Locations:
             innermost = get_frame(depth)
         except ValueError:
             innermost = get_frame()
-        # Most accesses come from a loop, and comparing frames is cheaper than recording them.
-        stack = self._last_stack
+        stack = self._last_stack  # most accesses come from a loop
+        if len(stack) == _FRAMES_KEPT and is_at(innermost, stack):
+            return stack
         frame: FrameType | None = innermost
-        for site, offset in stack:
-            if frame is None or frame.f_lasti != offset or frame.f_code is not site.code:
-                break
-            frame = frame.f_back
-        else:
-            if len(stack) == _FRAMES_KEPT:
-                return stack
-        stack, frame = [], innermost
+        stack = []
         while frame is not None and len(stack) < _FRAMES_KEPT:
             stack.append((self._known.get(id(frame.f_code)) or self.recorder.sites.learn(frame), frame.f_lasti))
             frame = frame.f_back
