@@ -3,15 +3,15 @@
 PYTEST_DONT_REWRITE: `-p pytest_threadguard` may name this module after it was imported.
 """
 
-from .core.unrewritten import plain_imports
+from .runtime.unrewritten import plain_imports
 
 with plain_imports():
     from . import plugin  # noqa: F401 - loaded here, so that everything it needs is too
-    from .adapters.fixture import ThreadGuard
-    from .core.detector import Detector, Resource
-    from .core.findings import Finding, Severity
     from .core.snapshots import LeakError, Snapshot
+    from .fixture import ThreadGuard
+    from .model.detector import Creation, Detector, Monitor, Resource
+    from .model.findings import Finding, Severity
 
-__all__ = ["Detector", "Finding", "LeakError", "Resource", "Severity", "Snapshot", "ThreadGuard"]
+__all__ = ["Creation", "Detector", "Finding", "LeakError", "Monitor", "Resource", "Severity", "Snapshot", "ThreadGuard"]
 
 pytest_plugins = ["pytest_threadguard.plugin"]

@@ -1,9 +1,9 @@
-"""Hooks for other plugins. The built-in detectors and rules arrive through them too."""
+"""Hooks for other plugins. The built-in rules arrive through them too."""
 
 import pytest
 
-from .core.detector import Detector
-from .core.findings import Finding
+from .model.detector import Detector
+from .model.findings import Finding
 
 
 def pytest_threadguard_detectors(config: pytest.Config) -> list[Detector]:  # type: ignore[empty-body]

@@ -5,12 +5,10 @@ PYTEST_DONT_REWRITE: the package imports this before pytest registers it.
 
 import pytest
 
-from . import hookspecs
-from .adapters import markers, settings
-from .adapters.fixture import ThreadGuard
-from .adapters.run import RUN, Run
-from .core.detector import Detector
-from .detectors import built_in_detectors, by_design
+from . import hookspecs, wiring
+from .adapters import markers, settings, stash
+from .fixture import ThreadGuard
+from .runtime import known_code
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
@@ -27,18 +25,15 @@ def pytest_configure(config: pytest.Config) -> None:
     for line in markers.DESCRIPTIONS:
         config.addinivalue_line("markers", line)
     if not (config.getoption("help", False) or config.getoption("markers", False)):
-        config.stash[RUN] = Run(config)
-
-
-def pytest_threadguard_detectors() -> list[Detector]:
-    return built_in_detectors()
+        wiring.configure(config)
 
 
 def pytest_threadguard_ignore_rules() -> list[str]:
-    return list(by_design.RULES)
+    return list(known_code.BY_DESIGN)
 
 
 @pytest.fixture(scope="session")
 def threadguard(pytestconfig: pytest.Config) -> ThreadGuard:
     """Check for leaks, lifecycles and races from inside a test, or a fixture of any scope."""
-    return pytestconfig.stash[RUN].make_fixture()
+    pytestconfig.stash[stash.LOADER].start()
+    return ThreadGuard(pytestconfig)

@@ -1,46 +1,65 @@
-"""Imports go one way, as docs/architecture.md draws them."""
+"""Imports go one way, as docs/architecture.md lists them. Those under TYPE_CHECKING and inside functions count too."""
 
 import ast
+import graphlib
 import importlib.util
 from pathlib import Path
-
-import pytest
 
 import pytest_threadguard
 
 PACKAGE = Path(pytest_threadguard.__file__).parent
-MAY_IMPORT = {
-    "core": set(),
-    "detectors": {"core"},
-    "checks": {"core"},
-    "reports": {"core"},
-    "adapters": {"core", "detectors", "checks", "reports", "pytest"},
-}
+FOLDERS = ["model", "runtime", "core", "detectors", "reports", "adapters", "checks"]
+LAYERS = [*FOLDERS, "fixture", "wiring", "hookspecs", "plugin", "_entry", "__init__"]
+PYTEST_IN_A_CHECK = {"plugin", "repeating", "exploring_options"}
+FILES = {".".join(file.relative_to(PACKAGE).with_suffix("").parts): file for file in PACKAGE.rglob("*.py")}
 
 
-def imports_of(layer):
-    for file in (PACKAGE / layer).rglob("*.py"):
-        package = ".".join(file.parent.relative_to(PACKAGE.parent).parts)
-        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-                yield from (f"{module}.{alias.name}" for alias in node.names)
+def imported_by(module):
+    package = ".".join([PACKAGE.name, *module.split(".")[:-1]])
+    for node in ast.walk(ast.parse(FILES[module].read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield base
+            yield from (f"{base}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("layer", MAY_IMPORT)
-def test_a_layer_imports_only_those_below_it(layer):
-    names = [name.split(".") for name in imports_of(layer)]
-    layers = {parts[1] for parts in names if parts[0] == "pytest_threadguard"}
-    frameworks = {parts[0] for parts in names} & {"pytest", "_pytest", "pluggy"}
-    assert layers | frameworks <= MAY_IMPORT[layer] | {layer}
+IMPORTS = {module: set(imported_by(module)) for module in FILES}
+OWN = {module: {each for each in FILES if f"{PACKAGE.name}.{each}" in names} for module, names in IMPORTS.items()}
+EDGES = [(module.split("."), other.split(".")) for module, others in OWN.items() for other in others]
 
 
-def test_reports_see_only_findings():
-    from_core = {name.split(".")[2] for name in imports_of("reports") if name.startswith("pytest_threadguard.core")}
-    assert from_core == {"findings", "files"}
+def test_a_module_imports_only_its_own_layer_and_those_before_it():
+    assert [(a, b) for a, b in EDGES if LAYERS.index(b[0]) > LAYERS.index(a[0])] == []
 
 
-def test_every_folder_is_a_known_layer():
-    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(MAY_IMPORT)
+def test_no_module_is_in_a_cycle():
+    assert len(list(graphlib.TopologicalSorter(OWN).static_order())) == len(FILES)
+
+
+def test_reports_see_only_plain_data():
+    outside = {tuple(b) for a, b in EDGES if a[0] == "reports" and b[0] not in ("reports", "model")}
+    assert outside == {("runtime", "files")}
+
+
+def test_a_check_imports_no_other_check_but_sync():
+    assert {b[1] for a, b in EDGES if a[0] == b[0] == "checks" and a[1] != b[1]} == {"sync"}
+
+
+def test_only_adapters_and_the_plugins_of_checks_import_pytest():
+    users = [module.split(".") for module, names in IMPORTS.items() if names & {"pytest", "_pytest", "pluggy"}]
+    assert {parts[0] for parts in users}.isdisjoint(FOLDERS[: FOLDERS.index("adapters")])
+    assert {parts[-1] for parts in users if parts[0] == "checks"} <= PYTEST_IN_A_CHECK
+
+
+def test_only_the_plugin_imports_the_wiring():
+    assert [module for module, others in OWN.items() if "wiring" in others] == ["plugin"]
+
+
+def test_only_one_module_uses_ctypes():
+    assert [module for module, names in IMPORTS.items() if "ctypes" in names] == ["runtime.cpython_sync"]
+
+
+def test_a_folder_imports_nothing_by_itself():
+    assert [module for module, names in IMPORTS.items() if module.endswith(".__init__") and names] == []

@@ -47,12 +47,22 @@ def test_our_modules_escape_assertion_rewriting(suite):
         def test_loaders():
             ours = [module for name, module in sys.modules.items() if name.startswith("pytest_threadguard.")]
             rewritten = {module.__name__ for module in ours if "Rewriting" in type(module.__loader__).__name__}
-            assert "pytest_threadguard.checks.starvation" in sys.modules
+            assert "pytest_threadguard.checks.liveness.starvation" in sys.modules
             assert rewritten == set()
     """).assert_clean()
 
 
 def test_the_public_api():
-    names = {"Detector", "Finding", "LeakError", "Resource", "Severity", "Snapshot", "ThreadGuard"}
+    names = {
+        "Creation",
+        "Detector",
+        "Finding",
+        "LeakError",
+        "Monitor",
+        "Resource",
+        "Severity",
+        "Snapshot",
+        "ThreadGuard",
+    }
     assert set(pytest_threadguard.__all__) == names
     assert all(hasattr(pytest_threadguard, name) for name in names)

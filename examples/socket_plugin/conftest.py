@@ -1,7 +1,5 @@
 """A plugin that adds the kind "socket", using only the public API."""
 
-import psutil
-
 from pytest_threadguard import Detector, Resource
 
 
@@ -10,14 +8,18 @@ class SocketDetector(Detector):
     fix = "close it, in the test or in a fixture's teardown"
     ends_by_itself = False
 
-    def scan(self):
-        for connection in psutil.Process().net_connections("inet"):
-            state = "listening" if connection.status == psutil.CONN_LISTEN else "open"
-            yield Resource(
-                key=(connection.fd, connection.laddr),
-                name=f"{state} on {connection.laddr.ip}:{connection.laddr.port}",
-                target=state,  # no port, which changes from run to run
-            )
+    def start_monitoring(self, monitor):
+        def on_init(sock, *args, **kwargs):
+            yield  # the real __init__ runs here; if it raises, there is nothing to track
+            monitor.track(sock)
+
+        monitor.observe("socket:socket.__init__", on_init)
+
+    def describe(self, sock):
+        if sock.fileno() < 0:
+            return None
+        # The target has no port or descriptor, which change from run to run.
+        return Resource(key=id(sock), name=f"{sock.family.name} fd {sock.fileno()}", target=sock.family.name)
 
 
 def pytest_threadguard_detectors(config):

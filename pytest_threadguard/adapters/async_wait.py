@@ -2,11 +2,11 @@
 
 import sys
 
-from ..core.findings import Finding
-from ..core.judge import Suspect
-from ..core.real import Real
-from ..core.snapshots import Probe
-from ..detectors.loops import Loops
+from ..core.grace import LeakGroup
+from ..core.snapshots import LeaksSince
+from ..detectors.aio.loops import Loops
+from ..model.findings import Finding
+from ..runtime.real import Real
 
 _TURN = 0.001
 
@@ -16,21 +16,21 @@ async def next_turn(loops: Loops) -> None:
     if loops.running_loop() is not None:
         await sys.modules["asyncio"].sleep(0)
     elif (trio := sys.modules.get("trio")) is not None:
-        await trio.lowlevel.checkpoint()
+        await trio.lowlevel.leaks_sincepoint()
     Real.sleep(_TURN)
 
 
-async def wait_out(probe: Probe, loops: Loops) -> list[tuple[Suspect, Finding]]:
+async def wait_out(leaks_since: LeaksSince, loops: Loops) -> list[tuple[LeakGroup, Finding]]:
     loop = loops.running_loop()
     if loop is not None:
         loop.awaited += 1
     try:
-        for seconds in probe.pauses():
+        for seconds in leaks_since.pauses():
             until = Real.monotonic() + seconds
             await next_turn(loops)
             while Real.monotonic() < until:
                 await next_turn(loops)
-        return probe.leaks()
+        return leaks_since.leaks()
     finally:
         if loop is not None:
             loop.awaited -= 1

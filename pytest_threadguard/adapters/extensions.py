@@ -4,11 +4,10 @@ from collections.abc import Collection, Iterator
 
 import pytest
 
-from ..core.detector import Detector
-from ..core.findings import Unchecked
-from ..core.names import describe_error
-from ..core.parsing import BadValue
-from ..core.rules import Rule
+from ..model.detector import Detector
+from ..model.parsing import BadValue
+from ..model.rules import Rule
+from ..runtime.names import describe_error
 from .settings import blaming
 
 
@@ -16,7 +15,7 @@ class Extensions:
     """Each plugin is asked once and by itself, so that one that crashes takes no other with it."""
 
     def __init__(self, config: pytest.Config) -> None:
-        self.crashes: list[Unchecked] = []
+        self.crashes: list[str] = []
         self._config = config
         self._asked: set[tuple[str, str]] = set()
 
@@ -52,7 +51,7 @@ class Extensions:
             try:
                 answers = manager.subset_hook_caller(hook_name, others)(config=self._config)
             except Exception as error:
-                self.crashes.append(Unchecked(None, f"{where} crashed with {describe_error(error)}", crash=True))
+                self.crashes.append(f"{where} crashed with {describe_error(error)}")
                 continue
             for answer in answers:
                 if not isinstance(answer, list | tuple):

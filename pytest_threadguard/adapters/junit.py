@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import pytest
 
-from ..core.findings import Finding
+from ..model.findings import Finding
 from ..reports.text import by_cause, headline, printable, render
 
 

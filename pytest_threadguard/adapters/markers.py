@@ -8,10 +8,10 @@ from typing import Any
 
 import pytest
 
-from ..core.findings import Severity
-from ..core.parsing import BadValue, not_one_of, parse_duration, parse_severity
-from ..core.policy import Allowance, Policy, StopRequirement
-from ..core.rules import FIELDS, Rule
+from ..model.findings import Severity
+from ..model.parsing import BadValue, not_one_of, parse_duration, parse_severity
+from ..model.policy import Allowance, Policy
+from ..model.rules import FIELDS, Rule
 
 DESCRIPTIONS = (
     "threadguard(severity='error', grace=None): check this test for leaks, whatever the run's level.",
@@ -24,6 +24,13 @@ DESCRIPTIONS = (
 )
 NAMES = frozenset(line.partition("(")[0] for line in DESCRIPTIONS)
 ASKING = NAMES - {"allow_leak"}
+CHECKS = {
+    "must_stop": "lifecycles",
+    "no_starvation": "liveness",
+    "no_loop_blocking": "liveness",
+    "explore_schedules": "schedules",
+}
+"""The folder of checks/ that reads each marker."""
 
 Marked = list[tuple[Any, pytest.Mark]]
 """Our markers with the nodes that carry them, nearest first."""
@@ -94,36 +101,41 @@ def allowance(node: Any, mark: pytest.Mark, kinds: Collection[str]) -> Allowance
     return Allowance(Rule.of(given.items(), kinds), node.nodeid)
 
 
-def policy_from(marked: Marked, base: Policy, kinds: Collection[str]) -> Policy:
-    policy = base
-    for node, mark in reversed(marked):
-        with blaming(node, mark):
-            if mark.name == "threadguard":
-                given = arguments(mark, {"severity": parse_severity, "grace": optional(parse_duration)})
-                grace = policy.grace if given.get("grace") is None else given["grace"]
-                policy = policy._replace(marker_level=given.get("severity", Severity.ERROR), grace=grace)
-            elif mark.name == "allow_leak":
-                policy = policy._replace(allowances=(*policy.allowances, allowance(node, mark, kinds)))
-            elif mark.name == "must_stop":
-                policy = policy._replace(must_stop=(*_stop_requirements(mark), *policy.must_stop))
-    return policy
+class Policies:
+    """The run's policy, and what markers make of it."""
+
+    def __init__(self, base: Policy, kinds: Iterable[str], is_dry_run: bool) -> None:
+        self.is_dry_run = is_dry_run
+        """No test body runs, so nothing has its chance to clean up."""
+        self.base = base._replace(level=Severity.OFF, kind_levels={}) if is_dry_run else base
+        self.kinds = tuple(kinds)
+        self._readers: dict[str, Callable[[pytest.Mark, Policy], Policy]] = {"threadguard": _read_threadguard}
+
+    def add_kind(self, kind: str) -> None:
+        self.kinds += (kind,) if kind not in self.kinds else ()
+
+    def add_reader(self, marker: str, read: Callable[[pytest.Mark, Policy], Policy]) -> None:
+        self._readers[marker] = read
+
+    def policy_of(self, marked: Marked) -> tuple[Policy, str | None]:
+        """With bad arguments: the run's policy, and what is wrong."""
+        policy = self.base
+        try:
+            for node, mark in reversed(marked):
+                with blaming(node, mark):
+                    if mark.name == "allow_leak":
+                        policy = policy._replace(allowances=(*policy.allowances, allowance(node, mark, self.kinds)))
+                    elif mark.name in self._readers:
+                        policy = self._readers[mark.name](mark, policy)
+        except MarkerError as error:
+            return self.base, str(error)
+        return (self.base if self.is_dry_run else policy), None
 
 
-def _stop_requirements(mark: pytest.Mark) -> list[StopRequirement]:
-    from . import lifecycles
-
-    if len(mark.args) != 1 and "classes" not in mark.kwargs:
-        shown = ", ".join(getattr(each, "__name__", "Class") for each in mark.args) or "Class"
-        raise BadValue(f"give the classes as one list: @pytest.mark.must_stop([{shown}])")
-    parsers = {
-        "classes": lifecycles.classes,
-        "stop": optional(lifecycles.method_names),
-        "start": optional(text),
-        "severity": parse_severity,
-    }
-    given = arguments(mark, parsers, positional=1)
-    severity = given.get("severity", Severity.ERROR)
-    return [lifecycles.requirement(cls, given.get("stop"), given.get("start"), severity) for cls in given["classes"]]
+def _read_threadguard(mark: pytest.Mark, policy: Policy) -> Policy:
+    given = arguments(mark, {"severity": parse_severity, "grace": optional(parse_duration)})
+    grace = policy.grace if given.get("grace") is None else given["grace"]
+    return policy._replace(marker_level=given.get("severity", Severity.ERROR), grace=grace)
 
 
 class MustStopDecorator:

@@ -4,41 +4,62 @@ from collections.abc import Generator, Sequence
 
 import pytest
 
-from ..core.engine import Engine
-from ..core.findings import Finding, Severity
-from ..core.judge import Suspect
-from ..core.owners import Verdict
+from ..core.finding_queue import FindingQueue
+from ..core.grace import LeakGroup
+from ..core.inventory import Inventory
+from ..core.leak_checker import LeakChecker
+from ..core.records import Rating, Record, State
 from ..core.snapshots import LeakError
-from ..core.tracking import State, Tracked
-from ..reports.text import printable
+from ..model.findings import Finding, Severity
+from ..reports.text import printable, render
+from ..runtime.stacks import Stacks
 from .results import Results
 
+_NAME = "the explanation of failures"
 _EARLIER_LEAKS_SHOWN = 5
 
 
 class Outcomes:
     """Its hook is registered only once something has leaked, so clean runs do not pay for it."""
 
-    def __init__(self, config: pytest.Config, engine: Engine, results: Results) -> None:
+    def __init__(
+        self,
+        config: pytest.Config,
+        queue: FindingQueue,
+        inventory: Inventory,
+        checker: LeakChecker,
+        stacks: Stacks,
+        results: Results,
+    ) -> None:
         self._results = results
         self._config = config
-        self._engine = engine
+        self._queue = queue
+        self._inventory = inventory
+        self._checker = checker
+        self._stacks = stacks
         self._registered = False
         self._teardown_failures: dict[pytest.Item, list[str]] = {}
-        self._raised: dict[int, Sequence[tuple[Suspect, Finding]]] = {}
+        self._raised: dict[int, Sequence[tuple[LeakGroup, Finding]]] = {}
+        inventory.listen("leaked", lambda record: self._register(), queue.guard(_NAME))
 
-    def register(self) -> None:
+    def _register(self) -> None:
         if not self._registered:
             self._registered = True
             self._config.pluginmanager.register(self, "threadguard-outcomes")
 
+    def after_test(self, item: pytest.Item) -> None:
+        found = self._results.take_from_queue()
+        errors = [each for each in found if each.severity is Severity.ERROR and each.test == item.nodeid]
+        if errors:
+            self.fail_teardown(item, render(errors))
+
     def fail_teardown(self, item: pytest.Item, text: str) -> None:
-        self.register()
+        self._register()
         self._teardown_failures.setdefault(item, []).append(text)
 
-    def expect(self, error: LeakError, leaks: Sequence[tuple[Suspect, Finding]]) -> None:
+    def expect(self, error: LeakError, leaks: Sequence[tuple[LeakGroup, Finding]]) -> None:
         """If `error` fails the test, these leaks count as reported. If it is caught, they are judged as usual."""
-        self.register()
+        self._register()
         self._raised[id(error.findings)] = leaks
 
     # Outermost, so that xfail has had its say and cannot swallow ours.
@@ -48,7 +69,7 @@ class Outcomes:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if report.failed:
-            with self._engine.shield("the explanation of failures"):
+            with self._queue.guard(_NAME):
                 if call.excinfo is not None and isinstance(call.excinfo.value, LeakError):
                     self._count_as_reported(call.excinfo.value)
                 self._name_earlier_leaks(item, report)
@@ -59,16 +80,15 @@ class Outcomes:
         return report
 
     def _count_as_reported(self, error: LeakError) -> None:
-        for suspect, finding in self._raised.pop(id(error.findings), ()):
-            if finding in error.findings and suspect.root.birth.verdict is None:
-                suspect.pronounce(Verdict(finding.severity))
-                self._engine.emit(finding, suspect.root)
-                self._results.take_from_engine()  # now, or they would fail the teardown as well
+        for group, finding in self._raised.pop(id(error.findings), ()):
+            if finding in error.findings and group.root.creation.rating is None:
+                group.mark_rated(Rating(finding.severity))
+                self._queue.add(finding, group.root)
+                self._results.take_from_queue()  # now, or they would fail the teardown as well
 
     def _name_earlier_leaks(self, item: pytest.Item, report: pytest.TestReport) -> None:
-        engine = self._engine
-        engine.looks += 1
-        leaks = [each for each in engine.everything_tracked() if self._is_earlier_leak(each, item, report.when)]
+        self._inventory.new_look()
+        leaks = [each for each in self._inventory.records() if self._is_earlier_leak(each, item, report.when)]
         lines = [self._describe(each) for each in leaks[-_EARLIER_LEAKS_SHOWN:]]
         if len(leaks) > len(lines):
             lines.append(f"... and {len(leaks) - len(lines)} more")
@@ -76,18 +96,18 @@ class Outcomes:
             title, text = "threadguard: earlier leaks were still running", "\n".join(map(printable, lines))
             _add_section(report, title, text)
 
-    def _is_earlier_leak(self, tracked: Tracked, item: pytest.Item, when: str | None) -> bool:
-        lifetime, verdict = tracked.birth.owner.lifetime, tracked.birth.verdict
+    def _is_earlier_leak(self, record: Record, item: pytest.Item, when: str | None) -> bool:
+        lifetime, rating = record.creation.owner.lifetime, record.creation.rating
         if lifetime.ended_at is None or (when == "teardown" and lifetime.test == item.nodeid):
             return False
-        if verdict.severity is Severity.OFF if verdict else lifetime not in self._engine.judge.deferred:
+        if rating.severity is Severity.OFF if rating else not self._checker.is_in_grace(record.creation.owner):
             return False
-        return self._engine.state_of(tracked) is not State.GONE and tracked.can_interfere()
+        return self._inventory.state_of(record) is not State.GONE and record.can_interfere()
 
-    def _describe(self, tracked: Tracked) -> str:
-        origin = self._engine.sites.origin(tracked.birth.stack)
+    def _describe(self, record: Record) -> str:
+        origin = self._stacks.origin(record.creation.stack)
         started = f", started at {origin.file}:{origin.line}" if origin else ""
-        return f"{tracked.kind} '{tracked.name}' left by {self._engine.assessor.whose(tracked.birth.owner)}{started}"
+        return f"{record.kind} '{record.name}' left by {record.creation.owner}{started}"
 
 
 def _fail(report: pytest.TestReport, text: str) -> None:

@@ -1,46 +1,66 @@
-"""Tell the engine when each test and fixture begins and ends."""
+"""Tell the core when each test and fixture begins and ends."""
 
 import contextlib
 import functools
 from collections.abc import Callable, Generator, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
-from ..core.owners import Lifetime, Owner
-from ..core.policy import Policy
+from ..core.finding_queue import FindingQueue
+from ..core.inventory import Inventory
+from ..core.leak_checker import LeakChecker
+from ..core.ownership import Ownership
+from ..core.records import Lifetime, Owner
+from ..model.policy import Policy
+from ..runtime.stacks import Stacks
 from . import markers, pytest_private
-
-if TYPE_CHECKING:
-    from .run import Run
+from .loader import Loader
+from .outcomes import Outcomes
 
 
 class Phases:
-    def __init__(self, run: "Run") -> None:
-        self._run = run
-        self._engine = run.engine
-        self._ownership = run.engine.ownership
+    def __init__(
+        self,
+        ownership: Ownership,
+        queue: FindingQueue,
+        inventory: Inventory,
+        checker: LeakChecker,
+        stacks: Stacks,
+        policies: markers.Policies,
+        loader: Loader,
+        outcomes: Outcomes,
+    ) -> None:
+        self._ownership = ownership
+        self._queue = queue
+        self._inventory = inventory
+        self._checker = checker
+        self._stacks = stacks
+        self._policies = policies
+        self._loader = loader
+        self._outcomes = outcomes
         self._marked: markers.Marked = []
         self._function_scoped: set[object] = set()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         self._marked = marked = markers.markers_of(item)
-        policy, error = self._run.policy, None
+        policy, error = self._policies.base, None
         if marked:
-            policy, error = self._run.policy_of(marked)
-            self._run.prepare_for(marked)
+            if not self._policies.is_dry_run:
+                self._loader.prepare_for(marked)
+            policy, error = self._policies.policy_of(marked)
         if type(item) is not pytest.Function:
             self._locate_doctest(item)
-        self._engine.begin_test(item.nodeid, policy, item)
+        self._checker.begin_test(item.nodeid, policy, item)
         if error is not None:
             pytest.fail(error, pytrace=False)
 
     # Outermost, so that every other plugin has cleaned up before we look.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, object, object]:
-        if self._engine.listeners["before_teardown"]:
-            self._engine.notify("before_teardown")
+        if self._inventory.listeners["before_teardown"]:
+            self._inventory.notify("before_teardown")
         try:
             result = yield
         except (KeyboardInterrupt, pytest.exit.Exception):
@@ -55,12 +75,12 @@ class Phases:
         test = self._ownership.test
         # A test or fixture may add a marker while it runs.
         if test is not None and test.lifetime.resources and (marked := markers.markers_of(item)) != self._marked:
-            test.lifetime.policy, error = self._run.policy_of(marked)
+            test.lifetime.policy, error = self._policies.policy_of(marked)
             if error is not None:
-                self._run.outcomes.fail_teardown(item, error)
-        self._engine.end_test(lambda: _waiting(item))
-        if self._engine.findings or self._engine.unchecked:
-            self._run.after_test(item)
+                self._outcomes.fail_teardown(item, error)
+        self._checker.end_test(lambda: _waiting(item))
+        if not self._queue.is_empty():
+            self._outcomes.after_test(item)
 
     def _locate_doctest(self, item: Any) -> None:
         """Each example is compiled under a name of its own."""
@@ -68,7 +88,7 @@ class Phases:
         if doctest is not None and doctest.lineno is not None:
             for number, example in enumerate(doctest.examples):
                 place = (str(item.path), doctest.lineno + example.lineno)
-                self._engine.sites.aliases[f"<doctest {doctest.name}[{number}]>"] = place
+                self._stacks.aliases[f"<doctest {doctest.name}[{number}]>"] = place
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> Generator[None, object, object]:
@@ -82,48 +102,45 @@ class Phases:
             if not hasattr(request, "param"):
                 self._function_scoped.add(fixturedef)
         owner = Owner("fixture", fixturedef.argname, test.lifetime, fixturedef.func, "function")
-        foreground = self._ownership.foreground
+        ownership = self._ownership
         # Finalizers run last in, first out: these two bracket the fixture's own.
-        fixturedef.addfinalizer(functools.partial(_finish, foreground, owner))
-        foreground.append(owner)
+        fixturedef.addfinalizer(functools.partial(_finish, ownership, owner))
+        ownership.enter(owner)
         try:
             return (yield)
         finally:
-            if owner in foreground:
-                foreground.remove(owner)
-            fixturedef.addfinalizer(functools.partial(foreground.append, owner))
+            ownership.leave(owner)
+            fixturedef.addfinalizer(functools.partial(ownership.enter, owner))
 
     def _set_up_wide(self, fixturedef: Any, request: Any) -> Generator[None, object, object]:
-        engine = self._engine
         lifetime = Lifetime(self._wide_policy(request.node), node=request.node.nodeid)
         owner = Owner("fixture", fixturedef.argname, lifetime, fixturedef.func, request.scope)
         namespace = _namespace_of(request)
         before = dict(namespace)
 
         def enter() -> None:
-            engine.notify("sweep")
-            self._ownership.foreground.append(owner)
+            self._inventory.notify("sweep")
+            self._ownership.enter(owner)
 
         def leave() -> None:
-            engine.notify("sweep")
-            while owner in self._ownership.foreground:
-                self._ownership.foreground.remove(owner)
+            self._inventory.notify("sweep")
+            self._ownership.leave(owner)
 
         def finish() -> None:
             leave()
-            self._ownership.adoption.withdraw(owner)
-            engine.end(owner)
+            self._ownership.withdraw(owner)
+            self._checker.end(owner)
 
         request.addfinalizer(finish)
         enter()
         if lifetime.policy.must_stop:
-            engine.notify("begin", lifetime)
+            self._inventory.notify("begin", lifetime)
         try:
             value = yield
             # setUpClass and its like return nothing, and leave their objects on the class or module.
             assigned = [new for name, new in dict(namespace).items() if before.get(name) is not new]
-            with engine.shield("the record of fixtures"):
-                self._ownership.adoption.offer(owner, [value, *assigned])
+            with self._queue.guard("the record of fixtures"):
+                self._ownership.adopt(owner, [value, *assigned])
             return value
         finally:
             leave()
@@ -132,16 +149,15 @@ class Phases:
 
     def _wide_policy(self, node: Any) -> Policy:
         """From the markers of the fixture's scope, and the test's allowances that name a fixture."""
-        policy = self._run.policy_of(markers.markers_of(node))[0]
+        policy = self._policies.policy_of(markers.markers_of(node))[0]
         test = self._ownership.test
         named = [each for each in test.lifetime.policy.allowances if each.rule.names("fixture")] if test else []
         return policy._replace(allowances=(*policy.allowances, *named)) if named else policy
 
 
-def _finish(foreground: list[Owner], owner: Owner) -> None:
+def _finish(ownership: Ownership, owner: Owner) -> None:
     owner.finished = True
-    if owner in foreground:
-        foreground.remove(owner)
+    ownership.leave(owner)
 
 
 def _namespace_of(request: Any) -> Any:

@@ -1,11 +1,11 @@
-"""Every private pytest name that we use. tests/test_private_names.py pins them."""
+"""Every private pytest name that we use. tests/runtime/test_private_names.py pins them."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import pytest
 
-from ..core import cpython
+from ..runtime import cpython
 
 DIRECT_PARAMETER = "get_direct_param_fixture_func"
 """The function of the fixture that stands for a parametrize argument."""

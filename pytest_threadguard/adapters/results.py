@@ -7,23 +7,25 @@ from typing import Any
 
 import pytest
 
-from ..core.engine import Engine
-from ..core.findings import Finding, Severity, Unchecked
+from ..core.finding_queue import FindingQueue, drain
+from ..model.findings import Finding, Severity, Unchecked
 
 _KEY = "threadguard"
 
 
 class Results:
-    def __init__(self, config: pytest.Config, engine: Engine) -> None:
+    def __init__(self, config: pytest.Config, queue: FindingQueue) -> None:
         self.findings: list[Finding] = []
         self.unchecked: list[Unchecked] = []
         self.remarks: list[str] = []
         """Lines for the summary under -v."""
-        self.closing_words: list[dict[str, Any]] = []
+        self.process_summaries: list[dict[str, Any]] = []
         """One from each process, when it finishes."""
+        self.usage_error: str | None = None
+        """A worker cannot raise one, so it is sent to the controller."""
         self.is_worker = hasattr(config, "workerinput")
         self._config = config
-        self._engine = engine
+        self._queue = queue
         self._sent = (0, 0)
         self._shared_by_source: Counter[tuple[object, ...]] = Counter()
         self._shared: Counter[tuple[object, ...]] = Counter()
@@ -32,8 +34,8 @@ class Results:
     def errors(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.severity is Severity.ERROR]
 
-    def take_from_engine(self) -> list[Finding]:
-        findings, unchecked = _drain(self._engine.findings), _drain(self._engine.unchecked)
+    def take_from_queue(self) -> list[Finding]:
+        findings, unchecked = self._queue.drain()
         self._add("", findings, unchecked)
         return findings
 
@@ -43,7 +45,7 @@ class Results:
                 continue
             self.findings.append(finding)
             if not self.is_worker:
-                with self._engine.shield("a pytest_threadguard_finding hook"):
+                with self._queue.guard("a pytest_threadguard_finding hook"):
                     self._config.hook.pytest_threadguard_finding(config=self._config, finding=finding)
         self.unchecked += [each for each in unchecked if each.test is not None or each not in self.unchecked]
 
@@ -56,18 +58,18 @@ class Results:
         self._shared[key] += 1
         return False
 
-    def pack(self, closing_word: dict[str, Any] | None = None) -> str | None:
+    def pack(self, process_summary: dict[str, Any] | None = None) -> str | None:
         """What has not been sent yet. As ASCII JSON, since execnet dies on enums and lone surrogates."""
         findings, unchecked = self.findings[self._sent[0] :], self.unchecked[self._sent[1] :]
-        remarks = _drain(self.remarks)
-        if not (findings or unchecked or remarks or closing_word):
+        remarks = drain(self.remarks)
+        if not (findings or unchecked or remarks or process_summary):
             return None
         self._sent = (len(self.findings), len(self.unchecked))
         message = {
             "findings": [finding.to_json() for finding in findings],
             "unchecked": [each._asdict() for each in unchecked],
             "remarks": remarks,
-            "closing_word": closing_word,
+            "process_summary": process_summary,
         }
         return json.dumps(message)
 
@@ -76,21 +78,14 @@ class Results:
         findings = map(Finding.from_json, message["findings"])
         self._add(source, findings, [Unchecked(**each) for each in message["unchecked"]])
         self.remarks += message["remarks"]
-        if message["closing_word"]:
-            self.closing_words.append(message["closing_word"])
+        if message["process_summary"]:
+            self.process_summaries.append(message["process_summary"])
 
-    def close(self, closing_word: dict[str, Any]) -> None:
+    def close(self, process_summary: dict[str, Any]) -> None:
         if self.is_worker:
-            self._config.workeroutput[_KEY] = self.pack(closing_word)  # type: ignore[attr-defined]
+            self._config.workeroutput[_KEY] = self.pack(process_summary)  # type: ignore[attr-defined]
         else:
-            self.closing_words.append(closing_word)
-
-
-def _drain(items: list[Any]) -> list[Any]:
-    """Other threads may append meanwhile."""
-    taken = items[:]
-    del items[: len(taken)]
-    return taken
+            self.process_summaries.append(process_summary)
 
 
 class Sender:

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import pytest
 
-from ..core import baseline, files
-from ..core.findings import Severity
-from ..core.parsing import (
+from ..model import baseline
+from ..model.findings import Severity
+from ..model.parsing import (
     BadValue,
     meaningful_lines,
     nearest,
@@ -22,8 +22,9 @@ from ..core.parsing import (
     unquote,
     without_comment,
 )
-from ..core.policy import Policy
-from ..core.rules import Rule
+from ..model.policy import Policy
+from ..model.rules import Rule
+from ..runtime import files
 from . import pytest_private
 
 T = TypeVar("T")

@@ -1,1 +1,1 @@
-"""Ownership, grace and policy. Nothing here imports pytest."""
+"""Whose a resource is, how long it may linger, and how much that matters."""

@@ -1,21 +1,28 @@
-"""Decide at birth whose a resource is."""
+"""Decide whose a resource is, at the moment when it is created.
+
+The first rule that applies gives the owner:
+1. A pool's workers and helpers are the pool's.
+2. What an import or a `functools.cache` function starts is the session's.
+3. What a wider fixture's object starts is that fixture's (fixture_objects.py). Of 2 and 3, the outermost import or
+   cache wins, and otherwise the innermost fixture.
+4. What a background thread, task, job or callback starts has the same owner as that.
+5. Otherwise it is the fixture's that is being set up or torn down, or else the running test's, or else the session's.
+"""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from inspect import CO_VARARGS
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from . import cpython
-from .adoption import Adoption
-from .names import code_of
-from .owners import Birth, Lifetime, Owner
-from .policy import Policy
-from .real import Real, current_ident
-from .stacks import MAX_DEPTH, RawFrame, RawStack, Role, Sites
-
-if TYPE_CHECKING:
-    from .tracking import Tracked
+from ..model.policy import Policy
+from ..runtime import cpython
+from ..runtime.names import code_of
+from ..runtime.real import Real, current_ident
+from ..runtime.stacks import MAX_DEPTH, RawFrame, RawStack, Role, Stacks
+from .fixture_objects import FixtureObjects
+from .records import Creation, Lifetime, Owner, Record
+from .stack_cache import StackCache
 
 _FRAMES_FROM_ORIGIN = 6
 _FRAMES_INHERITED = 24
@@ -23,109 +30,138 @@ _POOL_PACKAGES = ("multiprocessing.", "concurrent.futures.")
 
 
 class Ownership:
-    def __init__(self, policy: Policy, sites: Sites) -> None:
+    def __init__(self, policy: Policy, stacks: Stacks) -> None:
         self.session = Owner("session", "session", Lifetime(policy))
-        self.foreground = [self.session]
+        self._foreground = [self.session]
         """The session, the running test, then the fixtures being set up or torn down."""
         self.test: Owner | None = None
-        self.adoption = Adoption(sites)
-        self.acting: dict[int, Birth] = {}
+        self.enter: Callable[[Owner], None] = self._foreground.append
+        """Put a fixture in the foreground."""
+        self._stack_cache = StackCache(stacks)
+        self._fixture_objects = FixtureObjects(self._stack_cache)
+        self.acting: dict[int, Creation] = {}
         """By thread ident: the job or loop callback that the thread is running."""
-        self.running_task: Callable[[], Birth | None] | None = None
-        self.running_thread: Callable[[int], Birth | None] = lambda ident: None
-        self.pools_at_work: dict[int, Tracked] = {}
+        self.running_task: Callable[[], Creation | None] | None = None
+        self.running_thread: Callable[[int], Creation | None] = lambda ident: None
+        self.pools_at_work: dict[int, Record] = {}
         """By thread ident: the pool that may be starting its workers there."""
-        self.find_maker: Callable[[FrameType, object], Tracked | None] | None = None
-        self.holders: dict[Lifetime, None] = {}
-        """Lifetimes that have resources."""
+        self.find_maker: Callable[[FrameType, object], Record | None] | None = None
         self.next_serial = itertools.count(1).__next__
-        self._sites = sites
-        self._foreground_thread = (Real.getpid(), Real.native_ident())
-        self._foreign = Birth(self.session, (), None, 0)
+        self._stacks = stacks
+        self._main_thread = (Real.getpid(), Real.native_ident())
+        self._foreign = Creation(self.session, (), None, 0)
 
-    def actor(self) -> Birth | None:
-        """The birth of the task, callback, job or thread that is running; None in the foreground."""
-        birth = self.running_task() if self.running_task else None
-        if birth is None:
+    @property
+    def current(self) -> Owner:
+        """The owner of what the foreground starts."""
+        return self._foreground[-1]
+
+    def foreground(self) -> list[Owner]:
+        return self._foreground.copy()
+
+    def leave(self, owner: Owner) -> None:
+        while owner in self._foreground:
+            self._foreground.remove(owner)
+
+    def set_test(self, test: Owner | None) -> None:
+        """Begin or end a test. Either way, no fixture is left in the foreground."""
+        self.test = test
+        if test is None:
+            del self._foreground[1:]
+        else:
+            self._foreground[1:] = (test,)
+            self._fixture_objects.forget_unrelated_code()
+
+    def adopt(self, fixture: Owner, values: Iterable[object]) -> None:
+        """From now on, what is started through these objects is the fixture's."""
+        self._fixture_objects.offer(fixture, values)
+
+    def withdraw(self, fixture: Owner) -> None:
+        self._fixture_objects.withdraw(fixture)
+
+    def running(self) -> Creation | None:
+        """The creation of the task, callback, job or thread that is running; None in the foreground."""
+        creation = self.running_task() if self.running_task else None
+        if creation is None:
             ident = current_ident()
-            birth = self.acting.get(ident) or self.running_thread(ident)
-            if birth is None:
-                pid, native_ident = self._foreground_thread
+            creation = self.acting.get(ident) or self.running_thread(ident)
+            if creation is None:
+                pid, native_ident = self._main_thread
                 return None if Real.native_ident() == native_ident or Real.getpid() != pid else self._foreign
-        return None if birth.stands_in else birth
+        return None if creation.stands_in else creation
 
-    def act_as(self, birth: Birth | None) -> Birth | None:
-        """Make this thread act for `birth`. Pass the result back in afterwards."""
+    def act_as(self, creation: Creation | None) -> Creation | None:
+        """Make this thread act for `creation`. Pass the result back in afterwards."""
         ident = current_ident()
         previous = self.acting.pop(ident, None)
-        if birth is not None:
-            self.acting[ident] = birth
+        if creation is not None:
+            self.acting[ident] = creation
         return previous
 
-    def birth_for(self, owner: Owner) -> Birth:
-        """A birth that we did not witness, or whose owner is given."""
-        return Birth(owner, (), self.test.name if self.test else None, self.next_serial())
+    def creation_for(self, owner: Owner) -> Creation:
+        """A creation that we did not witness, or whose owner is given."""
+        return Creation(owner, (), self.test.name if self.test else None, self.next_serial())
 
-    def birth(
+    def creation(
         self,
         frame: FrameType,
         subject: object = None,
         held: bool = False,
         reach: int = MAX_DEPTH,
-        task: "Tracked | None" = None,
-    ) -> Birth:
+        task: Record | None = None,
+    ) -> Creation:
         """Apply the ownership rules to the call in `frame`, which starts `subject`.
 
         With `held`, the call is a method of the subject, so a fixture that returned it adopts it.
         `reach` is how many frames are searched beyond the recorded ones. `task` is the running one, if known.
         """
-        repeats = self.adoption.repeats
-        stack = repeats.recognise(frame) if repeats.known else None
+        stack_cache = self._stack_cache
+        stack = stack_cache.recognise(frame) if stack_cache.known else None
         owner, has_origin = None, True
         if stack is None:
             stack, owner, has_origin = self._walk(frame, subject, reach, held)
             if owner is not None:
-                repeats.distrust()
+                stack_cache.distrust()
             elif has_origin:
-                repeats.count(frame, stack, reach, self.adoption.strangers)
-        if held and owner is None and subject is not None and self.adoption.adopters:
-            owner = self.adoption.holder_of(subject)
-        actor = self.actor() if task is None or task.birth.stands_in else task.birth
+                stack_cache.count(frame, stack, reach, self._fixture_objects.unrelated_code)
+        if held and owner is None and subject is not None and self._fixture_objects.adopters:
+            owner = self._fixture_objects.holder_of(subject)
+        actor = self.running() if task is None or task.creation.stands_in else task.creation
         if owner is None:
-            owner = self.foreground[-1]
+            owner = self._foreground[-1]
             if actor is not None and actor.owner is not owner:
                 owner = self._owner_acting(actor, stack)
-        birth = Birth(owner, stack, self.test.name if self.test else None, self.next_serial())
+        creation = Creation(owner, stack, self.test.name if self.test else None, self.next_serial())
         if actor is not None:
             if not has_origin:
-                birth.stack = [*stack, *actor.stack[-_FRAMES_INHERITED:]]
+                creation.stack = [*stack, *actor.stack[-_FRAMES_INHERITED:]]
             if actor.owner is owner:
-                birth.parent, birth.maker, birth.verdict = actor.serial, actor.maker, actor.verdict
+                creation.parent, creation.maker, creation.rating = actor.serial, actor.maker, actor.rating
         if self.find_maker is not None:
-            birth.maker = self.find_maker(frame, subject) or birth.maker
-        return birth
+            creation.maker = self.find_maker(frame, subject) or creation.maker
+        return creation
 
-    def worker_birth(self, frame: FrameType, subject: object) -> Birth:
-        """Like birth(), for a thread or process, which may be a pool's worker or helper."""
+    def worker_creation(self, frame: FrameType, subject: object) -> Creation:
+        """Like creation(), for a thread or process, which may be a pool's worker or helper."""
         pool = self.pools_at_work.get(current_ident())
-        if pool is None and self._sites.of(frame).module.startswith(_POOL_PACKAGES):
-            actor = self.actor()
+        if pool is None and self._stacks.of(frame).module.startswith(_POOL_PACKAGES):
+            actor = self.running()
             pool = actor.pool if actor else None
         if pool is None:
-            return self.birth(frame, subject, held=True)
-        birth = self.birth_for(pool.birth.owner)
-        birth.stack, birth.pool = pool.birth.stack, pool
-        return birth
+            return self.creation(frame, subject, held=True)
+        creation = self.creation_for(pool.creation.owner)
+        creation.stack, creation.pool = pool.creation.stack, pool
+        return creation
 
-    def _owner_acting(self, actor: Birth, stack: RawStack) -> Owner:
+    def _owner_acting(self, actor: Creation, stack: RawStack) -> Owner:
         """When something of another owner's is running."""
-        current = self.foreground[-1]
-        body = code_of(getattr(current.body, "function", current.body))
-        if any(site.code is body for site, _ in stack):
+        current = self._foreground[-1]
+        body = current.code
+        if any(info.code is body for info, _ in stack):
             return current  # someone else's thread or task runs the test's own body
         if actor.owner.lifetime.settled:
-            actor.owner.lifetime.pass_verdict_to(actor)
-            if actor.verdict is None:
+            actor.owner.lifetime.pass_rating_to(actor)
+            if actor.rating is None:
                 return self.session  # a callback of an owner that was found clean
         return actor.owner
 
@@ -134,10 +170,10 @@ class Ownership:
     ) -> tuple[list[RawFrame], Owner | None, bool]:
         """The creating frames, the owner that they decide if any, and whether one is the user's.
 
-        `thorough` asks again about methods, whose class an adopter may have gained since the last birth.
+        `thorough` asks again about methods, whose class an adopter may have gained since the last creation.
         """
-        strangers = self.adoption.strangers
-        self.adoption.held_code = None
+        unrelated_code = self._fixture_objects.unrelated_code
+        self._fixture_objects.held_code = None
         owner = None
         stack: list[RawFrame] = []
         room = _FRAMES_FROM_ORIGIN
@@ -148,22 +184,22 @@ class Ownership:
             if frame is None:
                 break
             # Nearly every frame is plain code that decides nothing, and costs only this look-up.
-            site: Any = strangers.get(id(frame.f_code))
-            if site is None or (thorough and site.class_name):
-                site = self._sites.of(frame)
-                if site.role is Role.RUNS_BODY:
-                    if room < 0 and (outermost := self._sites.of(inner)).user:
+            info: Any = unrelated_code.get(id(frame.f_code))
+            if info is None or (thorough and info.class_name):
+                info = self._stacks.of(frame)
+                if info.role is Role.RUNS_BODY:
+                    if room < 0 and (outermost := self._stacks.of(inner)).user:
                         stack.append((outermost, inner.f_lasti))  # the test's own line, however deep the call
                     break
-                if site.role is Role.SINGLETON or id(inner.f_code) in site.cached_callees:
+                if info.role is Role.SINGLETON or id(inner.f_code) in info.cached_callees:
                     owner = self.session
-                awaited = awaited or site.role is Role.AWAITS_TASK
-                if owner is None and (owner := self.adoption.claim(frame, site)) and awaited:
+                awaited = awaited or info.role is Role.AWAITS_TASK
+                if owner is None and (owner := self._fixture_objects.claim(frame, info)) and awaited:
                     # A fixture that only runs its caller's coroutine to the end adopts nothing.
                     owner = None if _was_handed(frame, subject) else owner
             if room > 0:
-                stack.append((site, frame.f_lasti))
-                if site.user or room < _FRAMES_FROM_ORIGIN:
+                stack.append((info, frame.f_lasti))
+                if info.user or room < _FRAMES_FROM_ORIGIN:
                     room -= 1
             elif (room := room - 1) < -reach:
                 break

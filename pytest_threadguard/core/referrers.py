@@ -1,4 +1,7 @@
-"""Find the shortest chain of references from a module to a leaked object."""
+"""Say why a leaked object is still alive: the shortest chain of references from a module to it.
+
+Our own references never count. Each step scans the heap, so the search runs once a cause and has a time budget.
+"""
 
 import contextlib
 import gc
@@ -7,11 +10,11 @@ from itertools import pairwise
 from types import CellType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
-from . import cpython
-from .attributes import instance_dict
-from .findings import Finding, Link
-from .real import Real
-from .tracking import Tracked
+from ..model.findings import Finding, Link
+from ..runtime import cpython
+from ..runtime.attributes import instance_dict
+from ..runtime.real import Real
+from .records import Record
 
 _SECONDS_A_CAUSE = 2.0
 _SECONDS_IN_ALL = 20.0
@@ -24,22 +27,20 @@ class _OutOfTime(Exception):
 
 
 class Referrers:
-    """Each step of the search scans the heap, so it runs once a cause and has a time budget."""
-
     def __init__(self) -> None:
         self._seconds_left = _SECONDS_IN_ALL
         self._searched: dict[object, tuple[tuple[Link, ...], str]] = {}
 
-    def __call__(self, finding: Finding, tracked: Tracked) -> tuple[tuple[Link, ...], str]:
+    def __call__(self, finding: Finding, record: Record) -> tuple[tuple[Link, ...], str]:
         """The chain, or else why there is none."""
         if finding.cause not in self._searched:
             began = Real.monotonic()
-            self._searched[finding.cause] = _search(tracked, began + min(_SECONDS_A_CAUSE, self._seconds_left))
+            self._searched[finding.cause] = _search(record, began + min(_SECONDS_A_CAUSE, self._seconds_left))
             self._seconds_left -= Real.monotonic() - began
         return self._searched[finding.cause]
 
 
-def _search(tracked: Tracked, deadline: float) -> tuple[tuple[Link, ...], str]:
+def _search(record: Record, deadline: float) -> tuple[tuple[Link, ...], str]:
     import objgraph
 
     def is_goal(obj: Any) -> bool:
@@ -47,7 +48,7 @@ def _search(tracked: Tracked, deadline: float) -> tuple[tuple[Link, ...], str]:
             raise _OutOfTime
         return objgraph.is_proper_module(obj) and not obj.__name__.startswith("pytest_threadguard")
 
-    subject = tracked.subject()
+    subject = record.subject()
     if subject is None:
         return (), "nothing: it was collected, or is no Python object"
     try:

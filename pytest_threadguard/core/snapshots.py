@@ -1,15 +1,18 @@
-"""Ask, in the middle of a test, what has been left running since an earlier moment."""
+"""Answer, in the middle of a test, what has been left running since an earlier moment.
 
-from collections.abc import Iterator, Sequence
+Only what the caller could have cleaned up counts: not what the session or a running fixture owns, nor what an older
+leak started.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .engine import Engine
-from .findings import Finding, Severity
-from .judge import Case, Suspect, need_grace, pauses_until
-from .owners import Owner, Verdict
-from .real import Real
-from .tracking import Tracked
+from ..model.findings import Finding, Severity
+from .grace import GracePeriod, LeakGroup, need_grace
+from .inventory import Inventory
+from .rating import Rater
+from .records import Owner, Rating, Record
 
 if TYPE_CHECKING:
     import asyncio
@@ -20,10 +23,18 @@ class Moment(NamedTuple):
     serial: int
     time: float
 
-    @classmethod
-    def now(cls, engine: Engine) -> "Moment":
-        engine.notify("sweep")
-        return cls(engine.ownership.next_serial(), Real.monotonic())
+    def later(self, records: Iterable[Record], caller: Owner) -> list[Record]:
+        """Those created after it, for which `caller` answers."""
+        return [each for each in records if each.created_after(self.serial) and self._concerns(each, caller)]
+
+    def _concerns(self, record: Record, caller: Owner) -> bool:
+        owner = record.creation.owner
+        if owner is caller:
+            return True
+        ended_at = owner.lifetime.ended_at
+        if ended_at is not None:
+            return ended_at > self.time
+        return owner.type == "test" or owner.finished
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -43,13 +54,10 @@ def moment_of(snapshot: Snapshot) -> Moment:
     return snapshot._moment
 
 
-def take_snapshot(engine: Engine) -> Snapshot:
-    moment = Moment.now(engine)
-    engine.looks += 1
+def take_snapshot(inventory: Inventory, moment: Moment) -> Snapshot:
+    inventory.new_look()
     alive: dict[str, tuple[Any, ...]] = {}
-    for tracker in engine.trackers:
-        with engine.shield(tracker.kind):
-            alive[tracker.kind] = (*alive.get(tracker.kind, ()), *tracker.alive())
+    inventory.notify("snapshot", alive)
     return Snapshot(
         threads=alive.get("thread", ()),
         tasks=alive.get("task", ()),
@@ -69,46 +77,30 @@ class LeakError(AssertionError):
         self.findings = list(findings)
 
 
-class Probe:
-    """One question: what did the caller leave since `moment`? Sleep through `pauses()`, then read `leaks()`."""
+class LeaksSince:
+    """One question: what did the caller leave since a moment? Sleep through `pauses()`, then read `leaks()`."""
 
-    def __init__(self, engine: Engine, moment: Moment, grace: float | None, severity: Severity) -> None:
-        engine.notify("sweep")
-        self._engine = engine
-        self._moment = moment
+    def __init__(self, period: GracePeriod, rater: Rater, severity: Severity) -> None:
+        self._period = period
+        self._rater = rater
         self._severity = severity
-        self._caller = engine.ownership.foreground[-1]
-        self._case = Case(engine, self._candidates, self._caller.lifetime.policy.grace if grace is None else grace)
-        self._suspects: list[Suspect] = []
+        self._groups: list[LeakGroup] = []
 
     def pauses(self) -> Iterator[float]:
         self._look()
-        for seconds in pauses_until(self._case.deadline):
-            if not need_grace(self._suspects, self._suspects):
+        for seconds in self._period.pauses():
+            if not need_grace(self._groups, self._groups):
                 return
             yield seconds
             self._look()
 
-    def leaks(self) -> list[tuple[Suspect, Finding]]:
-        verdicts = [(suspect, self._verdict(suspect)) for suspect in self._suspects if not suspect.is_excused]
-        return [(suspect, self._case.finding(suspect, verdict, "the check")) for suspect, verdict in verdicts]
+    def leaks(self) -> list[tuple[LeakGroup, Finding]]:
+        ratings = [(group, self._rating(group)) for group in self._groups if not group.is_excused]
+        return [(group, self._period.finding(group, rating, "the check")) for group, rating in ratings]
 
-    def _verdict(self, suspect: Suspect) -> Verdict:
-        return self._engine.assessor.verdict(suspect.root, self._severity)
+    def _rating(self, group: LeakGroup) -> Rating:
+        return self._rater.rate(group.root, self._severity)
 
     def _look(self) -> None:
-        suspects = (each for each in self._case.look() if not each.root.is_harmless())
-        self._suspects = [each for each in suspects if self._verdict(each).severity is not Severity.OFF]
-
-    def _candidates(self) -> list[Tracked]:
-        tracked = self._engine.everything_tracked()
-        return [each for each in tracked if each.born_after(self._moment.serial) and self._concerns(each.birth.owner)]
-
-    def _concerns(self, owner: Owner) -> bool:
-        """Not what the session or a running fixture owns, nor the offspring of an older leak."""
-        if owner is self._caller:
-            return True
-        ended_at = owner.lifetime.ended_at
-        if ended_at is not None:
-            return ended_at > self._moment.time
-        return owner.type == "test" or owner.finished
+        groups = (each for each in self._period.look() if not each.root.is_harmless())
+        self._groups = [each for each in groups if self._rating(each).severity is not Severity.OFF]

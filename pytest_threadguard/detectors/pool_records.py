@@ -3,23 +3,29 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ..core import cpython
-from ..core.engine import Engine
-from ..core.findings import Note
-from ..core.identity import Entry
-from ..core.names import dotted_name
-from ..core.owners import Birth
-from ..core.real import pause
-from ..core.stacks import RawStack
-from ..core.tracking import Description, State, Tracked
-from .loops import LoopRecord
+from ..core.inventory import Inventory
+from ..core.records import Creation, Description, Record, State
+from ..model.findings import Note
+from ..runtime import cpython
+from ..runtime.identity import Entry
+from ..runtime.names import dotted_name
+from ..runtime.real import pause
+from ..runtime.stacks import RawStack, Stacks
+from .aio.loops import LoopRecord
 
 
-class PoolRecord(Tracked):
+class PoolRecord(Record):
     ref: Entry["PoolRecord"]
 
-    def __init__(self, engine: Engine, birth: Birth, pool: object, kind: str) -> None:
-        super().__init__(birth)
+    def __init__(
+        self,
+        inventory: Inventory,
+        running_thread: Callable[[int], Creation | None],
+        creation: Creation,
+        pool: object,
+        kind: str,
+    ) -> None:
+        super().__init__(creation)
         self.kind = kind
         self.target = dotted_name(type(pool))
         self.loop: LoopRecord | None = None
@@ -27,34 +33,35 @@ class PoolRecord(Tracked):
         self.shut_down = self.terminated = False
         self._class_name = type(pool).__name__
         self._first_worker = ""
-        self._members: dict[Tracked, None] = {}
+        self._members: dict[Record, None] = {}
         self._found_idle = False
-        self._engine = engine
+        self._inventory = inventory
+        self._running_thread = running_thread
 
     @property
     def name(self) -> str:  # type: ignore[override]
         """That of an executor's first worker, which carries the user's thread_name_prefix."""
         return self._first_worker if self.target.endswith("ThreadPoolExecutor") else self._class_name
 
-    def admit(self, member: Tracked) -> None:
+    def admit(self, member: Record) -> None:
         member.home = self._members
         self._members[member] = None
         self._first_worker = self._first_worker or (member.name if member.kind == "thread" else "")
         if self.home is None or self not in self.home:
-            self._engine.track(self)
+            self._inventory.add(self)
 
     def subject(self) -> object:
         return self.ref()
 
-    def born_after(self, serial: int) -> bool:
-        return (self.loop or self).birth.serial > serial
+    def created_after(self, serial: int) -> bool:
+        return (self.loop or self).creation.serial > serial
 
-    def part_of(self, alive: Mapping[int, Tracked]) -> Tracked | None:
+    def part_of(self, alive: Mapping[int, Record]) -> Record | None:
         """A default executor goes with the thread that still runs its loop."""
-        thread = self._engine.ownership.running_thread(self.loop.running_in or 0) if self.loop else None
+        thread = self._running_thread(self.loop.running_in or 0) if self.loop else None
         return None if thread is None else alive.get(thread.serial)
 
-    def _running_members(self) -> list[Tracked]:
+    def _running_members(self) -> list[Record]:
         return [member for member in self._members.copy() if member.state() is State.RUNNING]
 
     def state(self) -> State:
@@ -64,7 +71,7 @@ class PoolRecord(Tracked):
             return State.RUNNING
         return State.GONE
 
-    def before_deferring(self, others: Sequence[Tracked]) -> None:
+    def before_deferring(self, others: Sequence[Record]) -> None:
         # A collection during later tests would end this pool and hide the leak.
         if not self.shut_down and all(isinstance(other, PoolRecord) for other in others):
             for _ in range(3):
@@ -75,7 +82,7 @@ class PoolRecord(Tracked):
         jobs = (each for each in (self.home or {}).copy() if isinstance(each, JobRecord) and each.pool is self)
         return any(job.state() is State.RUNNING for job in jobs)
 
-    def describe(self, parts: Sequence[Tracked]) -> Description:
+    def describe(self, parts: Sequence[Record]) -> Description:
         members = self._running_members()
         jobs = [part for part in parts if isinstance(part, JobRecord)]
         lines = [f"{self._class_name}, {'shut down' if self.shut_down else 'never shut down'}"]
@@ -83,7 +90,7 @@ class PoolRecord(Tracked):
             lines.append("still running: " + _listed([f"{member.kind} '{member.name}'" for member in members]))
         if jobs:
             lines.append("unfinished jobs: " + _listed([job.name for job in jobs]))
-        stacks = (self._engine.description_of(each).stack for each in (*jobs, *members))
+        stacks = (self._inventory.describe(each).stack for each in (*jobs, *members))
         if self.loop is not None:
             fix = "close the loop: this is its default executor"
         elif self.shut_down:
@@ -97,25 +104,25 @@ def _listed(names: Sequence[str], most: int = 4) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
-class JobRecord(Tracked):
-    __slots__ = ("_engine", "_is_pending", "pool", "ref", "target", "worker")
+class JobRecord(Record):
+    __slots__ = ("_is_pending", "_stacks", "pool", "ref", "target", "worker")
     kind = "job"
     ref: Entry["JobRecord"]
 
     def __init__(
         self,
-        engine: Engine,
-        birth: Birth,
+        stacks: Stacks,
+        creation: Creation,
         pool: PoolRecord,
         function: object,
         is_pending: Callable[[Any], bool],
     ) -> None:
-        super().__init__(birth)
+        super().__init__(creation)
         self.pool = pool
         self.target = dotted_name(function)
         self.worker: int | None = None
         self._is_pending = is_pending
-        self._engine = engine
+        self._stacks = stacks
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -130,15 +137,15 @@ class JobRecord(Tracked):
             return State.GONE
         return State.RUNNING if handle is not None and self._is_pending(handle) else State.GONE
 
-    def part_of(self, alive: Mapping[int, Tracked]) -> Tracked | None:
-        return alive.get(self.pool.birth.serial)
+    def part_of(self, alive: Mapping[int, Record]) -> Record | None:
+        return alive.get(self.pool.creation.serial)
 
     def blocks_exit(self) -> bool:
         # Executors finish their jobs at exit; multiprocessing's pools are terminated.
         return self._is_pending is not cpython.pool_result_is_pending and self.state() is State.RUNNING
 
-    def describe(self, parts: Sequence[Tracked]) -> Description:
-        stack: RawStack = self._engine.sites.stack_of_thread(self.worker) if self.worker else ()
+    def describe(self, parts: Sequence[Record]) -> Description:
+        stack: RawStack = self._stacks.stack_of_thread(self.worker) if self.worker else ()
         state = "running" if self.worker else "queued" if self.pool.kind == "thread" else "unfinished"
         return Description(
             stack=stack,

@@ -2,37 +2,38 @@
 
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
-from types import FrameType, ModuleType
+from collections.abc import Generator, Mapping, Sequence
+from types import FrameType
 from typing import Any
 
-from ..core import cpython
-from ..core.identity import Entry, IdentityMap
-from ..core.names import call_name, dotted_name
-from ..core.owners import Birth, Owner
-from ..core.patching import Function
-from ..core.real import Real
-from ..core.stacks import RawStack, Sites
-from ..core.tracking import Description, State, Tracked, Tracker
-from .by_design import ANYIO_WORKER, REUSED_WORKERS
-from .loops import Loops
+from ..core.monitor import BuiltInDetector
+from ..core.observing import observed_caller
+from ..core.records import Creation, Description, Owner, Record, State
+from ..model.detector import Monitor
+from ..runtime import cpython
+from ..runtime.identity import Entry, IdentityMap
+from ..runtime.known_code import ANYIO_WORKER, REUSED_WORKERS
+from ..runtime.names import call_name, dotted_name
+from ..runtime.real import Real
+from ..runtime.stacks import RawStack, Stacks
+from .aio.loops import Loops
 
 _JOINED_WHEN_IDLE = ("concurrent.futures.thread._worker", "concurrent.futures.process.")
 
 
-class ThreadRecord(Tracked):
-    __slots__ = ("_annotated", "_is_timer", "_name", "_sites", "ref", "starting", "target")
+class ThreadRecord(Record):
+    __slots__ = ("_annotated", "_is_timer", "_name", "_stacks", "ref", "starting", "target")
     kind = "thread"
     ref: Entry["ThreadRecord"]
 
-    def __init__(self, birth: Birth, thread: threading.Thread, sites: Sites) -> None:
-        super().__init__(birth)
+    def __init__(self, creation: Creation, thread: threading.Thread, stacks: Stacks) -> None:
+        super().__init__(creation)
         self.target = _target_of(thread)  # the thread deletes it when it ends
         self.starting = False
         self._name = cpython.thread_name(thread)
         self._is_timer = issubclass(type(thread), Real.Timer)
         self._annotated = False
-        self._sites = sites
+        self._stacks = stacks
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -51,25 +52,25 @@ class ThreadRecord(Tracked):
     def stack(self) -> RawStack:
         thread = self.ref()
         is_running = thread is not None and cpython.is_running(thread)
-        return self._sites.stack_of_thread(cpython.thread_ident(thread)) if thread is not None and is_running else ()
+        return self._stacks.stack_of_thread(cpython.thread_ident(thread)) if thread is not None and is_running else ()
 
     def _is_idle_worker(self) -> bool:
         if self.target not in REUSED_WORKERS:
             return False
         module, call = REUSED_WORKERS[self.target]
-        frames = self._sites.resolve(raw for raw in self.stack() if raw[0].module == module)
+        frames = self._stacks.resolve(raw for raw in self.stack() if raw[0].module == module)
         return not any(call in frame.source for frame in frames)
 
-    def part_of(self, alive: Mapping[int, Tracked]) -> Tracked | None:
+    def part_of(self, alive: Mapping[int, Record]) -> Record | None:
         # A timer that re-arms itself is briefly two threads.
-        parent = alive.get(self.birth.parent)
+        parent = alive.get(self.creation.parent)
         return parent if self._is_timer and parent is not None and parent.target == self.target else None
 
     def blocks_exit(self) -> bool:
         thread = self.ref()
         if self.target == cpython.QUEUE_FEEDER:
             # A daemon, but multiprocessing joins it at exit, and it cannot end while its pipe is full.
-            return any(site.module == "multiprocessing.connection" for site, _ in self.stack())
+            return any(info.module == "multiprocessing.connection" for info, _ in self.stack())
         if thread is None or cpython.is_daemon(thread) or self.target.startswith(_JOINED_WHEN_IDLE):
             return False
         return cpython.is_running(thread)
@@ -80,7 +81,7 @@ class ThreadRecord(Tracked):
             self._annotated = True
             cpython.note_uncaught_exception(thread, note)
 
-    def describe(self, parts: Sequence[Tracked]) -> Description:
+    def describe(self, parts: Sequence[Record]) -> Description:
         if self._is_timer:
             fix = "cancel the timer, in the test or in a fixture's teardown"
         else:
@@ -95,91 +96,75 @@ def _target_of(thread: threading.Thread) -> str:
     return dotted_name(vars(thread).get("run") or type(thread).run)
 
 
-class Threads(Tracker):
+class Threads(BuiltInDetector):
     kind = "thread"
 
-    def __init__(self, loops: Loops) -> None:
-        self._loops = loops
+    def __init__(self) -> None:
         self._records: IdentityMap[ThreadRecord] = IdentityMap(lambda _, record: record.forget())
         self._queue_owners: IdentityMap[Owner] = IdentityMap()
         self._idents_at_last_sweep: list[int] = []
 
-    def install(self) -> None:
-        self.engine.ownership.running_thread = self._birth_of_running
-        self.engine.patcher.wrap(Real.Thread, "start", self._watch_start)
-        self.engine.when_imported(self.kind, "multiprocessing.queues", self._patch_queue)
+    def start_monitoring(self, monitor: Monitor) -> None:
+        self._loops = self.needs(Loops)
+        self.ownership.running_thread = self._creation_of_running
+        self.observer.observe_attribute(Real.Thread, "start", self._on_start)  # eventlet replaces threading.Thread
+        monitor.observe("multiprocessing.queues:Queue.__init__", self._on_new_queue)
+        self.listen("sweep", self._sweep)
+        self.listen("sweep_between_tests", self._sweep)
+        self.listen("snapshot", self._snapshot)
+        self._sweep(self.ownership.session)
 
-    def _patch_queue(self, queues: ModuleType) -> None:
-        def watch(original: Function) -> Function:
-            def make_queue(queue: object, /, *args: Any, **kwargs: Any) -> None:
-                __tracebackhide__ = True
-                original(queue, *args, **kwargs)
-                with self.engine.shield(self.kind):
-                    self._queue_owners.add(queue, self.engine.ownership.birth(cpython.get_frame(1)).owner)
+    def _on_new_queue(self, queue: object, /, *args: object, **kwargs: object) -> None:
+        self._queue_owners.add(queue, self.ownership.creation(observed_caller()).owner)
 
-            return make_queue
-
-        self.engine.patcher.wrap(queues.Queue, "__init__", watch)
-
-    def _birth(self, thread: threading.Thread, frame: FrameType) -> Birth:
-        ownership = self.engine.ownership
-        birth = ownership.worker_birth(frame, thread)
-        if birth.pool is None and self.engine.sites.of(frame).module == "multiprocessing.queues":
+    def _creation(self, thread: threading.Thread, frame: FrameType) -> Creation:
+        ownership = self.ownership
+        creation = ownership.worker_creation(frame, thread)
+        if creation.pool is None and self.stacks.of(frame).module == "multiprocessing.queues":
             # Like a pool's worker, a queue's feeder is started by whoever uses it first.
             maker = self._queue_owners.get(cpython.first_argument(frame)) or ownership.session
-            birth.owner = maker if maker.lifetime.ended_at is None else birth.owner
-        return birth
+            creation.owner = maker if maker.lifetime.ended_at is None else creation.owner
+        return creation
 
-    def sweep(self) -> None:
+    def _sweep(self, owner: Owner | None = None) -> None:
         table = cpython.running_threads()
         idents = list(table)
         if idents != self._idents_at_last_sweep:
             self._idents_at_last_sweep = idents
-            ownership = self.engine.ownership
+            ownership = self.ownership
             for thread in table.copy().values():
                 if self._records.get(thread) is None and not cpython.is_foreign(thread):
-                    self._record(thread, ownership.birth_for(ownership.foreground[-1]))
+                    self._record(thread, ownership.creation_for(owner or ownership.current))
 
-    sweep_between_tests = sweep
+    def _snapshot(self, alive: dict[str, object]) -> None:
+        alive[self.kind] = tuple(cpython.running_threads().copy().values())
 
-    def alive(self) -> Sequence[object]:
-        return list(cpython.running_threads().copy().values())
-
-    def _birth_of_running(self, ident: int) -> Birth | None:
+    def _creation_of_running(self, ident: int) -> Creation | None:
         record = self._records.get(cpython.running_threads().get(ident))
-        return None if record is None else record.birth
+        return None if record is None else record.creation
 
-    def _watch_start(self, original: Function) -> Function:
-        shield = self.engine.shield(self.kind)
-
-        def start(thread: threading.Thread, /, *args: Any, **kwargs: Any) -> Any:
-            __tracebackhide__ = True
-            record = None
-            with shield:
-                if self.engine.started and issubclass(type(thread), Real.Thread) and self._is_unstarted(thread):
-                    record = self._record(thread, self._birth(thread, cpython.get_frame(1)))
+    def _on_start(self, thread: threading.Thread, /, *args: object, **kwargs: object) -> Generator[None, object]:
+        if issubclass(type(thread), Real.Thread) and self._is_unstarted(thread):
+            record = self._record(thread, self._creation(thread, observed_caller()))
             try:
-                return original(thread, *args, **kwargs)
+                yield
             finally:
-                if record is not None:
-                    record.starting = False
-
-        return start
+                record.starting = False
 
     @staticmethod
     def _is_unstarted(thread: threading.Thread) -> bool:
         return cpython.thread_ident(thread) is None
 
-    def _record(self, thread: threading.Thread, birth: Birth) -> ThreadRecord:
-        record = ThreadRecord(birth, thread, self.engine.sites)
+    def _record(self, thread: threading.Thread, creation: Creation) -> ThreadRecord:
+        record = ThreadRecord(creation, thread, self.stacks)
         record.starting = self._is_unstarted(thread)
         if record.target in REUSED_WORKERS:
-            birth.owner = self._loops.owner_of_running_loop() or birth.owner
-            birth.stands_in = not birth.owner.is_wide_fixture
+            creation.owner = self._loops.owner_of_running_loop() or creation.owner
+            creation.stands_in = not creation.owner.is_wide_fixture
         if (earlier := self._records.pop(thread)) is not None:
             earlier.forget()  # its first start failed
         record.ref = self._records.add(thread, record)
-        self.engine.track(record)
+        self.inventory.add(record)
         if record.target == ANYIO_WORKER:
             self._follow_jobs(record, vars(thread).get("queue"))
         return record
@@ -191,11 +176,11 @@ class Threads(Tracker):
         queue: Any = weakref.ref(jobs)
 
         def put_nowait(job: object) -> None:
-            with self.engine.shield(self.kind):
-                if job is not None and self.engine.started:
+            with self.guard:
+                if job is not None and self.patcher.is_active:
                     worker.forget()
-                    worker.birth = self.engine.ownership.birth(cpython.get_frame(1))
-                    self.engine.track(worker)
+                    worker.creation = self.ownership.creation(cpython.get_frame(1))
+                    self.inventory.add(worker)
             type(queue()).put_nowait(queue(), job)
 
         vars(jobs)["put_nowait"] = put_nowait

@@ -6,8 +6,8 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ..core.files import write_whole
-from ..core.findings import Finding
+from ..model.findings import Finding
+from ..runtime.files import write_whole
 from .text import by_cause, printable
 
 _SECONDS_FOR_DOT = 30

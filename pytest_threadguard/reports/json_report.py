@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from ..core.findings import Finding, Unchecked
+from ..model.findings import Finding, Unchecked
 
 FORMAT = 1
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from ..core.findings import Finding, Severity, Unchecked
+from ..model.findings import Finding, Severity, Unchecked
 from .text import by_cause, counted, details, headline, printable
 
 Line = tuple[str, Mapping[str, bool]]

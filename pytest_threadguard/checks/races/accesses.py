@@ -5,8 +5,8 @@ from collections.abc import Hashable
 from types import FrameType
 from typing import NamedTuple
 
-from ...core.cpython import get_frame
-from ...core.stacks import RawFrame, Sites, is_at
+from ...runtime.cpython import get_frame
+from ...runtime.stacks import RawFrame, Stacks, is_at
 from .clocks import NO_SLOT, Clock, Held, Strand
 from .ordering import Ordering
 
@@ -42,9 +42,9 @@ class Race(NamedTuple):
 class Recorder:
     """For one watched object."""
 
-    def __init__(self, ordering: Ordering, sites: Sites) -> None:
+    def __init__(self, ordering: Ordering, stacks: Stacks) -> None:
         self.ordering = ordering
-        self.sites = sites
+        self.stacks = stacks
         self.is_active = True
         self.races: dict[Hashable, dict[frozenset[RawFrame], Race]] = {}
         """By attribute, then by the pair of places."""
@@ -63,7 +63,7 @@ class Locations:
         self.hand_overs: dict[Hashable, Clock] = {}
         self._cells: dict[Hashable, Cell] = {}
         self._current = recorder.ordering.current
-        self._known = recorder.sites.known
+        self._known = recorder.stacks.known
         self._last_stack: list[RawFrame] = []
 
     def record(self, key: Hashable, kind: int, verb: str, depth: int = 2, stack: Stack = None) -> Stack:
@@ -106,7 +106,7 @@ class Locations:
         frame: FrameType | None = innermost
         stack = []
         while frame is not None and len(stack) < _FRAMES_KEPT:
-            stack.append((self._known.get(id(frame.f_code)) or self.recorder.sites.learn(frame), frame.f_lasti))
+            stack.append((self._known.get(id(frame.f_code)) or self.recorder.stacks.learn(frame), frame.f_lasti))
             frame = frame.f_back
         self._last_stack = stack
         return stack
@@ -114,7 +114,7 @@ class Locations:
     def _found(self, key: Hashable, earlier: Access, later: Access) -> None:
         path = (*self.path, key)
         places = (earlier[3][0], later[3][0])
-        if any(site.module in _SAFE_BY_DESIGN for site, _ in places if _is_own_state(path)):
+        if any(info.module in _SAFE_BY_DESIGN for info, _ in places if _is_own_state(path)):
             return
         if earlier[1].ident == later[1].ident and any(_names_thread(part, later[1]) for part in path):
             return  # jobs that keep their data by worker thread

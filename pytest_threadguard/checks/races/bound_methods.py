@@ -4,10 +4,10 @@ import sys
 from collections.abc import Iterable
 from types import BuiltinMethodType, ModuleType
 
-from .. import cpython
+from ...runtime import cpython_sync
 from .swapping import Attributes
 
-_INSTRUMENTED = (cpython.Lock, cpython.RLock, cpython.SimpleQueue)
+_INSTRUMENTED = (cpython_sync.Lock, cpython_sync.RLock, cpython_sync.SimpleQueue)
 
 
 class BoundMethods:

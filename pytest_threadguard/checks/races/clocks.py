@@ -3,8 +3,8 @@
 import threading
 from typing import Any
 
-from ...core.stacks import RawFrame
-from ..sync.plain import Mutex
+from ...runtime.raw_locks import Mutex
+from ...runtime.stacks import RawFrame
 
 Clock = dict[int, int]
 """For each slot, the last of its epochs that came before."""

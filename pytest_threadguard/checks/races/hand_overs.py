@@ -4,16 +4,24 @@ import functools
 import sys
 import threading
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from ...core import cpython as core_cpython
-from ...core.identity import IdentityMap
-from ...core.patching import Function, Patcher
-from .. import cpython
-from .clocks import NO_SLOT, Clock, Strand, merge
+from ...runtime import cpython, cpython_sync
+from ...runtime.identity import IdentityMap
+from ...runtime.patching import Function, Patcher
+from .clocks import NO_SLOT, Clock, Slots, Strand, merge
 
-if TYPE_CHECKING:
-    from .ordering import Ordering
+
+class Ordering(Protocol):
+    """What hand-overs need of ordering.py."""
+
+    current: Any
+    slots: Slots
+
+    def strand(self) -> Strand: ...
+    def clock_of(self, lock: object) -> Clock: ...
+    def publish(self, clock: Clock) -> Clock: ...
+    def learn(self, clock: Clock) -> None: ...
 
 
 class _Calls(threading.local):
@@ -23,7 +31,7 @@ class _Calls(threading.local):
 
 
 class HandOvers:
-    def __init__(self, ordering: "Ordering", patcher: Patcher) -> None:
+    def __init__(self, ordering: Ordering, patcher: Patcher) -> None:
         self._ordering = ordering
         self._patcher = patcher
         self._calls = _Calls()
@@ -45,7 +53,7 @@ class HandOvers:
                     self._ordering.slots.assign(strand)  # or the callback might take over the finished job's
                 before = strand.clock.copy()
                 real(future, fn)
-                finished = self._ordering.clock_of(cpython.lock_of_future(future))
+                finished = self._ordering.clock_of(cpython_sync.lock_of_future(future))
                 before[strand.slot] = strand.epoch
                 is_by_chance = any(epoch > before.get(slot, 0) for slot, epoch in finished.items())
                 # In a loop's thread the callback may have finished an asyncio future, which we cannot follow.
@@ -57,7 +65,7 @@ class HandOvers:
         self._patcher.wrap(module.Future, "add_done_callback", watch)
 
     def _patch_executor(self, module: ModuleType) -> None:
-        work_item = getattr(module, core_cpython.WORK_ITEM)
+        work_item = getattr(module, cpython.WORK_ITEM)
         self._patcher.wrap(module.ThreadPoolExecutor, "submit", self._watch_submit)
         self._patcher.wrap(work_item, "__init__", self._watch_new_job)
         self._patcher.wrap(work_item, "run", self._watch_job)
@@ -65,7 +73,7 @@ class HandOvers:
     def _watch_submit(self, real: Function) -> Function:
         def submit(executor: object, /, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            self._calls.submits_in_order = cpython.has_one_worker(executor)
+            self._calls.submits_in_order = cpython_sync.has_one_worker(executor)
             return real(executor, *args, **kwargs)
 
         return submit
@@ -113,4 +121,4 @@ class HandOvers:
 
 def _runs_a_loop() -> bool:
     asyncio = sys.modules.get("asyncio")
-    return asyncio is not None and core_cpython.running_loop(asyncio) is not None
+    return asyncio is not None and cpython.running_loop(asyncio) is not None

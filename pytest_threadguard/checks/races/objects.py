@@ -6,9 +6,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from ...core.attributes import slots_of
-from ...core.cpython import IMMUTABLE_TYPE
-from ...core.patching import Patcher
+from ...runtime.attributes import slots_of
+from ...runtime.cpython import IMMUTABLE_TYPE
+from ...runtime.patching import Patcher
 from .accesses import READ, WRITE, Locations
 from .recording import PLAIN
 from .swapping import Attributes, adopt

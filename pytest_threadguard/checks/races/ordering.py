@@ -6,14 +6,13 @@ from collections import deque
 from types import FrameType, ModuleType
 from typing import Any
 
-from ...core import cpython as core_cpython
-from ...core.identity import IdentityMap
-from ...core.patching import Function, Patcher
-from ...core.stacks import Sites
-from .. import cpython
+from ...runtime import cpython, cpython_sync
+from ...runtime.identity import IdentityMap
+from ...runtime.patching import Function, Patcher
+from ...runtime.raw_locks import Mutex
+from ...runtime.stacks import Stacks
 from ..sync.callers import Use, real_caller, use_in
 from ..sync.hooks import Hooks
-from ..sync.plain import Mutex
 from ..sync.primitives import Instrumentation
 from .clocks import Clock, Slots, Strand, merge
 from .hand_overs import HandOvers
@@ -41,10 +40,10 @@ class _Current(threading.local):
 class Ordering:
     """Follows every thread from when it is made until `close`."""
 
-    def __init__(self, sites: Sites) -> None:
+    def __init__(self, stacks: Stacks) -> None:
         self.current = _Current()
         self.slots = Slots()
-        self._sites = sites
+        self._stacks = stacks
         self._channels: IdentityMap[Channel] = IdentityMap()
         self._threads: IdentityMap[Strand] = IdentityMap()
         self._mutex = Mutex()
@@ -67,8 +66,8 @@ class Ordering:
 
     def _meet_thread(self) -> Strand:
         # It may have been inside a wait since before the patches, and so have been woken by any release.
-        thread = core_cpython.running_threads().get(threading.get_ident())
-        name = "a thread started outside threading" if thread is None else core_cpython.thread_name(thread)
+        thread = cpython.running_threads().get(threading.get_ident())
+        name = "a thread started outside threading" if thread is None else cpython.thread_name(thread)
         strand = self.current.strand = Strand(self.slots.published.copy(), name)
         strand.bind(thread)
         if thread is not None:
@@ -105,7 +104,7 @@ class Ordering:
         if use is Use.BOOKKEEPING:
             return
         strand, channel = self.strand(), self._channel(lock)
-        is_signal = use_in(frame) is Use.SLEEPS and type(lock) is cpython.Lock
+        is_signal = use_in(frame) is Use.SLEEPS and type(lock) is cpython_sync.Lock
         if use is Use.EXCLUDES or use is Use.LEARNS or channel.protects:
             merge(strand.clock, channel.clock)
             strand.waited = True
@@ -115,7 +114,7 @@ class Ordering:
             if use is not Use.EXCLUDES and not channel.protects:
                 strand.unsure.append(channel)
             channel.holder = strand
-            strand.held += ((id(lock), (self._sites.of(caller), caller.f_lasti)),)
+            strand.held += ((id(lock), (self._stacks.of(caller), caller.f_lasti)),)
 
     def _follow_unseen_holders(self, strand: Strand, caller: FrameType) -> None:
         """Any lock may be the one that they held, until they come round to the same block again."""
@@ -173,7 +172,7 @@ class Ordering:
         items = self._channel(queue).items
         with self._mutex:
             pending = items.get(id(item))
-            is_fifo = type(queue) is queues.Queue or type(queue) is cpython.SimpleQueue
+            is_fifo = type(queue) is queues.Queue or type(queue) is cpython_sync.SimpleQueue
             if pending and (len(pending) == 1 or (is_fifo and pending[0][0] is pending[1][0] is pending[-1][0])):
                 clock = pending.popleft()[1]
                 if not pending:
@@ -187,7 +186,7 @@ class Ordering:
 
     def began(self, thread: Any) -> None:
         strand = self._threads.get(thread) or self._threads.add(thread, Strand(self.slots.published.copy(), "")).value
-        strand.name = core_cpython.thread_name(thread)
+        strand.name = cpython.thread_name(thread)
         strand.bind(thread)
         self.current.strand = strand
 
@@ -202,14 +201,14 @@ class Ordering:
         self._patcher.wrap(threading.Event, "is_set", self._watch_is_set)
         self._patcher.wrap(queues.Queue, "put", self._watch_put)
         self._patcher.wrap(queues.Queue, "get", self._watch_get)
-        self._patcher.wrap(cpython.BuiltinMethods(cpython.Lock), "locked", self._watch_locked)
+        self._patcher.wrap(cpython_sync.BuiltinMethods(cpython_sync.Lock), "locked", self._watch_locked)
         self._patcher.when_imported("_thread", self._patch_raw_threads)
         HandOvers(self, self._patcher).patch()
 
     def _watch_set(self, real: Function) -> Function:
         def set_event(event: object, /) -> Any:
             # Early, because is_set() sees the flag before the lock is released.
-            if (lock := cpython.lock_of_event(event)) is not None:
+            if (lock := cpython_sync.lock_of_event(event)) is not None:
                 self.publish(self._channel(lock).clock)
             return real(event)
 
@@ -218,7 +217,7 @@ class Ordering:
     def _watch_is_set(self, real: Function) -> Function:
         def is_set(event: object, /) -> Any:
             result = real(event)
-            if result and (lock := cpython.lock_of_event(event)) is not None:
+            if result and (lock := cpython_sync.lock_of_event(event)) is not None:
                 self.learn(self._channel(lock).clock)
             return result
 
@@ -227,7 +226,7 @@ class Ordering:
     def _watch_locked(self, real: Function) -> Function:
         def locked(lock: object, /) -> Any:
             result = real(lock)
-            if not result and use_in(core_cpython.get_frame(1)) is Use.EXCLUDES:
+            if not result and use_in(cpython.get_frame(1)) is Use.EXCLUDES:
                 self.learn(self._channel(lock).clock)
             return result
 

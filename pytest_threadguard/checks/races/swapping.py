@@ -7,9 +7,9 @@ import weakref
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
-from ...core.attributes import instance_dict, slots_of
-from ...core.real import Real
-from ..sync.plain import Mutex
+from ...runtime.attributes import instance_dict, slots_of
+from ...runtime.raw_locks import Mutex
+from ...runtime.real import Real
 from .accesses import Locations, Path, Recorder
 from .containers import RECORDING_TYPES
 from .recording import PLAIN, Recording, refill

@@ -3,8 +3,8 @@
 import linecache
 from types import CodeType, FrameType
 
-from ...core.cpython import current_frames
-from .. import cpython
+from ...runtime import cpython_sync
+from ...runtime.cpython import current_frames
 from ..sync.callers import Use, use_in
 
 Block = tuple[CodeType, int]
@@ -18,7 +18,7 @@ def open_lock_blocks() -> dict[int, Block]:
     for ident, frame in current_frames().items():
         while frame is not None:
             if use_in(frame) is Use.EXCLUDES and frame.f_globals.get("__name__") not in ("threading", "queue"):
-                for line in cpython.open_with_statements(frame):
+                for line in cpython_sync.open_with_statements(frame):
                     if _may_be_a_lock(linecache.getline(frame.f_code.co_filename, line)):
                         blocks[ident] = (frame.f_code, line)
             frame = frame.f_back

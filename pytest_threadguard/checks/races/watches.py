@@ -4,15 +4,13 @@ import types
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
-from ...core.assessor import Event
-from ...core.engine import Engine
-from ...core.findings import Note, Severity
-from ...core.names import dotted_name, safe_repr
-from ...core.owners import Birth
-from ...core.stacks import Role
-from ...core.tracking import Description
-from .. import cpython
-from ..sync.hooks import uses_green_threads
+from ...core.finding_queue import FindingQueue
+from ...core.records import Creation, Description, Event
+from ...model.findings import Note, Severity
+from ...runtime import cpython_sync
+from ...runtime.names import dotted_name, safe_repr
+from ...runtime.real import uses_green_threads
+from ...runtime.stacks import Role, Stacks
 from .accesses import Access, Locations, Path, Race, Recorder, Whole
 from .bound_methods import BoundMethods
 from .objects import WatchedClass, stand_in_for, why_unwatchable
@@ -26,15 +24,24 @@ _FIX = "hold one lock around both accesses, or hand the data over through a queu
 
 
 class Watch:
-    def __init__(self, engine: Engine, recorder: Recorder, obj: object, birth: Birth, severity: Severity) -> None:
-        self.birth = birth
+    def __init__(
+        self,
+        queue: FindingQueue,
+        stacks: Stacks,
+        recorder: Recorder,
+        obj: object,
+        creation: Creation,
+        severity: Severity,
+    ) -> None:
+        self.creation = creation
         self.recorder = recorder
         self.subject: Callable[[], Any] = lambda: None
         self.cls: type | None = None
         """The patched class; None for a bare container."""
-        modules = {type(obj).__module__, *(site.module for site, _ in birth.stack if site.user)}
+        modules = {type(obj).__module__, *(info.module for info, _ in creation.stack if info.user)}
         self.bound_methods = BoundMethods(obj, modules)
-        self._engine = engine
+        self._queue = queue
+        self._stacks = stacks
         self._severity = severity
         self._name, self._dotted = type(obj).__name__, dotted_name(type(obj))
         self._lock_names = {} if type(obj) in PLAIN else _names_of_locks(self._name, Attributes(obj))
@@ -53,7 +60,7 @@ class Watch:
                 f"{len(skipped) - _SKIPPED_SHOWN} more containers in {self._name} are not watched"
             ]
         for reason in skipped:
-            self._engine.cannot_check(reason, self.birth.during)
+            self._queue.cannot_check(reason, self.creation.during)
 
     def _rank(self, race: Race) -> tuple[object, ...]:
         """The outermost location first, and otherwise an order that does not depend on timing."""
@@ -67,10 +74,10 @@ class Watch:
         others = [line for line in dict.fromkeys(map(self._summary, races)) if line != shown]
         if others:
             notes.append(Note("likewise", tuple(others[:_OTHER_PAIRS_SHOWN])))
-        whose = self._engine.assessor.whose(self.birth.owner)
+        whose = str(self.creation.owner)
         message = f"race on {label} in {whose}: nothing orders these two accesses"
-        event = Event("race", self._name + suffix, self.birth, self._dotted + suffix, self._severity)
-        self._engine.report(event, Description(message=message, notes=notes, fix=_FIX))
+        event = Event("race", self._name + suffix, self.creation, self._dotted + suffix, self._severity)
+        self._queue.report(event, Description(message=message, notes=notes, fix=_FIX))
 
     def _label(self, path: Path) -> str:
         keys = [key for key in path if not isinstance(key, Whole)]
@@ -79,30 +86,33 @@ class Watch:
 
     def _note(self, heading: str, access: Access, label: str) -> Note:
         _, strand, verb, stack, held = access
-        sites = self._engine.sites
+        stacks = self._stacks
         locks = []
         for key, place in dict(reversed(held)).items():
-            where = [f"taken at {each.file}:{each.line} ({each.source})" for each in sites.resolve([place])]
+            where = [f"taken at {each.file}:{each.line} ({each.source})" for each in stacks.resolve([place])]
             locks.append(" ".join([self._lock_names.get(key, "a lock"), *where]))
-        end = next((index for index, (site, _) in enumerate(stack) if site.role is Role.RUNS_BODY), len(stack))
+        end = next((index for index, (info, _) in enumerate(stack) if info.role is Role.RUNS_BODY), len(stack))
         line = f"{strand.name} {verb} {label}, holding {' and '.join(reversed(locks)) or 'no lock'}"
-        return Note(heading, (line,), sites.resolve(stack[: end or 1]))
+        return Note(heading, (line,), stacks.resolve(stack[: end or 1]))
 
     def _summary(self, race: Race) -> str:
-        frames = (self._engine.sites.resolve(access[3])[:1] for access in (race.earlier, race.later))
+        frames = (self._stacks.resolve(access[3])[:1] for access in (race.earlier, race.later))
         return " against ".join(sorted(f"{each.file}:{each.line} in {each.function}" for one in frames for each in one))
 
 
 def _names_of_locks(owner: str, attributes: Attributes) -> Mapping[int, str]:
     found = ((name, attributes.get(name)) for name in attributes.names())
-    return {id(value): f"{owner}.{name}" for name, value in found if type(value) in (cpython.Lock, cpython.RLock)}
+    return {
+        id(value): f"{owner}.{name}" for name, value in found if type(value) in (cpython_sync.Lock, cpython_sync.RLock)
+    }
 
 
 class Watches:
     """Nothing is patched while there are none."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, queue: FindingQueue, stacks: Stacks) -> None:
+        self._queue = queue
+        self._stacks = stacks
         self._open: list[Watch] = []
         self._classes: dict[type, WatchedClass] = {}
         self._ordering: Ordering | None = None
@@ -110,19 +120,19 @@ class Watches:
     def __iter__(self) -> Iterator[Watch]:
         return iter(self._open.copy())
 
-    def begin(self, obj: Any, birth: Birth, severity: Severity) -> tuple[Any, Watch | None]:
+    def begin(self, obj: Any, creation: Creation, severity: Severity) -> tuple[Any, Watch | None]:
         """The object to use, and its watch if it has a new one."""
         if self._is_watched(obj):
             return obj, None
         used = stand_in_for(obj) if type(obj) is types.SimpleNamespace else obj
-        reason = "" if type(obj) in PLAIN else why_unwatchable(used)
+        reason = cpython_sync.why_untested() or ("" if type(obj) in PLAIN else why_unwatchable(used))
         if reason or uses_green_threads():
             reason = reason or "gevent or eventlet has replaced threads"
-            self._engine.cannot_check(f"the {type(obj).__name__} is not watched for races: {reason}")
+            self._queue.cannot_check(f"the {type(obj).__name__} is not watched for races: {reason}")
             return obj, None
-        self._ordering = self._ordering or Ordering(self._engine.sites)
-        recorder = Recorder(self._ordering, self._engine.sites)
-        watch = Watch(self._engine, recorder, obj, birth, severity)
+        self._ordering = self._ordering or Ordering(self._stacks)
+        recorder = Recorder(self._ordering, self._stacks)
+        watch = Watch(self._queue, self._stacks, recorder, obj, creation, severity)
         self._open.append(watch)
         if type(obj) in PLAIN:
             return _watch_bare(recorder, obj), watch
@@ -133,7 +143,7 @@ class Watches:
         subject = self._classes[cls].add(used, Locations(recorder, ()))
         watch.subject = subject if used is obj else lambda: obj
         if isinstance(obj, dict | list | set):
-            self._engine.cannot_check(f"only the attributes of {cls.__name__} are watched for races, not its items")
+            self._queue.cannot_check(f"only the attributes of {cls.__name__} are watched for races, not its items")
         return used, watch
 
     def _is_watched(self, obj: object) -> bool:

@@ -5,19 +5,19 @@ import gc
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from ...core.findings import Severity
-from ...core.patching import Patcher
-from ...core.real import Real
+from ...model.findings import Severity
+from ...runtime.interrupter import Interrupter
+from ...runtime.patching import Patcher
+from ...runtime.real import Real
 from .interception import intercept
 from .loops import Loops
-from .outsiders import Outsiders
-from .places import Places
+from .other_threads import OtherThreads
 from .plans import Chooser, Plan, Token
 from .scheduler import Scheduler
 from .strategy import Strategy
 from .supervisor import Setting, Supervisor
+from .switch_points import SwitchPoints
 from .trials import Failure, Subject, Trial, run_trial
-from .watchdog import Watchdog
 
 _SHORTEST_LIMIT = 5.0
 _SLOWDOWN = 100
@@ -56,17 +56,17 @@ class Explorer:
         subject: Subject,
         options: Options,
         setting: Setting,
-        watchdog: Watchdog,
+        interrupter: Interrupter,
         normal_seconds: float,
         expected: Collection[str],
     ) -> None:
-        self.places = Places(setting.engine.sites, options.include, options.granularity == "opcode")
+        self.points = SwitchPoints(setting.stacks, options.include, options.granularity == "opcode")
         self._options = options
         self._setting = setting
-        self._outsiders = Outsiders(setting.engine.sites)
+        self._other_threads = OtherThreads(setting.stacks)
         self._deadline = Real.monotonic() + options.time_limit
         seconds = min(max(_SHORTEST_LIMIT, normal_seconds * _SLOWDOWN), options.time_limit / 2)
-        self._trial = functools.partial(run_trial, subject, watchdog=watchdog, seconds=seconds, expected=expected)
+        self._trial = functools.partial(run_trial, subject, interrupter=interrupter, seconds=seconds, expected=expected)
         self._paced = False
         self._schedules = 0
         self._witness: Plan | None = None
@@ -92,9 +92,9 @@ class Explorer:
 
     def _run(self, chooser: Chooser) -> Trial:
         chooser.plan = replace(chooser.plan, paced=self._paced)
-        trial = self._trial(lambda: Scheduler(self._setting, self.places, chooser, self._outsiders))
-        if self._outsiders.involved is not None:
-            raise Inconclusive(f"the test works with thread '{self._outsiders.involved}', which it did not start")
+        trial = self._trial(lambda: Scheduler(self._setting, self.points, chooser, self._other_threads))
+        if self._other_threads.involved is not None:
+            raise Inconclusive(f"the test works with thread '{self._other_threads.involved}', which it did not start")
         return trial
 
     def _replay(self, token: Token) -> Trial:
@@ -110,9 +110,9 @@ class Explorer:
 
     def _search(self) -> Trial | None:
         strategy = Strategy(self._options.seed)
-        suspect: Trial | None = None
+        group: Trial | None = None
         began = Real.monotonic()
-        while (self._schedules < self._options.count or suspect) and (chooser := strategy.next()) is not None:
+        while (self._schedules < self._options.count or group) and (chooser := strategy.next()) is not None:
             now = Real.monotonic()
             if now + (now - began) / max(self._schedules, 1) > self._deadline:
                 limit, count = self._options.time_limit, self._options.count
@@ -122,19 +122,19 @@ class Explorer:
             trial = self._run(chooser)
             self._schedules += 1
             strategy.learn(chooser, trial.started_threads)
-            if trial.failure is not None and suspect is None:
+            if trial.failure is not None and group is None:
                 trial = self._on_a_clock_we_trust(trial)
-                suspect = trial if trial.failure else None
+                group = trial if trial.failure else None
             if trial.doubt is not None:
                 raise Inconclusive(trial.doubt)
             if trial.passed and self._witness is None:
                 self._witness = trial.plan
-            if suspect is not None and self._witness is not None:
-                return self._convict(suspect, self._witness)
-            if suspect is not None and self._schedules >= _WITNESS_SEARCH:
+            if group is not None and self._witness is not None:
+                return self._convict(group, self._witness)
+            if group is not None and self._schedules >= _WITNESS_SEARCH:
                 break
-        if suspect is not None and suspect.failure is not None:
-            return self._search_in_real_time(suspect.failure)
+        if group is not None and group.failure is not None:
+            return self._search_in_real_time(group.failure)
         if self._witness is None:
             raise Inconclusive(f"{_UNREPEATABLE}: it is skipped when it runs again")
         self._check_alone()
@@ -148,8 +148,8 @@ class Explorer:
         return None
 
     def _check_alone(self) -> None:
-        if outsider := self._outsiders.restless({}, running_user_code=True):
-            raise Inconclusive(f"thread '{outsider}', which it did not start, ran beside every schedule")
+        if other := self._other_threads.restless({}, running_user_code=True):
+            raise Inconclusive(f"thread '{other}', which it did not start, ran beside every schedule")
 
     def _search_in_real_time(self, failure: Failure) -> Trial | None:
         """Every schedule failed. Either the test cannot run twice, or it cannot bear our clock, or us."""
@@ -187,7 +187,7 @@ class Explorer:
         failed = self._shrink(failed)
         # No regular pattern, so that a test that fails every second or third time does not fit it by chance.
         for must_fail in (False, True, True, False, False, True, False, True):
-            if must_fail and not any(self._repeats(failed.plan, failed) for _ in range(self._attempts(failed))):
+            if must_fail and not any(self._stack_cache(failed.plan, failed) for _ in range(self._attempts(failed))):
                 raise Inconclusive(f"once {summary}, but the same schedule did not do that again")
             if not must_fail and not self._run(Chooser(witness)).passed:
                 raise Inconclusive(f"{_UNREPEATABLE}: after some runs {summary}, whatever the schedule")
@@ -198,7 +198,7 @@ class Explorer:
         """Real I/O makes a schedule less than exact."""
         return 1 if failed.trusts_its_clock else 3
 
-    def _repeats(self, plan: Plan, failed: Trial) -> Trial | None:
+    def _stack_cache(self, plan: Plan, failed: Trial) -> Trial | None:
         trial = self._run(Chooser(plan))
         is_same = trial.failure and failed.failure and trial.failure.what == failed.failure.what
         return trial if is_same else None
@@ -207,7 +207,7 @@ class Explorer:
         for step in reversed(list(failed.plan.deviations)):
             if step in failed.plan.deviations and Real.monotonic() < self._deadline:
                 fewer = {other: choice for other, choice in failed.plan.deviations.items() if other != step}
-                smaller = self._repeats(replace(failed.plan, deviations=fewer), failed)
+                smaller = self._stack_cache(replace(failed.plan, deviations=fewer), failed)
                 if smaller is not None and (smaller.trusts_its_clock or not failed.trusts_its_clock):
                     failed = smaller
         return failed

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from ...core.identity import IdentityMap
-from ...core.patching import Function, Patcher
-from ...core.real import Real
+from ...runtime.identity import IdentityMap
+from ...runtime.patching import Function, Patcher
+from ...runtime.real import Real
 from .interception import controlled
-from .places import checksum
+from .switch_points import checksum
 
 
 class StableHashes:

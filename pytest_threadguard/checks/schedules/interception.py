@@ -9,22 +9,23 @@ from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType, FrameType, ModuleType
 from typing import Any
 
-from ...core.cpython import get_frame
-from ...core.patching import Function, Patcher
-from ...core.real import Real
-from .. import cpython
+from ...runtime import cpython_sync
+from ...runtime.cpython import get_frame
+from ...runtime.known_code import ON_REAL_TIME
+from ...runtime.patching import Function, Patcher
+from ...runtime.real import Real
 from ..sync.hooks import Hooks
 from ..sync.primitives import is_timeout
-from .members import Member, Wait
-from .places import Kind
+from ..sync.wait_graph import Wait
+from .own_threads import OwnThread
 from .scheduler import Scheduler
+from .switch_points import PointType
 
 _CLOCKS = ("monotonic", "perf_counter", "time")
-_ON_REAL_TIME = frozenset({"_pytest", "pytest", "pluggy", "pytest_threadguard", "coverage", "execnet", "freezegun"})
 Trace = Callable[[FrameType, str, object], Any]
 
 
-def controlled() -> tuple[Scheduler, Member] | None:
+def controlled() -> tuple[Scheduler, OwnThread] | None:
     """The scheduler and the calling thread, if that is one of its own."""
     scheduler = Hooks.controller
     if isinstance(scheduler, Scheduler) and (me := scheduler.me()) is not None:
@@ -38,7 +39,7 @@ def intercept(patcher: Patcher) -> None:
     # What is no longer built in has been mocked by a wider fixture, and stays so.
     stand_ins = {id(real): make(real) for real, make in makers if type(real) is BuiltinFunctionType}
     for module, name, value in _built_ins_in_modules():
-        if id(value) in stand_ins and not (module is threading and value is cpython.start_raw_thread):
+        if id(value) in stand_ins and not (module is threading and value is cpython_sync.start_raw_thread):
             patcher.replace(module, name, stand_ins[id(value)])
     patcher.when_imported("subprocess", lambda module: patcher.wrap(module.Popen, "__init__", _watch_child))
     patcher.when_imported(
@@ -49,7 +50,7 @@ def intercept(patcher: Patcher) -> None:
 def _built_ins_in_modules() -> Iterator[tuple[ModuleType, str, object]]:
     """`from time import sleep` leaves a reference in the importing module."""
     for module_name, module in list(sys.modules.items()):
-        if type(module) is ModuleType and module_name.partition(".")[0] not in _ON_REAL_TIME:
+        if type(module) is ModuleType and module_name.partition(".")[0] not in ON_REAL_TIME:
             for name, value in list(vars(module).items()):
                 if type(value) is BuiltinFunctionType:
                     yield module, name, value
@@ -89,7 +90,7 @@ class _Sleep(_StandIn):
         if seconds:
             scheduler.wait(me, Wait("a sleep to end", bool), _doze, seconds)
         else:
-            scheduler.point(me, scheduler.places.call(Kind.SYNC, get_frame(1)), yields=True)
+            scheduler.point(me, scheduler.points.call(PointType.SYNC, get_frame(1)), yields=True)
 
 
 def _doze(seconds: float) -> bool:
@@ -129,24 +130,24 @@ def _watch_child(real: Function) -> Function:
 
 
 def tracer_for(scheduler: Scheduler) -> Trace:
-    places, point = scheduler.places, scheduler.point
+    points, reach = scheduler.points, scheduler.point
 
     def on_call(frame: FrameType, event: str, argument: object) -> Trace | None:
         if Hooks.controller is not scheduler:
             sys.settrace(None)  # in a thread that outlived the run, or a forked child
             return None
-        if not places.is_explored(frame):
+        if not points.is_explored(frame):
             return None
-        if places.by_opcode:
+        if points.by_opcode:
             frame.f_trace = on_step  # 3.13 heeds the next line only if this is set
             frame.f_trace_opcodes = True
         return on_step
 
     def on_step(frame: FrameType, event: str, argument: object) -> Trace:
         __tracebackhide__ = True
-        place = places.line(frame) if event == "line" else places.opcode(frame) if event == "opcode" else None
-        if place is not None and Hooks.controller is scheduler and (me := scheduler.me()) is not None:
-            point(me, place)
+        point = points.line(frame) if event == "line" else points.opcode(frame) if event == "opcode" else None
+        if point is not None and Hooks.controller is scheduler and (me := scheduler.me()) is not None:
+            reach(me, point)
         return on_step
 
     return on_call

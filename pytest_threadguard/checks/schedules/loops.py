@@ -9,16 +9,17 @@ from collections.abc import Generator, Sequence
 from types import FrameType, ModuleType
 from typing import Any
 
-from ...core.cpython import get_frame, running_loop
-from ...core.findings import Note
-from ...core.identity import IdentityMap
-from ...core.patching import Function, Patcher
-from .. import cpython
+from ...model.findings import Note
+from ...runtime import cpython_sync
+from ...runtime.cpython import get_frame, running_loop
+from ...runtime.identity import IdentityMap
+from ...runtime.patching import Function, Patcher
+from ..sync.wait_graph import Wait, telling
 from .interception import controlled
-from .members import Member, Wait, telling
-from .places import Kind, Place
+from .own_threads import OwnThread
+from .schedule_log import Action
 from .scheduler import Scheduler
-from .story import Beat
+from .switch_points import PointType, SwitchPoint
 
 _SELECTORS = ("SelectSelector", "PollSelector", "EpollSelector", "DevpollSelector", "KqueueSelector")
 _LONGEST_HOLD = 1000
@@ -40,7 +41,7 @@ def _lateness(choice: int, delay: float) -> float:
 class _LoopState:
     def __init__(self) -> None:
         self.turns = 0
-        self.held: deque[tuple[int, Any, str, Place]] = deque()
+        self.held: deque[tuple[int, Any, str, SwitchPoint]] = deque()
         """The turn at which each handle is let go at the latest, the handle, its task's name, and where that is."""
         self.to_hold: set[int] = set()
         self.held_files: dict[int, int] = {}
@@ -64,11 +65,11 @@ class Loops:
 
     def _patch_asyncio(self, module: ModuleType) -> None:
         self._asyncio = module
-        self._patcher.wrap(module.BaseEventLoop, cpython.RUN_LOOP_TURN, self._watch_turn)
+        self._patcher.wrap(module.BaseEventLoop, cpython_sync.RUN_LOOP_TURN, self._watch_turn)
         self._patcher.wrap(module.BaseEventLoop, "call_at", self._watch_timer)
 
     def _patch_mocks(self, module: ModuleType) -> None:
-        self._patcher.wrap(module.AsyncMockMixin, cpython.AWAIT_MOCK, self._watch_mock)
+        self._patcher.wrap(module.AsyncMockMixin, cpython_sync.AWAIT_MOCK, self._watch_mock)
 
     def _state(self, loop: object) -> _LoopState:
         return self._states.get(loop) or self._states.add(loop, _LoopState()).value
@@ -92,40 +93,40 @@ class Loops:
             state.turns += 1
             try:
                 scheduler.after_change()  # the last turn may have written to another loop's socket
-                scheduler.point(me, scheduler.places.fixed(Kind.SYNC))
+                scheduler.point(me, scheduler.points.fixed(PointType.SYNC))
                 if self._reorder_tasks:
                     self._reorder(scheduler, me, loop, state)
                 real(loop)
-                goes_on = scheduler.in_control and not cpython.is_stopping(loop)
+                goes_on = scheduler.in_control and not cpython_sync.is_stopping(loop)
             finally:
                 while state.held and not goes_on:
-                    cpython.ready_handles(loop).appendleft(state.held.pop()[1])
+                    cpython_sync.ready_handles(loop).appendleft(state.held.pop()[1])
 
         return run_turn
 
-    def _reorder(self, scheduler: Scheduler, me: Member, loop: Any, state: _LoopState) -> None:
-        ready = cpython.ready_handles(loop)
+    def _reorder(self, scheduler: Scheduler, me: OwnThread, loop: Any, state: _LoopState) -> None:
+        ready = cpython_sync.ready_handles(loop)
         for handle in list(ready):
-            task = cpython.stepped_by(handle)
+            task = cpython_sync.stepped_by(handle)
             if not isinstance(task, self._asyncio.Task) or not (len(ready) > 1 or state.held):
                 continue
-            frames = [frame for frame in _frames_of(task) if scheduler.places.is_explored(frame)]
+            frames = [frame for frame in _frames_of(task) if scheduler.points.is_explored(frame)]
             if not frames:
                 continue
-            place = scheduler.places.call(Kind.TASK, frames[-1])
-            choice = _UNTIL_IDLE if id(task) in state.to_hold else scheduler.vary(me, place, _ONE_TURN)
+            point = scheduler.points.call(PointType.TASK, frames[-1])
+            choice = _UNTIL_IDLE if id(task) in state.to_hold else scheduler.vary(me, point, _ONE_TURN)
             if choice:
                 ready.remove(handle)
                 until = state.turns + (_LONGEST_HOLD if choice == _UNTIL_IDLE else 1)
-                state.held.append((until, handle, _name_of(task), place))
-                scheduler.tell(me, _name_of(task), Beat.DEVIATES, place, "is ready, and is held here")
+                state.held.append((until, handle, _name_of(task), point))
+                scheduler.tell(me, _name_of(task), Action.DEVIATES, point, "is ready, and is held here")
         state.to_hold.clear()
         for entry in list(state.held):
-            until, handle, name, place = entry
+            until, handle, name, point = entry
             if until <= state.turns or not ready:
                 state.held.remove(entry)
                 ready.append(handle)
-                scheduler.tell(me, name, Beat.RESUMES, place, "goes on")
+                scheduler.tell(me, name, Action.RESUMES, point, "goes on")
 
     def _watch_mock(self, real: Function) -> Function:
         async def await_mock(mock: object, /, *args: Any, **kwargs: Any) -> Any:
@@ -145,7 +146,7 @@ class Loops:
         loop, control = self._running_loop(), controlled()
         if control is None or not self._states.get(loop) or len(self._asyncio.all_tasks(loop)) < 2:
             return 0
-        return control[0].vary(control[1], control[0].places.call(Kind.MOCK, frame), 2)
+        return control[0].vary(control[1], control[0].points.call(PointType.MOCK, frame), 2)
 
     @types.coroutine
     def _suspend(self) -> Generator[None, None, None]:
@@ -162,15 +163,15 @@ class Loops:
 
         return call_at
 
-    def _vary_timer(self, scheduler: Scheduler, me: Member, loop: Any, when: float, frame: FrameType) -> float:
-        place, delay = scheduler.places.call(Kind.TIMER, frame), when - loop.time()
-        has_rivals = cpython.ready_handles(loop) or cpython.timer_deadlines(loop)
+    def _vary_timer(self, scheduler: Scheduler, me: OwnThread, loop: Any, when: float, frame: FrameType) -> float:
+        point, delay = scheduler.points.call(PointType.TIMER, frame), when - loop.time()
+        has_rivals = cpython_sync.ready_handles(loop) or cpython_sync.timer_deadlines(loop)
         # A sleep stands for work of about that length. Other timers are promised their order.
         options = _OVERTAKEN if _is_in_sleep(frame) else _STALLED
-        if delay <= 0 or not has_rivals or not (choice := scheduler.vary(me, place, options)):
+        if delay <= 0 or not has_rivals or not (choice := scheduler.vary(me, point, options)):
             return when
         late = _lateness(choice, delay)
-        scheduler.tell(me, self._task_name() or me.name, Beat.DEVIATES, place, f"wakes {late * 1000:.1f} ms late")
+        scheduler.tell(me, self._task_name() or me.name, Action.DEVIATES, point, f"wakes {late * 1000:.1f} ms late")
         if choice == _OVERTAKEN:
             return when + late
         self._state(loop).stalls[when] = late
@@ -183,7 +184,7 @@ class Loops:
                 return real(selector, timeout)
             scheduler, me = control
             loop = self._running_loop()
-            state = self._states.get(loop) if loop and cpython.selector_of(loop) is selector else None
+            state = self._states.get(loop) if loop and cpython_sync.selector_of(loop) is selector else None
             events: list[Any] = []
 
             def attempt(seconds: float) -> bool:
@@ -202,22 +203,24 @@ class Loops:
             if state is not None:
                 wait.details = functools.partial(self._describe_tasks, scheduler, loop)
                 if timeout and state.stalls:
-                    timeout += state.stalls.get(min(cpython.timer_deadlines(loop), default=0), 0)
+                    timeout += state.stalls.get(min(cpython_sync.timer_deadlines(loop), default=0), 0)
             scheduler.wait(me, wait, attempt, -1 if timeout is None else max(timeout, 0))
             return self._vary_io(scheduler, me, loop, state, events) if state and is_external else events
 
         return select
 
-    def _vary_io(self, scheduler: Scheduler, me: Member, loop: Any, state: _LoopState, events: list[Any]) -> list[Any]:
+    def _vary_io(
+        self, scheduler: Scheduler, me: OwnThread, loop: Any, state: _LoopState, events: list[Any]
+    ) -> list[Any]:
         """Data that is not reported now is reported by a later select, as if it had come later."""
-        held, is_busy = state.held_files, bool(cpython.ready_handles(loop))
-        place = scheduler.places.fixed(Kind.IO)
+        held, is_busy = state.held_files, bool(cpython_sync.ready_handles(loop))
+        point = scheduler.points.fixed(PointType.IO)
         events.sort(key=lambda event: event[0].fd)
-        fresh = [key.fd for key, _ in events if key.fd not in held and key.fd != cpython.wake_up_file(loop)]
-        if fresh and (len(fresh) > 1 or is_busy) and (choice := scheduler.vary(me, place, min(len(fresh), 3))):
+        fresh = [key.fd for key, _ in events if key.fd not in held and key.fd != cpython_sync.wake_up_file(loop)]
+        if fresh and (len(fresh) > 1 or is_busy) and (choice := scheduler.vary(me, point, min(len(fresh), 3))):
             held[fresh[choice - 1]] = state.turns + _LONGEST_HOLD
             scheduler.tell(
-                me, me.name, Beat.DEVIATES, place, f"I/O on ready socket {choice} of {len(fresh)} comes late"
+                me, me.name, Action.DEVIATES, point, f"I/O on ready socket {choice} of {len(fresh)} comes late"
             )
         passed = [event for event in events if held.get(event[0].fd, 0) <= state.turns]
         if held and not passed and not is_busy:
@@ -228,8 +231,8 @@ class Loops:
     def _describe_tasks(self, scheduler: Scheduler, loop: Any) -> Sequence[Note]:
         notes = []
         for task in sorted(self._asyncio.all_tasks(loop), key=_name_of):
-            stack = [(scheduler.sites.of(frame), frame.f_lasti) for frame in reversed(_frames_of(task))]
-            notes.append(Note("awaits", (_name_of(task),), telling(scheduler.sites.resolve(stack))))
+            stack = [(scheduler.stacks.of(frame), frame.f_lasti) for frame in reversed(_frames_of(task))]
+            notes.append(Note("awaits", (_name_of(task),), telling(scheduler.stacks.resolve(stack))))
         return notes[:_TASKS_SHOWN]
 
 

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...core.parsing import BadValue, unquote
-from .places import Place
+from ...model.parsing import BadValue, unquote
+from .switch_points import SwitchPoint
 
 Step = tuple[int, int, int]
 """A thread, a place, and which of that thread's visits there. It survives changes elsewhere in the run."""
@@ -41,7 +41,7 @@ class Plan:
 
 class Offer(NamedTuple):
     step: Step
-    place: Place
+    point: SwitchPoint
     options: int
 
 
@@ -53,9 +53,9 @@ class Chooser:
         self.taken: dict[Step, int] = {}
         self._dice = dice
         self._odds = dice.choice((0.03, 0.1, 0.3)) if dice else 0.0
-        self._offers: dict[tuple[int, int], list[tuple[Step, Place, int]]] = {}
+        self._offers: dict[tuple[int, int], list[tuple[Step, SwitchPoint, int]]] = {}
 
-    def choose(self, step: Step, place: Place, options: int) -> int:
+    def choose(self, step: Step, point: SwitchPoint, options: int) -> int:
         """0 for the default, else 1 to `options`."""
         choice = min(self.plan.deviations.get(step, 0), options)
         dice = self._dice
@@ -67,7 +67,7 @@ class Chooser:
             self._offers.clear()  # the plans that led here have offered those
         else:
             offers = self._offers.setdefault(step[:2], [])
-            offers[_VISITS_OFFERED - 1 :] = [(step, place, options)]
+            offers[_VISITS_OFFERED - 1 :] = [(step, point, options)]
         return choice
 
     @property

@@ -3,18 +3,18 @@
 from collections import deque
 from types import FrameType
 
-from ...core import cpython as core_cpython
-from ...core.real import Real
-from .. import cpython
+from ...runtime import cpython, cpython_sync
+from ...runtime.interrupter import is_asleep
+from ...runtime.real import Real
 from ..sync.hooks import Attempt
-from .members import Member, Wait, lock_cycle
-from .outsiders import Outsiders
-from .places import Kind, Place, Places
+from ..sync.wait_graph import Wait, lock_cycle
+from .other_threads import OtherThreads
+from .own_threads import OwnThread
 from .plans import PARK, YIELD, Chooser, Start
-from .story import Beat, Story
+from .schedule_log import Action, ScheduleLog
 from .supervisor import Setting, Supervisor
+from .switch_points import PointType, SwitchPoint, SwitchPoints
 from .timeline import Timeline
-from .watchdog import is_asleep
 
 _QUANTUM = 200
 """Steps in a row before another thread gets a turn, so that a spin loop lets what it waits for happen."""
@@ -22,7 +22,7 @@ _LONG_STRETCH = 3000
 """Steps before a parked thread is let go, or else before time moves on."""
 _LOOKS_AT_A_SLEEPER = 3
 _BLIND_PATIENCE, _BUSY_PATIENCE, _WAKING_PATIENCE = 0.02, 0.5, 2.0
-_OUTSIDER_PATIENCE = 0.25
+_PATIENCE_WITH_OTHERS = 0.25
 _GRACE = 1.0
 _CHANGES_TOLD = 3
 
@@ -30,82 +30,82 @@ _CHANGES_TOLD = 3
 class Scheduler(Supervisor):
     tick_seconds = 0.002
 
-    def __init__(self, setting: Setting, places: Places, chooser: Chooser, outsiders: Outsiders) -> None:
+    def __init__(self, setting: Setting, points: SwitchPoints, chooser: Chooser, other_threads: OtherThreads) -> None:
         super().__init__(setting)
-        self.outsiders = outsiders
-        self.places = places
+        self.other_threads = other_threads
+        self.points = points
         self.chooser = chooser
         self.timeline = Timeline(
             chooser.plan.paced,
             others_can_run=lambda: bool(self._ready or self._away),
             is_one_held=lambda: bool(self._parked),
         )
-        self.story = Story()
+        self.log = ScheduleLog()
         self.visited: set[int] = set()
         self.in_control = True
         self.doubt: str | None = None
         """Why this run proves nothing."""
-        self._running: Member | None = self.main
-        self._ready: deque[Member] = deque()
-        self._parked: deque[Member] = deque()
-        self._blocked: list[Member] = []
-        self._away: list[Member] = []
+        self._running: OwnThread | None = self.main
+        self._ready: deque[OwnThread] = deque()
+        self._parked: deque[OwnThread] = deque()
+        self._blocked: list[OwnThread] = []
+        self._away: list[OwnThread] = []
         """Blocked or busy where we cannot see, so they run beside whoever has the turn."""
         self._changed = self._thread_ended = False
         self._streak = self._stretch = self._sleepy_looks = 0
         self._stuck_since: float | None = None
 
-    def before_operation(self, me: Member, frame: FrameType) -> None:
+    def before_operation(self, me: OwnThread, frame: FrameType) -> None:
         __tracebackhide__ = True
         if self.in_control:
-            self.point(me, self.places.call(Kind.SYNC, frame))
+            self.point(me, self.points.call(PointType.SYNC, frame))
 
     def after_change(self) -> None:
         self._changed = True
 
-    def point(self, me: Member, place: Place, yields: bool = False) -> None:
+    def point(self, me: OwnThread, point: SwitchPoint, yields: bool = False) -> None:
         """The thread is about to do what is at `place`, unless the plan says that another goes first."""
         __tracebackhide__ = True
         if me.is_starting:
-            if not me.is_new or me.ident not in core_cpython.running_threads():
+            if not me.is_new or me.ident not in cpython.running_threads():
                 return
             me.is_starting = False
         me.inside = True
         try:
             with self._mutex:
-                must_wait = self.in_control and (self._come_back(me) or self._step(me, place, yields))
+                must_wait = self.in_control and (self._come_back(me) or self._step(me, point, yields))
             if must_wait:
                 self._await_turn(me)
-                if must_wait is Beat.DEVIATES:
-                    self.story.add(me.name, Beat.RESUMES, place.frame, "goes on")
-            if place.frame is not None:
-                me.place = place
-                if place.changes_state:
-                    me.changes.pop(place, None)
-                    me.changes[place] = (me.task_name and me.task_name()) or me.name
+                if must_wait is Action.DEVIATES:
+                    self.log.add(me.name, Action.RESUMES, point.frame, "goes on")
+            if point.frame is not None:
+                me.point = point
+                if point.changes_state:
+                    me.changes.pop(point, None)
+                    me.changes[point] = (me.task_name and me.task_name()) or me.name
         finally:
             me.inside = False
         if me.is_doomed and not me.was_unwound:
             self.unwind(me)
 
-    def vary(self, me: Member, place: Place, options: int) -> int:
+    def vary(self, me: OwnThread, point: SwitchPoint, options: int) -> int:
         """A choice within one thread, such as an event loop's."""
         with self._mutex:
-            return self.chooser.choose(self._visit(me, place), place, options) if self.in_control else 0
+            return self.chooser.choose(self._visit(me, point), point, options) if self.in_control else 0
 
-    def tell(self, me: Member, actor: str, beat: Beat, place: Place | None, remark: str) -> None:
+    def tell(self, me: OwnThread, actor: str, action: Action, point: SwitchPoint | None, remark: str) -> None:
         for changed, who in list(me.changes.items())[-_CHANGES_TOLD:]:
-            self.story.add(who, Beat.RUNS, changed.frame, "")
+            self.log.add(who, Action.RUNS, changed.frame, "")
         me.changes.clear()
-        self.story.add(actor, beat, place.frame if place else None, remark)
+        self.log.add(actor, action, point.frame if point else None, remark)
 
-    def _visit(self, me: Member, place: Place) -> tuple[int, int, int]:
-        visit = me.visits[place.key] = me.visits.get(place.key, 0) + 1
+    def _visit(self, me: OwnThread, point: SwitchPoint) -> tuple[int, int, int]:
+        visit = me.visits[point.key] = me.visits.get(point.key, 0) + 1
         if visit == 1:
-            self.visited.add(place.key)
-        return me.key, place.key, visit
+            self.visited.add(point.key)
+        return me.key, point.key, visit
 
-    def _come_back(self, me: Member) -> bool:
+    def _come_back(self, me: OwnThread) -> bool:
         if self._running is me:
             return False
         self._away.remove(me)
@@ -114,12 +114,12 @@ class Scheduler(Supervisor):
             self._dispatch()
         return True
 
-    def _step(self, me: Member, place: Place, yields: bool) -> bool | Beat:
+    def _step(self, me: OwnThread, point: SwitchPoint, yields: bool) -> bool | Action:
         """True if the thread gave up its turn; DEVIATES if the plan made it."""
         self.steps += 1
         self._streak += 1
         self._stretch += _QUANTUM if yields else 1
-        step = self._visit(me, place)
+        step = self._visit(me, point)
         if self._stretch >= _LONG_STRETCH:
             self._end_stretch()
         if self._changed or self._streak >= _QUANTUM:
@@ -128,10 +128,12 @@ class Scheduler(Supervisor):
             me.is_new = False
             if self.chooser.plan.start is not Start.CHILD_FIRST and me.parent in self._ready:
                 return self._let_parent_go_on(me)
-        choice = self.chooser.choose(step, place, YIELD) if self._ready or self._parked else 0
+        choice = self.chooser.choose(step, point, YIELD) if self._ready or self._parked else 0
         if choice:
-            inside = place.kind in (Kind.LOAD, Kind.STORE) or (place.kind is Kind.SYNC and place.frame is not None)
-            self.tell(me, me.name, Beat.DEVIATES, place, f"is held {'within' if inside else 'before'} this line")
+            inside = point.kind in (PointType.LOAD, PointType.STORE) or (
+                point.kind is PointType.SYNC and point.frame is not None
+            )
+            self.tell(me, me.name, Action.DEVIATES, point, f"is held {'within' if inside else 'before'} this line")
             (self._parked if choice == PARK or not self._ready else self._ready).append(me)
             self._stretch = 0
         elif not yields and self._streak < _QUANTUM:
@@ -142,9 +144,9 @@ class Scheduler(Supervisor):
             self._streak = 0
             return False
         self._dispatch()
-        return Beat.DEVIATES if choice else True
+        return Action.DEVIATES if choice else True
 
-    def _let_parent_go_on(self, me: Member) -> bool:
+    def _let_parent_go_on(self, me: OwnThread) -> bool:
         assert me.parent is not None
         self._ready.remove(me.parent)
         (self._ready.appendleft if self.chooser.plan.start is Start.NEWEST_FIRST else self._ready.append)(me)
@@ -167,21 +169,21 @@ class Scheduler(Supervisor):
         self._changed = False
         if self._blocked:
             now = self.timeline.now
-            due: list[tuple[float, int, Member]] = []
-            for member in self._blocked:
-                assert member.wait is not None
-                if member.wait.is_over():
-                    due.append((0.0, len(due), member))
-                elif member.wait.deadline is not None and member.wait.deadline <= now:
-                    due.append((member.wait.deadline, len(due), member))
-            for _, _, member in sorted(due):
-                self._blocked.remove(member)
-                self._ready.append(member)
+            due: list[tuple[float, int, OwnThread]] = []
+            for own_thread in self._blocked:
+                assert own_thread.wait is not None
+                if own_thread.wait.is_over():
+                    due.append((0.0, len(due), own_thread))
+                elif own_thread.wait.deadline is not None and own_thread.wait.deadline <= now:
+                    due.append((own_thread.wait.deadline, len(due), own_thread))
+            for _, _, own_thread in sorted(due):
+                self._blocked.remove(own_thread)
+                self._ready.append(own_thread)
 
     def _dispatch(self) -> None:
-        """Give the turn to the next thread. If none can run yet, the watchdog comes back here."""
+        """Give the turn to the next thread. If none can run yet, the interrupter comes back here."""
         if (leaving := self._running) is not None and leaving.changes and leaving not in self._away:
-            self.tell(leaving, leaving.name, Beat.WAITS, None, "")
+            self.tell(leaving, leaving.name, Action.WAITS, None, "")
         self._running, self._streak = None, 0
         self._wake_those_ready()
         if not self._ready and not self._parked:
@@ -190,16 +192,16 @@ class Scheduler(Supervisor):
             self.steps += 1
             self.timeline.end_idling()
             self._stuck_since = None
-            self._running = member = queue.popleft()
-            member.is_waking = True
-            member.gate.open()
+            self._running = own_thread = queue.popleft()
+            own_thread.is_waking = True
+            own_thread.gate.open()
 
     def _pass_time(self) -> None:
         """Only now may a timeout expire: none is ever blamed on a thread that we held back."""
         timeline, deadlines = self.timeline, self._deadlines()
-        is_external = any(member.wait and member.wait.is_external for member in self._blocked)
-        has_outsiders = any(self.outsiders.alive(self.idents()))
-        timeline.is_doubtful |= is_external or has_outsiders
+        is_external = any(own_thread.wait and own_thread.wait.is_external for own_thread in self._blocked)
+        has_other_threads = any(self.other_threads.alive(self.idents()))
+        timeline.is_doubtful |= is_external or has_other_threads
         timeline.idle(deadlines, really=bool(self._away))
         self._stretch = 0
         self._wake_those_ready()
@@ -210,11 +212,11 @@ class Scheduler(Supervisor):
         if lock_cycle(self._blocked, self.holdings):
             self.declare_deadlock(self._blocked)
         elif not is_external and not timeline.has_children:
-            patience = _OUTSIDER_PATIENCE if has_outsiders or timeline.is_paced else 0
-            if now - self._stuck_since >= patience and not self.outsiders.restless(self.idents()):
+            patience = _PATIENCE_WITH_OTHERS if has_other_threads or timeline.is_paced else 0
+            if now - self._stuck_since >= patience and not self.other_threads.restless(self.idents()):
                 self.declare_deadlock(self._blocked)
 
-    def _await_turn(self, me: Member) -> None:
+    def _await_turn(self, me: OwnThread) -> None:
         __tracebackhide__ = True
         try:
             me.gate.wait()
@@ -223,7 +225,7 @@ class Scheduler(Supervisor):
             raise
         me.is_waking = False
 
-    def wait(self, me: Member, wait: Wait, attempt: Attempt, timeout: float) -> bool:
+    def wait(self, me: OwnThread, wait: Wait, attempt: Attempt, timeout: float) -> bool:
         __tracebackhide__ = True
         deadline = None if timeout < 0 else self.timeline.now + timeout
         while self.in_control:
@@ -239,7 +241,7 @@ class Scheduler(Supervisor):
             self.unwind(me)
         return super().wait(me, wait, attempt, -1 if deadline is None else max(deadline - self.timeline.now, 0))
 
-    def _block(self, me: Member, wait: Wait) -> None:
+    def _block(self, me: OwnThread, wait: Wait) -> None:
         __tracebackhide__ = True
         me.inside = True
         try:
@@ -249,52 +251,54 @@ class Scheduler(Supervisor):
                 if not self._come_back(me):
                     me.wait = wait
                     if not me.is_starting:
-                        self.tell(me, me.name, Beat.WAITS, me.place, f"waits for {wait.what}")
+                        self.tell(me, me.name, Action.WAITS, me.point, f"waits for {wait.what}")
                     self._blocked.append(me)
                     self._dispatch()
             self._await_turn(me)
         finally:
             me.wait, me.inside = None, False
 
-    def _see_exits_through(self, me: Member) -> None:
+    def _see_exits_through(self, me: OwnThread) -> None:
         """A thread that ended before a sleep must be gone after it, though the sleep took no time."""
         if self._thread_ended:
             self._thread_ended, me.is_waking = False, True
-            deadline = Real.monotonic() + _OUTSIDER_PATIENCE
-            while cpython.count_threads() >= self._other_threads + len(self.living) and Real.monotonic() < deadline:
+            deadline = Real.monotonic() + _PATIENCE_WITH_OTHERS
+            while (
+                cpython_sync.count_threads() >= self._threads_before + len(self.living) and Real.monotonic() < deadline
+            ):
                 Real.sleep(0.0001)
             me.is_waking = False
 
-    def admit(self, parent: Member, name: str) -> Member:
+    def admit(self, parent: OwnThread, name: str) -> OwnThread:
         with self._mutex:
             child = super().admit(parent, name)
             if self.in_control:
-                self.tell(parent, parent.name, Beat.WAITS, None, "")
+                self.tell(parent, parent.name, Action.WAITS, None, "")
                 self._ready.appendleft(child)
             else:
                 child.gate.open()
         return child
 
-    def begin(self, me: Member) -> None:
+    def begin(self, me: OwnThread) -> None:
         self._await_turn(me)
 
-    def dismiss(self, member: Member) -> None:
-        member.inside = True
+    def dismiss(self, own_thread: OwnThread) -> None:
+        own_thread.inside = True
         with self._mutex:
-            super().dismiss(member)
+            super().dismiss(own_thread)
             if not self.in_control:
                 return
             self._thread_ended = self._changed = True
-            self.tell(member, member.name, Beat.WAITS, member.place, "ends")
+            self.tell(own_thread, own_thread.name, Action.WAITS, own_thread.point, "ends")
             for queue in (self._ready, self._away):
-                if member in queue:
-                    queue.remove(member)
-            if self._running is member or self._running is None:
+                if own_thread in queue:
+                    queue.remove(own_thread)
+            if self._running is own_thread or self._running is None:
                 self._dispatch()
 
     def finish(self) -> None:
         """After teardown: give the remaining threads their grace, then unwind them."""
-        self.tell(self.main, self.main.name, Beat.WAITS, None, "")
+        self.tell(self.main, self.main.name, Action.WAITS, None, "")
         if self.in_control and len(self.living) > 1:
             alone = Wait("the other threads to end", lambda: len(self.living) == 1)
             self.wait(self.main, alone, lambda seconds: Real.sleep(seconds) or alone.is_over(), _GRACE)
@@ -311,8 +315,8 @@ class Scheduler(Supervisor):
             if self.in_control:
                 self.in_control, self.doubt = False, doubt
                 self.timeline.resume_real_time()
-                for member in self.living:
-                    member.gate.open()
+                for own_thread in self.living:
+                    own_thread.gate.open()
 
     def stop(self, reason: str, main_too: bool = True) -> None:
         with self._mutex:
@@ -322,15 +326,15 @@ class Scheduler(Supervisor):
     def out_of_time(self, seconds: float) -> None:
         if self.in_control:
             # A correct test then ends by itself, which is cleaner than being unwound.
-            outsider = self.outsiders.restless(self.idents()) if self._running is None else None
-            waits = f", waiting perhaps for thread '{outsider}', which it did not start" if outsider else ""
+            other = self.other_threads.restless(self.idents()) if self._running is None else None
+            waits = f", waiting perhaps for thread '{other}', which it did not start" if other else ""
             self.let_go(f"a schedule reached its time limit of {seconds:.3g} s{waits}")
             self.limit_to(seconds / 2)
         else:
             super().out_of_time(seconds)
 
     def check_progress(self, idle: float) -> None:
-        if self.outsiders.involved is not None:
+        if self.other_threads.involved is not None:
             self.let_go("the test works with a thread that it did not start")
         running, steps = self._running, self.steps
         is_stuck = running is not None and self.in_control and self._is_stuck(running, idle)
@@ -344,12 +348,12 @@ class Scheduler(Supervisor):
             elif self._running is None:
                 self._dispatch()
 
-    def _is_stuck(self, member: Member, idle: float) -> bool:
+    def _is_stuck(self, own_thread: OwnThread, idle: float) -> bool:
         """A thread that merely gets no CPU keeps its turn, or schedules would not repeat on a busy machine."""
-        if not idle or member.is_waking or member.inside or member.is_starting:
+        if not idle or own_thread.is_waking or own_thread.inside or own_thread.is_starting:
             self._sleepy_looks = 0
-            return member.is_waking and not member.inside and member.ident != 0 and idle > _WAKING_PATIENCE
-        asleep = is_asleep(member.native_id)
+            return own_thread.is_waking and not own_thread.inside and own_thread.ident != 0 and idle > _WAKING_PATIENCE
+        asleep = is_asleep(own_thread.native_id)
         if asleep is None:
             return idle > _BLIND_PATIENCE
         self._sleepy_looks = self._sleepy_looks + 1 if asleep else 0

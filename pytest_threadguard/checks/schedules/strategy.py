@@ -10,8 +10,8 @@ import random
 import re
 from collections import Counter
 
-from .places import Kind
 from .plans import Chooser, Offer, Plan, Start
+from .switch_points import PointType
 
 _RANDOM_EVERY = 4
 _RUNS_REMEMBERED = 200
@@ -19,7 +19,7 @@ _SECOND_LOOK = 1.0
 """How far back in the sweep a place goes when it is tried as the second of two switches."""
 _ITERATES_ATTRIBUTE = re.compile(r"\bfor .+ in .*\w\.\w")
 _RUNS_THREADS = re.compile(r"\.(join|submit|map|result|shutdown)\(|Executor\(")
-_LOOP_KINDS = (Kind.TASK, Kind.MOCK, Kind.TIMER, Kind.IO)
+_LOOP_KINDS = (PointType.TASK, PointType.MOCK, PointType.TIMER, PointType.IO)
 
 
 class Strategy:
@@ -57,31 +57,31 @@ class Strategy:
         if offers and len(plan.deviations) < 4 and len(self._explored) < _RUNS_REMEMBERED:
             self._explored.append((plan, offers))
         known = set(self._times_queued) if plan.deviations else set()
-        repeats: Counter[int] = Counter()
+        stack_cache: Counter[int] = Counter()
         for offer in offers:
-            key = offer.place.key
+            key = offer.point.key
             if key in known and len(plan.deviations) > 1:
                 continue
-            rank = _unlikeliness(offer, repeats[key]) + 0.3 * (self._times_queued[key] > repeats[key])
+            rank = _unlikeliness(offer, stack_cache[key]) + 0.3 * (self._times_queued[key] > stack_cache[key])
             rank += _SECOND_LOOK if key in known else 0
-            repeats[key] += 1
+            stack_cache[key] += 1
             self._times_queued[key] += 1
-            for choice in range(1, offer.options + 1 if offer.place.kind in _LOOP_KINDS else 2):
+            for choice in range(1, offer.options + 1 if offer.point.kind in _LOOP_KINDS else 2):
                 score = rank + 0.5 * (choice - 1 + len(plan.deviations)) + self._dice.random()
                 heapq.heappush(self._sweep, (score, next(self._serial), _extended(plan, offer, choice)))
 
 
 def _unlikeliness(offer: Offer, earlier_offers: int) -> float:
     """Only the order of the sweep depends on these guesses."""
-    place = offer.place
-    source = place.frame.source if place.frame else ""
-    if place.kind is Kind.LINE and offer.step[2] == 2 and _ITERATES_ATTRIBUTE.search(source):
+    point = offer.point
+    source = point.frame.source if point.frame else ""
+    if point.kind is PointType.LINE and offer.step[2] == 2 and _ITERATES_ATTRIBUTE.search(source):
         return max(earlier_offers - 1, 0)  # the iterator is open
-    if place.kind in _LOOP_KINDS or place.changes_state:
+    if point.kind in _LOOP_KINDS or point.changes_state:
         return earlier_offers
-    if place.kind is Kind.SYNC:
-        return earlier_offers + (1.5 if place.frame is None or _RUNS_THREADS.search(source) else 0)
-    return earlier_offers + (0.6 if place.kind is Kind.LINE else 1.2)
+    if point.kind is PointType.SYNC:
+        return earlier_offers + (1.5 if point.frame is None or _RUNS_THREADS.search(source) else 0)
+    return earlier_offers + (0.6 if point.kind is PointType.LINE else 1.2)
 
 
 def _extended(plan: Plan, offer: Offer, choice: int) -> Plan:

@@ -8,18 +8,19 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-from ...core import cpython as core_cpython
-from ...core.engine import Engine
-from ...core.findings import Note
-from ...core.identity import IdentityMap
-from ...core.patching import Patcher
-from ...core.real import Real
-from .. import cpython
+from ...core.ownership import Ownership
+from ...model.findings import Note
+from ...runtime import cpython, cpython_sync
+from ...runtime.identity import IdentityMap
+from ...runtime.patching import Patcher
+from ...runtime.raw_locks import Mutex, force_release, is_free
+from ...runtime.real import Real
+from ...runtime.stacks import Stacks
 from ..sync.callers import Use, real_caller, use_in
 from ..sync.hooks import Attempt, Hooks
-from ..sync.plain import Mutex, force_release, is_free
-from .members import Deadlock, Holding, Member, Unwind, Wait, describe_threads, is_librarys_daemon, lock_cycle
-from .outsiders import Outsiders, native_code_may_act
+from ..sync.wait_graph import Deadlock, Holding, Wait, describe_threads, lock_cycle
+from .other_threads import OtherThreads, native_code_may_act
+from .own_threads import OwnThread, Unwind, is_librarys_daemon
 
 _SLICE = 0.05
 _CYCLE_PATIENCE, _SILENCE_PATIENCE = 0.5, 3.0
@@ -32,7 +33,8 @@ _SECONDS_BETWEEN_INTERRUPTS = 3.0
 class Setting:
     """What all the runs of one test share."""
 
-    engine: Engine
+    ownership: Ownership
+    stacks: Stacks
     interruption: Callable[[str], BaseException]
     """Makes what is raised in the test's own thread, which pytest must take for a failure."""
     interrupt_main: Callable[[], None]
@@ -45,28 +47,28 @@ class Supervisor:
 
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
-        self.sites = setting.engine.sites
-        self.outsiders = Outsiders(self.sites)
-        self.main = Member(threading.current_thread().name, None)
+        self.stacks = setting.stacks
+        self.other_threads = OtherThreads(self.stacks)
+        self.main = OwnThread(threading.current_thread().name, None)
         self.main.bind()
-        self.members = {self.main.ident: self.main}
+        self.own_threads = {self.main.ident: self.main}
         self.living = [self.main]
-        self.holdings: dict[int, Holding] = {}
+        self.holdings: dict[int, Holding[OwnThread]] = {}
         self.deadlock: Deadlock | None = None
         self.stop_reason: str | None = None
         self.last_seen: Sequence[Note] = ()
         """Where the threads were when time ran out."""
-        self.spared: list[Member] = []
+        self.spared: list[OwnThread] = []
         self.steps = 0
-        self._threads: IdentityMap[Member] = IdentityMap()
+        self._threads: IdentityMap[OwnThread] = IdentityMap()
         self._mutex = Mutex()
         self._patcher = Patcher()
         self._closed = False
         self._limit: tuple[float, float] | None = None
         self._last_step = (-1, 0.0)
         self._next_interrupt = 0.0
-        self._other_threads = cpython.count_threads()
-        test = setting.engine.ownership.test
+        self._threads_before = cpython_sync.count_threads()
+        test = setting.ownership.test
         self._lifetime = test and test.lifetime
 
     def open(self) -> None:
@@ -79,47 +81,47 @@ class Supervisor:
         while (doomed := self._doomed()) and (waited := Real.monotonic() - began) < _UNWIND_PATIENCE:
             if waited > _CLEANUP_PATIENCE * 2 and not forced:
                 forced = True
-                for member in doomed:
-                    if member.ident and member.wait is None:
-                        cpython.raise_in_thread(member.ident, Unwind)
+                for own_thread in doomed:
+                    if own_thread.ident and own_thread.wait is None:
+                        cpython_sync.raise_in_thread(own_thread.ident, Unwind)
             Real.sleep(0.0002)
         if self.main.is_doomed:
             self._drop_locks(self.main)
         self._closed = True
         Hooks.controller = self._outer
         self._patcher.undo()
-        return [member.name for member in doomed]
+        return [own_thread.name for own_thread in doomed]
 
     def await_stragglers(self, seconds: float) -> None:
-        """A thread that is on its way out would be taken for an outsider by the next run."""
+        """A thread that is on its way out would be taken for another thread by the next run."""
         deadline = Real.monotonic() + seconds
-        while Real.monotonic() < deadline and not all(map(Member.is_blocked, self.living[1:])):
+        while Real.monotonic() < deadline and not all(map(OwnThread.is_blocked, self.living[1:])):
             Real.sleep(0.001)
 
-    def _doomed(self) -> list[Member]:
-        return [member for member in self.living.copy() if member.is_doomed and member is not self.main]
+    def _doomed(self) -> list[OwnThread]:
+        return [own_thread for own_thread in self.living.copy() if own_thread.is_doomed and own_thread is not self.main]
 
     def limit_to(self, seconds: float | None) -> None:
         self._limit = None if seconds is None else (Real.monotonic(), seconds)
 
-    def me(self) -> Member | None:
-        member = self.members.get(threading.get_ident())
-        return None if member is None or member.inside else member
+    def me(self) -> OwnThread | None:
+        own_thread = self.own_threads.get(threading.get_ident())
+        return None if own_thread is None or own_thread.inside else own_thread
 
-    def _user_of(self, subject: object, use: Use) -> Member | None:
-        member = self.members.get(threading.get_ident())
-        if use is Use.BOOKKEEPING or (member is not None and member.inside):
+    def _user_of(self, subject: object, use: Use) -> OwnThread | None:
+        own_thread = self.own_threads.get(threading.get_ident())
+        if use is Use.BOOKKEEPING or (own_thread is not None and own_thread.inside):
             return None
         if use is not Use.INCIDENTAL:
-            self.outsiders.note_use(subject, member is not None)
-        return member
+            self.other_threads.note_use(subject, own_thread is not None)
+        return own_thread
 
     def acquire(self, lock: object, attempt: Attempt, timeout: float, frame: FrameType) -> bool:
         __tracebackhide__ = True
         caller, use = real_caller(frame)
         if (me := self._user_of(lock, use)) is None:
             return attempt(timeout)
-        is_signal = use_in(frame) is Use.SLEEPS and type(lock) is cpython.Lock
+        is_signal = use_in(frame) is Use.SLEEPS and type(lock) is cpython_sync.Lock
         if use is not Use.INCIDENTAL and (frame is caller or frame.f_code.co_name == "__enter__"):
             self.before_operation(me, caller)
         what, key = ("a Condition to be notified", None) if is_signal else ("a lock", id(lock))
@@ -127,12 +129,12 @@ class Supervisor:
         if got and not is_signal:
             known = self.holdings.get(id(lock))
             if known is None or known.holder is not me:
-                self.holdings[id(lock)] = Holding(lock, me, (self.sites.of(caller), caller.f_lasti))
+                self.holdings[id(lock)] = Holding(lock, me, (self.stacks.of(caller), caller.f_lasti))
         return got
 
     def released(self, lock: object, frame: FrameType) -> None:
         holding = self.holdings.get(id(lock))
-        if type(lock) is cpython.Lock or (holding and holding.holder is self.me() and not cpython.owns(lock)):
+        if type(lock) is cpython_sync.Lock or (holding and holding.holder is self.me() and not cpython_sync.owns(lock)):
             self.holdings.pop(id(lock), None)
         self.after_change()
 
@@ -154,8 +156,8 @@ class Supervisor:
         __tracebackhide__ = True
         me, other = self.me(), self._threads.get(thread)
         if me is None or other is None:
-            if me is not None and timeout and core_cpython.is_running(thread):
-                self.outsiders.involved = core_cpython.thread_name(thread)
+            if me is not None and timeout and cpython.is_running(thread):
+                self.other_threads.involved = cpython.thread_name(thread)
             if timeout:
                 attempt(timeout)
             return
@@ -177,7 +179,7 @@ class Supervisor:
         if (me := self.me()) is None or self._threads.get(thread) is not None:
             action()
             return
-        child = self.admit(me, core_cpython.thread_name(thread))
+        child = self.admit(me, cpython.thread_name(thread))
         self._threads.add(thread, child)
         me.is_starting = child.is_starting = True
         try:
@@ -190,27 +192,27 @@ class Supervisor:
         finally:
             me.is_starting = False
 
-    def admit(self, parent: Member, name: str) -> Member:
+    def admit(self, parent: OwnThread, name: str) -> OwnThread:
         parent.children += 1
-        child = Member(name, parent)
+        child = OwnThread(name, parent)
         self.living.append(child)
         return child
 
-    def dismiss(self, member: Member) -> None:
-        member.ended = member.inside = True
-        self.living.remove(member)
+    def dismiss(self, own_thread: OwnThread) -> None:
+        own_thread.ended = own_thread.inside = True
+        self.living.remove(own_thread)
         self.steps += 1
 
     def run(self, thread: object, body: Callable[[], object]) -> None:
-        if (member := self._threads.get(thread)) is None:
-            self.members.pop(threading.get_ident(), None)  # the ident of a member that has ended
+        if (own_thread := self._threads.get(thread)) is None:
+            self.own_threads.pop(threading.get_ident(), None)  # the ident of a member that has ended
             body()
         else:
-            self.run_as(member, body)
+            self.run_as(own_thread, body)
 
-    def run_as(self, me: Member, body: Callable[[], object]) -> None:
+    def run_as(self, me: OwnThread, body: Callable[[], object]) -> None:
         me.bind()
-        self.members[me.ident] = me
+        self.own_threads[me.ident] = me
         try:
             self.begin(me)
             body()
@@ -219,23 +221,23 @@ class Supervisor:
                 self._drop_locks(me)
             self.dismiss(me)
 
-    def _drop_locks(self, me: Member) -> None:
+    def _drop_locks(self, me: OwnThread) -> None:
         """Or a lock that outlives the test, taken without `with`, would hang the next test."""
         for key, holding in self.holdings.copy().items():
             if holding.holder is me:
                 self.holdings.pop(key, None)
                 force_release(holding.lock)
 
-    def begin(self, me: Member) -> None:
+    def begin(self, me: OwnThread) -> None:
         """A new thread is about to run."""
 
-    def before_operation(self, me: Member, frame: FrameType) -> None:
+    def before_operation(self, me: OwnThread, frame: FrameType) -> None:
         """Another thread could run here."""
 
     def after_change(self) -> None:
         """A wait may be over."""
 
-    def wait(self, me: Member, wait: Wait, attempt: Attempt, timeout: float) -> bool:
+    def wait(self, me: OwnThread, wait: Wait, attempt: Attempt, timeout: float) -> bool:
         __tracebackhide__ = True
         self.steps += 1
         if attempt(0):
@@ -261,7 +263,7 @@ class Supervisor:
             me.wait = None
             self.steps += 1
 
-    def unwind(self, me: Member) -> None:
+    def unwind(self, me: OwnThread) -> None:
         __tracebackhide__ = True
         me.was_unwound = True
         raise self.setting.interruption(self.stop_reason or "") if me is self.main else Unwind
@@ -272,32 +274,34 @@ class Supervisor:
             self.stop_reason = self.stop_reason or reason
             self._next_interrupt = Real.monotonic() + (_SECONDS_BETWEEN_INTERRUPTS if self.deadlock else _SLICE)
             self._patcher.replace(logging.getLogger("concurrent.futures"), "disabled", True)
-            for member in self.living.copy():
-                if member is self.main:
-                    member.is_doomed = member.is_doomed or main_too
-                elif member not in self.spared:
-                    birth = self.setting.engine.ownership.running_thread(member.ident)
-                    member.is_doomed = birth is None or birth.owner.lifetime is self._lifetime
+            for own_thread in self.living.copy():
+                if own_thread is self.main:
+                    own_thread.is_doomed = own_thread.is_doomed or main_too
+                elif own_thread not in self.spared:
+                    creation = self.setting.ownership.running_thread(own_thread.ident)
+                    own_thread.is_doomed = creation is None or creation.owner.lifetime is self._lifetime
 
     def stop_what_is_left(self) -> None:
         """A library's daemon thread may be in a cache of the library's, and be handed the next test's work."""
         if self.stop_reason is None:
-            self.spared = [member for member in self.living[1:] if is_librarys_daemon(member, self.sites)]
+            self.spared = [own_thread for own_thread in self.living[1:] if is_librarys_daemon(own_thread, self.stacks)]
         self.stop("the test has ended", main_too=False)
 
-    def declare_deadlock(self, members: Sequence[Member], main_too: bool = True) -> None:
-        cycle = lock_cycle(members, self.holdings)
+    def declare_deadlock(self, own_threads: Sequence[OwnThread], main_too: bool = True) -> None:
+        cycle = lock_cycle(own_threads, self.holdings)
         busy = [
-            member for member in members if member not in cycle and not (member.wait and member.wait.what == "a job")
+            own_thread
+            for own_thread in own_threads
+            if own_thread not in cycle and not (own_thread.wait and own_thread.wait.what == "a job")
         ]
-        self.deadlock = Deadlock(bool(cycle), describe_threads([*cycle, *busy], self.holdings, self.sites))
+        self.deadlock = Deadlock(bool(cycle), describe_threads([*cycle, *busy], self.holdings, self.stacks))
         self.stop("every thread is blocked for good", main_too)
 
     def idents(self) -> set[int]:
-        return {member.ident for member in self.living.copy()}
+        return {own_thread.ident for own_thread in self.living.copy()}
 
     def tick(self) -> None:
-        """Called by the watchdog."""
+        """Called by the interrupter."""
         now = Real.monotonic()
         if self._last_step[0] != self.steps:
             self._last_step = (self.steps, now)
@@ -305,7 +309,7 @@ class Supervisor:
             return
         if self.main.is_doomed and not self.main.was_unwound:
             self._interrupt(now)
-        elif any(owner.is_wide_fixture for owner in self.setting.engine.ownership.foreground.copy()):
+        elif any(owner.is_wide_fixture for owner in self.setting.ownership.foreground()):
             self._limit = (now, limit[1])  # its time is not the test's
         elif now - limit[0] > limit[1]:
             self.out_of_time(limit[1])
@@ -326,16 +330,16 @@ class Supervisor:
 
     def out_of_time(self, seconds: float) -> None:
         if self.stop_reason is None:
-            self.last_seen = describe_threads(self.living.copy(), self.holdings, self.sites)
+            self.last_seen = describe_threads(self.living.copy(), self.holdings, self.stacks)
             self.stop(f"the test did not finish within its time limit of {seconds:g} s")
 
     def check_progress(self, idle: float) -> None:
-        members = self.living.copy()
-        if idle < _CYCLE_PATIENCE or not all(map(Member.is_blocked, members)):
+        own_threads = self.living.copy()
+        if idle < _CYCLE_PATIENCE or not all(map(OwnThread.is_blocked, own_threads)):
             return
-        if lock_cycle(members, self.holdings) or (idle > _SILENCE_PATIENCE and not self.help_may_come()):
-            self.declare_deadlock(members)
+        if lock_cycle(own_threads, self.holdings) or (idle > _SILENCE_PATIENCE and not self.help_may_come()):
+            self.declare_deadlock(own_threads)
 
     def help_may_come(self) -> bool:
-        has_raw_threads = cpython.count_threads() > self._other_threads + len(self.living) - 1
-        return has_raw_threads or bool(self.outsiders.restless(self.idents())) or native_code_may_act()
+        has_raw_threads = cpython_sync.count_threads() > self._threads_before + len(self.living) - 1
+        return has_raw_threads or bool(self.other_threads.restless(self.idents())) or native_code_may_act()

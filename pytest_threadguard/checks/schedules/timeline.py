@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from ...core.real import Real
+from ...runtime.real import Real
 
 _TICK, _LONGEST_TICK = 1e-6, 1e-3
 _OVERSHOOT = 1e-4

@@ -10,17 +10,18 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from ...core.findings import Frame, Note
-from ...core.names import describe_error
-from ...core.patching import Patcher
-from ...core.stacks import Sites
-from .. import cpython
+from ...model.findings import Frame, Note
+from ...runtime import cpython_sync
+from ...runtime.interrupter import Interrupter
+from ...runtime.names import describe_error
+from ...runtime.patching import Patcher
+from ...runtime.stacks import Stacks
+from ..sync.wait_graph import telling
 from .interception import tracer_for
-from .members import Unwind, telling
+from .own_threads import Unwind
 from .plans import Plan
 from .scheduler import Scheduler
 from .supervisor import Supervisor
-from .watchdog import Watchdog
 
 _MESSAGE_LINES = 8
 
@@ -59,16 +60,16 @@ class Trial:
     trusts_its_clock: bool = True
     started_threads: bool = False
     code: int = 0
-    story: Sequence[str] = ()
+    log: Sequence[str] = ()
 
     @property
     def passed(self) -> bool:
         return self.failure is None and self.doubt is None and not self.was_skipped
 
 
-def failure_from(error: BaseException, sites: Sites, thread: str | None = None) -> Failure:
-    stack = [(sites.of(frame), line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    frames: list[Frame] = [sites.frame_at(site.code, line or 0) for site, line in reversed(stack) if not site.hidden]
+def failure_from(error: BaseException, stacks: Stacks, thread: str | None = None) -> Failure:
+    stack = [(stacks.of(frame), line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    frames: list[Frame] = [stacks.frame_at(info.code, line or 0) for info, line in reversed(stack) if not info.hidden]
     lines = describe_error(error).splitlines()
     lines = [line for line in lines if line.strip()][:_MESSAGE_LINES]
     who = "the test fails with" if thread is None else f"thread '{thread}' raises"
@@ -90,12 +91,12 @@ def thread_failures(supervisor: Supervisor, passing_on: bool) -> Iterator[list[F
     previous, patcher = threading.excepthook, Patcher()
 
     def on_exception(raised: Any) -> None:
-        member = supervisor.members.get(threading.get_ident())
-        if member is not None and (member.is_doomed or raised.exc_type is Unwind):
+        own_thread = supervisor.own_threads.get(threading.get_ident())
+        if own_thread is not None and (own_thread.is_doomed or raised.exc_type is Unwind):
             return
-        if member is not None and not issubclass(raised.exc_type, SystemExit):
-            failures.append(failure_from(raised.exc_value, supervisor.sites, member.name))
-        if passing_on or member is None:
+        if own_thread is not None and not issubclass(raised.exc_type, SystemExit):
+            failures.append(failure_from(raised.exc_value, supervisor.stacks, own_thread.name))
+        if passing_on or own_thread is None:
             previous(raised)
 
     patcher.replace(threading, "excepthook", on_exception)
@@ -120,7 +121,11 @@ def _repeatable() -> Iterator[None]:
 
 
 def run_trial(
-    subject: Subject, make: Callable[[], Supervisor], watchdog: Watchdog, seconds: float, expected: Collection[str]
+    subject: Subject,
+    make: Callable[[], Supervisor],
+    interrupter: Interrupter,
+    seconds: float,
+    expected: Collection[str],
 ) -> Trial:
     """`expected` are the thread failures of the normal run, which passed in spite of them."""
     with subject.afresh(), _repeatable():
@@ -128,7 +133,7 @@ def run_trial(
         with thread_failures(supervisor, passing_on=False) as raised:
             supervisor.open()
             supervisor.limit_to(seconds)
-            watchdog.watch(supervisor)
+            interrupter.watch(supervisor)
             try:
                 if isinstance(supervisor, Scheduler):
                     error = _run_traced(subject, supervisor)
@@ -138,12 +143,14 @@ def run_trial(
                     subject.conclude(is_sound=False)
             finally:
                 supervisor.stop_what_is_left()
-                survivors = supervisor.close() or [member.name for member in supervisor.spared if not member.ended]
-                watchdog.watch(None)
+                survivors = supervisor.close() or [
+                    own_thread.name for own_thread in supervisor.spared if not own_thread.ended
+                ]
+                interrupter.watch(None)
     trial = Trial(was_skipped=error is not None and subject.is_skip(error))
     unexpected = [failure for failure in raised if failure.what not in expected]
     if unexpected or (error is not None and not trial.was_skipped and not supervisor.main.was_unwound):
-        trial.failure = unexpected[0] if unexpected or error is None else failure_from(error, supervisor.sites)
+        trial.failure = unexpected[0] if unexpected or error is None else failure_from(error, supervisor.stacks)
     if not unexpected:
         trial.failure = deadlock_of(supervisor) or trial.failure
     if supervisor.last_seen:
@@ -158,9 +165,9 @@ def run_trial(
 def _run_traced(subject: Subject, scheduler: Scheduler) -> BaseException | None:
     # Set and put back within one frame, or a coverage tracer would lose count of its stack.
     trace, outer = tracer_for(scheduler), sys.gettrace()
-    outer_for_threads = cpython.trace_for_new_threads(trace)
-    if scheduler.places.by_opcode:
-        cpython.allow_opcode_tracing()
+    outer_for_threads = cpython_sync.trace_for_new_threads(trace)
+    if scheduler.points.by_opcode:
+        cpython_sync.allow_opcode_tracing()
     sys.settrace(trace)
     try:
         error = subject.run()
@@ -169,7 +176,7 @@ def _run_traced(subject: Subject, scheduler: Scheduler) -> BaseException | None:
         return error
     finally:
         scheduler.limit_to(None)
-        cpython.trace_for_new_threads(outer_for_threads)
+        cpython_sync.trace_for_new_threads(outer_for_threads)
         sys.settrace(outer)
 
 
@@ -181,4 +188,4 @@ def _add_schedule(trial: Trial, scheduler: Scheduler) -> None:
     if scheduler.doubt is not None:
         trial.failure, trial.doubt = None, scheduler.doubt
     elif trial.failure is not None:
-        trial.story = scheduler.story.lines()
+        trial.log = scheduler.log.lines()

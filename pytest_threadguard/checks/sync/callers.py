@@ -3,10 +3,11 @@
 import enum
 from types import CodeType, FrameType
 
-from .. import cpython
+from ...runtime import cpython_sync
+from ...runtime.known_code import PRIVATE_LOCK_USERS
 
 _MACHINERY = frozenset(
-    {"_pytest", "pluggy", "pytest_threadguard", "coverage", "execnet", "logging", "importlib", "_frozen_importlib"}
+    {*PRIVATE_LOCK_USERS, "logging", "importlib", "_frozen_importlib"}
     | {"warnings", "_py_warnings", "tempfile", "functools", "_strptime"}
 )
 _MAX_CODES = 5000
@@ -39,7 +40,7 @@ _USES = {
         "Semaphore.release": Use.PUBLISHES,
         "BoundedSemaphore.release": Use.PUBLISHES,
         "Semaphore.acquire": Use.LEARNS,
-        cpython.BARRIER_SLEEP: Use.AWAITS_BARRIER,
+        cpython_sync.BARRIER_SLEEP: Use.AWAITS_BARRIER,
         "Thread": Use.BOOKKEEPING,
         "enumerate": Use.LEARNS,
         "active_count": Use.LEARNS,
@@ -54,7 +55,7 @@ _USES = {
         "Future.set_running_or_notify_cancel": Use.PUBLISHES,
         **dict.fromkeys(("Future.result", "Future.exception", "Future.done", "Future.running"), Use.LEARNS),
         **dict.fromkeys(("Future.cancelled", "Future.__repr__", "wait", "as_completed"), Use.LEARNS),
-        cpython.LOCK_FUTURES: Use.LEARNS,
+        cpython_sync.LOCK_FUTURES: Use.LEARNS,
     },
 }
 _known: dict[int, tuple[Use, CodeType]] = {}

@@ -1,7 +1,6 @@
 """Who is listening to the instrumented primitives."""
 
 import os
-import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import Protocol
@@ -39,13 +38,6 @@ class Hooks:
 
     observer: Observer | None = None
     controller: Controller | None = None
-
-
-def uses_green_threads() -> bool:
-    gevent, eventlet = sys.modules.get("gevent.monkey"), sys.modules.get("eventlet.patcher")
-    return bool(
-        (gevent and gevent.is_module_patched("threading")) or (eventlet and eventlet.is_monkey_patched("thread"))
-    )
 
 
 def _leave_child_alone() -> None:

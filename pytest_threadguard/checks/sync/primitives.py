@@ -11,17 +11,17 @@ from collections.abc import Callable
 from types import BuiltinMethodType, FrameType
 from typing import Any, ClassVar
 
-from ...core.cpython import get_frame, is_running, thread_ident
-from ...core.patching import Function, Patcher
-from ...core.real import Real
-from .. import cpython
+from ...runtime import cpython_sync
+from ...runtime.cpython import get_frame, is_running, thread_ident
+from ...runtime.patching import Function, Patcher
+from ...runtime.raw_locks import Mutex, original
+from ...runtime.real import Real
 from .hooks import Hooks
-from .plain import Mutex, original
 
 _MISSING = object()
-_acquire_rlock = original(cpython.RLock, "acquire")
+_acquire_rlock = original(cpython_sync.RLock, "acquire")
 _real_join, _real_is_alive = original(Real.Thread, "join"), original(Real.Thread, "is_alive")
-_get, _put = original(cpython.SimpleQueue, "get"), original(cpython.SimpleQueue, "put")
+_get, _put = original(cpython_sync.SimpleQueue, "get"), original(cpython_sync.SimpleQueue, "put")
 
 
 class Instrumentation:
@@ -46,21 +46,21 @@ class Instrumentation:
 
 
 def _patch(patcher: Patcher) -> None:
-    for cls in (cpython.Lock, cpython.RLock):
-        methods = cpython.BuiltinMethods(cls)
+    for cls in (cpython_sync.Lock, cpython_sync.RLock):
+        methods = cpython_sync.BuiltinMethods(cls)
         for name in ("acquire", "acquire_lock", "__enter__"):
             patcher.wrap(methods, name, functools.partial(_acquire, original(cls, "acquire")))
         for name in ("release", "release_lock", "__exit__"):
             patcher.wrap(methods, name, functools.partial(_release, False))
-        patcher.wrap(methods, cpython.RELEASE_FULLY, functools.partial(_release, True))
-        patcher.wrap(methods, cpython.ACQUIRE_AGAIN, _acquire_again)
-    for name in cpython.BOUND_BY_CONDITION:
+        patcher.wrap(methods, cpython_sync.RELEASE_FULLY, functools.partial(_release, True))
+        patcher.wrap(methods, cpython_sync.ACQUIRE_AGAIN, _acquire_again)
+    for name in cpython_sync.BOUND_BY_CONDITION:
         patcher.replace(threading.Condition, name, _Rebound(name, vars(threading.Condition).get(name, _MISSING)))
-    methods = cpython.BuiltinMethods(cpython.SimpleQueue)
+    methods = cpython_sync.BuiltinMethods(cpython_sync.SimpleQueue)
     for name, method in {"put": put, "put_nowait": put_nowait, "get": get, "get_nowait": get_nowait}.items():
         patcher.replace(methods, name, functools.wraps(getattr(methods, name))(method))  # type: ignore[arg-type]
     patcher.wrap(Real.Thread, "start", _start)
-    patcher.wrap(Real.Thread, cpython.RUN_THREAD, _run)
+    patcher.wrap(Real.Thread, cpython_sync.RUN_THREAD, _run)
     patcher.wrap(Real.Thread, "join", _join)
     patcher.wrap(Real.Thread, "is_alive", _is_alive)
 
@@ -130,7 +130,7 @@ class _Rebound:
 
     def __get__(self, condition: object, cls: type | None = None) -> Any:
         value: Any = _MISSING if condition is None else vars(condition).get(self._name, _MISSING)
-        if type(value) is BuiltinMethodType and isinstance(value.__self__, cpython.Lock | cpython.RLock):
+        if type(value) is BuiltinMethodType and isinstance(value.__self__, cpython_sync.Lock | cpython_sync.RLock):
             return getattr(value.__self__, value.__name__)
         if value is not _MISSING:
             return value

@@ -1,0 +1,114 @@
+"""Start detectors and opt-in checks, each only when the run has a use for it."""
+
+import functools
+import importlib
+from typing import Any
+
+import pytest
+
+from ..core.finding_queue import FindingQueue
+from ..core.inventory import Inventory
+from ..core.monitor import BuiltInDetector, D, DetectorMonitor
+from ..core.observing import Observer
+from ..core.ownership import Ownership
+from ..core.rating import Rater
+from ..model.detector import Detector
+from ..model.kinds import BUILT_IN, Kind
+from ..runtime.patching import Patcher
+from ..runtime.stacks import Stacks
+from . import markers
+
+_PACKAGE = __name__.partition(".")[0]
+
+
+class Loader:
+    def __init__(
+        self,
+        config: pytest.Config,
+        ownership: Ownership,
+        queue: FindingQueue,
+        inventory: Inventory,
+        rater: Rater,
+        stacks: Stacks,
+        patcher: Patcher,
+    ) -> None:
+        self.started = False
+        self._config = config
+        self._ownership = ownership
+        self._queue = queue
+        self._inventory = inventory
+        self._rater = rater
+        self._stacks = stacks
+        self._patcher = patcher
+        self._waiting: list[Detector] = []
+        self._monitors: list[DetectorMonitor] = []
+        self._built_ins: dict[type, Any] = {}
+
+    def add(self, detector: Detector) -> None:
+        """Another plugin's."""
+        self._queue.guard(detector.kind, f"the {detector.kind} detector ({type(detector).__name__})")
+        if self.started:
+            self._start(detector)
+        else:
+            self._waiting.append(detector)
+
+    def start(self) -> None:
+        """Begin to watch. Until then nothing is patched."""
+        if self.started:
+            return
+        self.started = True
+        self._patcher.import_own_modules_plainly()
+        for kind in BUILT_IN:
+            if kind.detector:
+                self._load_when_needed(kind)
+        for detector in self._waiting:
+            self._start(detector)
+
+    def stop(self) -> None:
+        self._inventory.release()
+        self._patcher.undo()
+        self.started = False
+
+    def prepare_for(self, marked: markers.Marked) -> None:
+        """Start what these markers ask for."""
+        for _, mark in marked:
+            if mark.name in markers.ASKING:
+                self.start()
+            if mark.name in markers.CHECKS:
+                self.load(markers.CHECKS[mark.name])
+
+    def load(self, check: str) -> None:
+        """Register the plugin.py of a folder of checks/. pytest then calls its pytest_configure."""
+        self.start()
+        name = f"threadguard-{check}"
+        if not self._config.pluginmanager.has_plugin(name):
+            self._config.pluginmanager.register(importlib.import_module(f"{_PACKAGE}.checks.{check}.plugin"), name)
+
+    def built_in(self, cls: type[D]) -> D:
+        """The run's instance of a built-in detector, started if it was not."""
+        if cls not in self._built_ins:
+            self._built_ins[cls] = cls()
+            self._start(self._built_ins[cls])
+        detector: D = self._built_ins[cls]
+        return detector
+
+    def _load_when_needed(self, kind: Kind) -> None:
+        guard = self._queue.guard(kind.name, f"the {kind.name} detector")
+        for name in kind.once_imported:
+            Observer(self._patcher, guard).when_imported(name, functools.partial(self._load_detector, kind))
+        if not kind.once_imported:
+            with guard:
+                self._load_detector(kind)
+
+    def _load_detector(self, kind: Kind, imported: object = None) -> None:
+        module, _, name = kind.detector.partition(":")
+        self.built_in(getattr(importlib.import_module(f"{_PACKAGE}.detectors.{module}"), name))
+
+    def _start(self, detector: Detector) -> None:
+        ownership, queue, inventory = self._ownership, self._queue, self._inventory
+        observer = Observer(self._patcher, queue.guard(detector.kind, f"the {detector.kind} detector"))
+        if isinstance(detector, BuiltInDetector):
+            rest = (self._rater, self._stacks, self._patcher, observer, self.built_in)
+            detector.connect(ownership, queue, inventory, *rest)
+        self._monitors.append(DetectorMonitor(detector, ownership, queue, inventory, observer))
+        self._monitors[-1].start()

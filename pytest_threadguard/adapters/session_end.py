@@ -1,0 +1,113 @@
+"""The end of a run: the last ratings, the exit status and the exit itself."""
+
+from collections.abc import Generator
+
+import pytest
+
+from ..core.forced_exit import ForcedExit, failed_the_run
+from ..core.inventory import Inventory
+from ..core.leak_checker import LeakChecker
+from ..core.rating import Rater
+from ..model.findings import Severity
+from ..reports.summary import PLAIN, RED, YELLOW, first_few
+from ..reports.text import counted
+from . import pytest_private
+from .loader import Loader
+from .markers import Policies
+from .reporting import GREEN, Reporting
+from .results import Results
+from .settings import Settings
+from .stale import Review, StaleExemptions
+
+
+class SessionEnd:
+    def __init__(
+        self,
+        config: pytest.Config,
+        settings: Settings,
+        policies: Policies,
+        loader: Loader,
+        inventory: Inventory,
+        checker: LeakChecker,
+        rater: Rater,
+        results: Results,
+        stale: StaleExemptions,
+        reporting: Reporting,
+    ) -> None:
+        self._config = config
+        self._settings = settings
+        self._policies = policies
+        self._loader = loader
+        self._inventory = inventory
+        self._checker = checker
+        self._rater = rater
+        self._results = results
+        self._stale = stale
+        self._reporting = reporting
+        self._session: pytest.Session | None = None
+        self._may_end_process = results.is_worker or pytest_private.is_command_line_run()
+        config.add_cleanup(self._stop)
+
+    # Innermost: after the last fixture's teardown, and before the summary or a worker's goodbye.
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, object, object]:
+        self._session = session
+        try:
+            return (yield)
+        finally:
+            try:
+                self._checker.finish()
+            finally:  # also after Ctrl-C during the last grace period
+                self._report(session)
+
+    def _report(self, session: pytest.Session) -> None:
+        results, reporting = self._results, self._reporting
+        results.take_from_queue()
+        results.close(
+            {**self._stale.process_summary(), "exit": self._exit_notice(), "usage_error": results.usage_error}
+        )
+        if results.is_worker:
+            return
+        results.take_from_queue()  # a hook may have crashed on the last findings
+        crashes = [each.reason for each in results.unchecked if each.crash]
+        review = Review([], [], [])
+        if not crashes:
+            finished = session.exitstatus in (*GREEN, pytest.ExitCode.TESTS_FAILED)
+            finished = finished and not (session.shouldfail or session.shouldstop)
+            review = self._stale.review(results.process_summaries, results.findings, finished)
+        for notice in dict.fromkeys(tuple(each["exit"]) for each in results.process_summaries):
+            for number, line in enumerate(notice):
+                reporting.notice(line, PLAIN if number else YELLOW)
+        for message in dict.fromkeys(filter(None, (each["usage_error"] for each in results.process_summaries))):
+            reporting.notice(f"ERROR: {message}", RED)
+            session.exitstatus = pytest.ExitCode.USAGE_ERROR
+        failing_crashes = crashes if self._policies.base.strictest is Severity.ERROR else []
+        if results.errors:
+            reporting.fail(session, counted(len(results.errors), "error"))
+        elif failing_crashes:
+            reporting.fail(session, "a crashed check")
+        reporting.write(session, review, failing_crashes)
+
+    def _exit_notice(self) -> list[str]:
+        # A library that keeps a thread for the process also stops it at exit.
+        stuck = [each for each in self._inventory.exit_blockers() if not self._rater.is_by_design(each)]
+        if not stuck:
+            return []
+        if not self._may_end_process:
+            advice = "pytest runs inside another program, so threadguard leaves the process alone"
+        elif self._settings.force_exit or all(map(failed_the_run, stuck)):
+            advice = "threadguard will end the process"
+        else:
+            advice = "stop them, or end the process with --threadguard-force-exit"
+        named = [f"  {each.kind} '{each.name}' of {each.creation.owner}" for each in stuck]
+        heading = f"these would keep the interpreter from exiting; {advice}:"
+        return [heading, *first_few(named, self._config.getoption("verbose", 0) > 0)]
+
+    def _stop(self) -> None:
+        force = self._settings.force_exit
+        may_end = self._may_end_process and self._session is not None
+        is_doomed = may_end and any(map(failed_the_run, self._inventory.exit_blockers()))
+        if not is_doomed:
+            self._loader.stop()  # otherwise the forced exit must still see a leak replace itself
+        if self._session is not None and may_end and (force or is_doomed):
+            ForcedExit(self._inventory, int(self._session.exitstatus), force).arm()

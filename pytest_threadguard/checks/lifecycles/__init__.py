@@ -1,0 +1,1 @@
+"""must_stop, register and check_lifecycle."""

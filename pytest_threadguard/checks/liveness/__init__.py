@@ -1,0 +1,1 @@
+"""no_starvation and no_loop_blocking."""

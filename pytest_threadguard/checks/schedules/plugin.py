@@ -1,0 +1,286 @@
+"""`@pytest.mark.explore_schedules`: supervise a test's normal run, then repeat it under the scheduler."""
+
+import contextlib
+import functools
+import os
+import shlex
+import sys
+from collections.abc import Callable, Generator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from ...adapters import markers, pytest_private
+from ...adapters.stash import INVENTORY, OWNERSHIP, PATCHER, QUEUE, RESULTS, STACKS
+from ...core.records import Description, Event, Owner
+from ...model.findings import Note, Severity, without_parameters
+from ...model.parsing import BadValue
+from ...reports.text import counted, frame_lines
+from ...runtime.cpython_sync import why_untested
+from ...runtime.interrupter import Interrupter
+from ...runtime.known_code import DEBUGGERS
+from ...runtime.names import code_of
+from ...runtime.patching import Patcher
+from ...runtime.real import Real, uses_green_threads
+from ...runtime.stacks import RawStack
+from ..sync.hooks import Hooks
+from ..sync.primitives import Instrumentation
+from .explorer import Explorer, Options, Result
+from .exploring_options import options_of
+from .hashing import StableHashes
+from .plans import Token
+from .repeating import Repeater
+from .supervisor import Setting, Supervisor
+from .switch_points import checksum
+from .trials import Failure, deadlock_of, thread_failures
+
+_CHECK_NAME = "the schedule check"
+_FIXES = {
+    "interleaving": "make the steps that were split one step, under one lock, or make one side wait for the other",
+    "deadlock": "take locks in one order everywhere, and wait in a loop on a condition that the other side sets",
+}
+
+
+class Interrupted(pytest.fail.Exception):  # type: ignore[name-defined,misc]
+    """pytest's own kind of failure: `except Exception` lets it pass, and fixtures are still torn down."""
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.pluginmanager.register(Exploring(config), "threadguard-schedules-hooks")
+
+
+def _test_key(item: pytest.Item) -> int:
+    # pytest-xdist appends "@group" under --dist=loadgroup.
+    return checksum(f"{without_parameters(item.nodeid)} {item.name}")
+
+
+class Exploring:
+    def __init__(self, config: pytest.Config) -> None:
+        self._ownership = config.stash[OWNERSHIP]
+        self._queue = config.stash[QUEUE]
+        self._results = config.stash[RESULTS]
+        self._test: MarkedTest | None = None
+        self._token: Token | None = None
+        self._problem: str | None = None
+        StableHashes(config.stash[PATCHER])
+        if text := config.getoption("threadguard_replay"):
+            try:
+                self._token = Token.parse(text)
+            except BadValue as error:
+                self._problem = f"--threadguard-replay: {error}"
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        if self._problem is not None:
+            if not self._results.is_worker:
+                raise pytest.UsageError(self._problem)
+            self._results.usage_error = self._problem
+        elif self._token is not None and all(_test_key(item) != self._token.test for item in session.items):
+            self._queue.cannot_check("inconclusive: the replay token fits none of the selected tests")
+        return (yield)
+
+    # Registered late, so it runs after the test has begun and before its fixtures are set up.
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        self._close()
+        try:
+            options = options_of(item)
+        except markers.MarkerError as error:
+            raise pytest.fail.Exception(str(error), pytrace=False) from None
+        owner = self._ownership.test
+        if options is None or options.severity is Severity.OFF or owner is None or self._problem:
+            return
+        if self._token is not None and self._token.test != _test_key(item):
+            return
+        if not isinstance(item, pytest.Function):
+            self._queue.cannot_check("inconclusive: only test functions and methods can be repeated")
+        elif reason := why_untested():
+            self._queue.cannot_check(f"inconclusive: {reason}")
+        elif uses_green_threads():
+            self._queue.cannot_check("inconclusive: gevent or eventlet has replaced threads")
+        elif Hooks.controller is not None:
+            self._queue.cannot_check("inconclusive: it runs inside another test that is being explored")
+        else:
+            with self._queue.guard(_CHECK_NAME):
+                self._test = MarkedTest(item, owner, options, self._token)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        if self._test is None:
+            return (yield)
+        with self._test.phase():
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        if self._test is not None and self._test.is_between_phases():
+            self._test.normal.limit_to(None)
+        report = yield
+        if self._test is not None and (report.failed or (report.skipped and not hasattr(report, "context"))):
+            self._test.is_worth_exploring = False
+        return report
+
+    def pytest_enter_pdb(self) -> None:
+        if self._test is not None:
+            self._test.leave_to_debugger()
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, object, object]:
+        if self._test is None:
+            return (yield)
+        patcher = Patcher()
+        patcher.wrap(
+            pytest_private.setup_state(item), "teardown_exact", functools.partial(self._test.around_teardown, patcher)
+        )
+        try:
+            return (yield)
+        finally:
+            patcher.undo()
+            self._close()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self) -> None:
+        self._close()
+
+    def _close(self) -> None:
+        test, self._test = self._test, None
+        if test is not None:
+            with self._queue.guard(_CHECK_NAME):
+                test.close()
+
+
+class MarkedTest:
+    def __init__(self, item: pytest.Function, owner: Owner, options: Options, token: Token | None) -> None:
+        self.is_worth_exploring = True
+        self._ownership = item.config.stash[OWNERSHIP]
+        self._queue = item.config.stash[QUEUE]
+        self._inventory = item.config.stash[INVENTORY]
+        self._results = item.config.stash[RESULTS]
+        self._item, self._owner, self._options, self._token = item, owner, options, token
+        self._is_debugged = any(name in sys.modules for name in DEBUGGERS)
+        self._is_in_phase = False
+        self._began = Real.monotonic()
+        self._whole, self._normal_run = contextlib.ExitStack(), contextlib.ExitStack()
+        self._whole.callback(Instrumentation().close)
+        self._interrupter = Interrupter(self._guard, Interrupted)
+        self._whole.callback(self._interrupter.close)
+        self._whole.enter_context(self._normal_run)
+        self._setting = Setting(
+            self._ownership, item.config.stash[STACKS], self._interruption, self._interrupter.interrupt
+        )
+        self.normal = Supervisor(self._setting)
+        self._raised: list[Failure] = []
+        self._normal_run.callback(self._end_normal_run)
+        self.normal.open()
+        self._interrupter.watch(self.normal)
+        self._start_the_clock()
+
+    def close(self) -> None:
+        self._whole.close()
+
+    def _guard(self, step: Callable[[], None]) -> None:
+        with self._queue.guard(_CHECK_NAME):
+            step()
+
+    def _interruption(self, reason: str) -> BaseException:
+        lines = [f"threadguard: {reason}"]
+        for note in self.normal.last_seen:
+            lines += [*note.lines, *(f"    {line}" for line in frame_lines(note.frames))]
+        error: BaseException = Interrupted("\n".join(lines), pytrace=False)
+        return error
+
+    def _start_the_clock(self) -> None:
+        self.normal.limit_to(None if self._is_debugged else self._options.time_limit)
+
+    def leave_to_debugger(self) -> None:
+        self._is_debugged = True
+        self.normal.limit_to(None)
+
+    def is_between_phases(self) -> bool:
+        return not self._is_in_phase
+
+    @contextlib.contextmanager
+    def phase(self) -> Generator[None]:
+        __tracebackhide__ = True
+        self._is_in_phase = True
+        self._start_the_clock()
+        with thread_failures(self.normal, passing_on=True) as raised:
+            try:
+                yield
+            finally:
+                self.normal.limit_to(None)
+                self._is_in_phase = False
+                self._raised += raised
+
+    def _end_normal_run(self) -> None:
+        self._interrupter.watch(None)
+        self.normal.close()
+        if (failure := deadlock_of(self.normal)) is not None:
+            self._report(failure, "on its normal run", (), ())
+
+    def around_teardown(self, patcher: Patcher, teardown: Callable[[Any], None]) -> Callable[[Any], None]:
+        """Between the test's own fixtures and the wider ones is the only moment at which it can run again."""
+
+        def teardown_exact(next_item: Any) -> None:
+            __tracebackhide__ = True
+            patcher.undo()
+            stash = pytest_private.stash_contents(self._item).copy()
+            try:
+                with self._normal_run, self.phase():
+                    teardown(self._item.parent)
+                if self.is_worth_exploring and self.normal.stop_reason is None:
+                    self._explore(stash)
+            finally:
+                self.close()
+                teardown(next_item)
+
+        return teardown_exact
+
+    def _explore(self, stash: dict[Any, Any]) -> None:
+        __tracebackhide__ = True
+        item, seconds = self._item, Real.monotonic() - self._began
+        if self._is_debugged and sys.gettrace() is not None:
+            self._queue.cannot_check("inconclusive: a debugger is attached")
+            return
+        if cancel_timeout := getattr(item.config.hook, "pytest_timeout_cancel_timer", None):
+            cancel_timeout(item=item)  # it was meant for one run, and we have limits of our own
+        self.normal.await_stragglers(self._owner.lifetime.policy.grace)
+        repeater = Repeater(item, stash, self._owner)
+        expected = {failure.what for failure in self._raised}
+        explorer = Explorer(repeater, self._options, self._setting, self._interrupter, seconds, expected)
+        self._inventory.notify("before_repeat")
+        try:
+            with repeater.unreported():
+                result = explorer.explore(self._token)
+            info = explorer.points.info_of(code_of(item.function))
+            self._conclude(result, [] if info is None else [(info, 0)])
+        except pytest.exit.Exception:
+            raise
+        except Exception as error:
+            self._queue.guard(_CHECK_NAME).caught(error)
+
+    def _conclude(self, result: Result, stack: RawStack) -> None:
+        item, failed = self._item, result.failed
+        if result.doubt is not None:
+            self._queue.cannot_check(f"inconclusive: {result.doubt}")
+        elif failed is None or failed.failure is None:
+            self._results.remarks.append(f"explored: {item.nodeid}: {counted(result.schedules, 'schedule')} passed")
+        else:
+            token = Token(_test_key(item), failed.code, failed.plan)
+            nodeid = item.nodeid if item.nodeid.endswith(item.name) else item.nodeid.rpartition("@")[0] or item.nodeid
+            file = Path(os.path.relpath(item.path, item.config.invocation_params.dir)).as_posix()
+            test = f"{file}::{nodeid.partition('::')[2]}"
+            command = f"pytest {shlex.quote(test)} --threadguard-replay={token}"
+            notes = (Note("schedule", tuple(failed.log)), Note("replay", (command,)))
+            when = "under the replayed schedule" if self._token else f"under schedule {result.schedules}"
+            self._report(failed.failure, when, notes, stack)
+
+    def _report(self, failure: Failure, when: str, notes: tuple[Note, ...], stack: RawStack) -> None:
+        item = self._item
+        creation = self._ownership.creation_for(self._owner)
+        creation.stack = stack
+        target = f"{item.module.__name__}.{'.'.join(without_parameters(item.nodeid).split('::')[1:])}"
+        message = f"{failure.kind} in {item.nodeid}, {when}: {failure.summary}"
+        description = Description(message=message, notes=(*failure.notes, *notes), fix=_FIXES[failure.kind])
+        self._queue.report(Event(failure.kind, item.name, creation, target, self._options.severity), description)

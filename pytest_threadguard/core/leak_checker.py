@@ -1,0 +1,123 @@
+"""Decide when an owner is judged.
+
+- A test is judged after its teardown, together with the wider fixtures that ended during it. So fixtures that are torn
+  down together all get their turn first.
+- A test that was cut short had no chance to clean up, and is not blamed.
+- The session is judged last.
+"""
+
+import contextlib
+
+from ..model.findings import Severity
+from ..model.policy import Policy
+from ..runtime.real import REAL_CLOCK, Clock
+from ..runtime.stacks import Stacks
+from .finding_queue import FindingQueue
+from .grace import GracePeriod, GraceWaiter, Waiting
+from .inventory import Inventory
+from .ownership import Ownership
+from .rating import Rater
+from .records import Lifetime, Owner
+from .snapshots import LeaksSince, Moment
+
+
+class LeakChecker:
+    def __init__(
+        self,
+        ownership: Ownership,
+        queue: FindingQueue,
+        inventory: Inventory,
+        rater: Rater,
+        stacks: Stacks,
+        clock: Clock = REAL_CLOCK,
+    ) -> None:
+        self._ownership = ownership
+        self._queue = queue
+        self._inventory = inventory
+        self._rater = rater
+        self._clock = clock
+        self._waiter = GraceWaiter(queue, inventory, rater, stacks, clock)
+        self._ended: list[Lifetime] = []
+
+    def begin_test(self, name: str, policy: Policy, body: object) -> None:
+        if self._ownership.test is not None:
+            self.abandon(self._ownership.test)
+        self._inventory.notify("sweep_between_tests")
+        lifetime = Lifetime(policy, name)
+        self._ownership.set_test(Owner("test", name, lifetime, body))
+        if policy.must_stop:
+            self._inventory.notify("begin", lifetime)
+
+    def end_test(self, waiting: Waiting = contextlib.nullcontext) -> None:
+        """Judge the test, and the wider fixtures that ended during it. Any sleep happens inside `waiting()`."""
+        inventory = self._inventory
+        if inventory.listeners["after_teardown"]:
+            inventory.notify("after_teardown")
+        inventory.notify("sweep")
+        if (test := self._ownership.test) is not None:
+            self._ownership.set_test(None)
+            self.end(test)
+        self._judge_ended(waiting)
+        if self._waiter.deferred:
+            self._waiter.look_again()
+        if inventory.listeners["flush"]:
+            inventory.notify("flush", False)
+
+    def end(self, owner: Owner) -> None:
+        """It is judged at the next boundary, when all that is torn down with it has had its turn."""
+        owner.finished = True
+        owner.lifetime.ended_at = self._clock.now()
+        self._ended.append(owner.lifetime)
+
+    def abandon(self, owner: Owner) -> None:
+        """End it without blame."""
+        if owner is self._ownership.test:
+            self._ownership.set_test(None)
+        owner.finished = True
+        owner.lifetime.ended_at = self._clock.now()
+        self._inventory.settle(owner.lifetime)
+
+    def finish(self) -> None:
+        """Judge what is left, the session's own resources last."""
+        if (test := self._ownership.test) is not None:
+            if test.lifetime.policy.strictest is not Severity.OFF:
+                self._queue.cannot_check("the run stopped before the test's teardown")
+            self.abandon(test)
+        self._inventory.notify("sweep")
+        # A pool may start its first worker after its maker was found clean.
+        self._ended += [lifetime for lifetime in self._inventory.lifetimes() if lifetime.settled]
+        self.end(self._ownership.session)
+        self._judge_ended(contextlib.nullcontext)
+        self._waiter.finish()
+        self._inventory.notify("flush", True)
+
+    def is_in_grace(self, owner: Owner) -> bool:
+        return owner.lifetime in self._waiter.deferred
+
+    def now(self) -> Moment:
+        self._inventory.notify("sweep")
+        return Moment(self._ownership.next_serial(), self._clock.now())
+
+    def since(self, moment: Moment, grace: float | None, severity: Severity = Severity.ERROR) -> LeaksSince:
+        """What the current owner has left since `moment`. Without `grace`, its own applies."""
+        self._inventory.notify("sweep")
+        caller = self._ownership.current
+        seconds = caller.lifetime.policy.grace if grace is None else grace
+        period = GracePeriod(
+            self._inventory, self._rater, self._clock, lambda: moment.later(self._inventory.records(), caller), seconds
+        )
+        return LeaksSince(period, self._rater, severity)
+
+    def _judge_ended(self, waiting: Waiting) -> None:
+        with_resources = []
+        for lifetime in self._ended:
+            while lifetime.findings:
+                self._queue.add(lifetime.findings.pop(0))
+            if lifetime.resources:
+                self._inventory.notify("before_judging", lifetime)
+                with_resources.append(lifetime)
+            else:
+                self._inventory.settle(lifetime)
+        self._ended.clear()
+        if with_resources:
+            self._waiter.open(with_resources, waiting)

@@ -1,0 +1,176 @@
+"""Decide how much a problem matters, and write its finding.
+
+The first rule that applies gives the rating:
+1. An ignore rule or `allow_leak` marker matches, or the kind is off: no finding.
+2. It is harmless, or it is the session's and does not hold up the exit: info.
+3. The baseline has it: info, marked as baselined.
+4. The level that the check asked for, or else the marker's, the kind's or the run's. The session's is at most warn.
+"""
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ..model.baseline import Entry
+from ..model.findings import Finding, Frame, Note, OwnerName, Severity
+from ..model.policy import Allowance
+from ..model.rules import Facts, Rule, spellings_of_test
+from ..runtime.names import code_of
+from ..runtime.stacks import Stacks
+from .records import Description, Event, Owner, Rating, Record
+
+_STANDARD_MODULES = sys.stdlib_module_names
+_MADE_FOR_SETUP_METHODS = ("_xunit_", "_unittest_")
+"""pytest defines these fixtures itself, for setUpClass, setup_module and their like."""
+_UNCHECKED = Rating(Severity.OFF)
+_KNOWN = Rating(Severity.INFO, baselined=True)
+
+
+class Rater:
+    def __init__(
+        self,
+        stacks: Stacks,
+        rules: Iterable[Rule] = (),
+        baseline: frozenset[Entry] = frozenset(),
+        writing_baseline: bool = False,
+    ) -> None:
+        self._rules = list(rules)
+        self._library_rules: list[Rule] = []
+        """From plugins, the built-in ones included."""
+        self.writing_baseline = writing_baseline
+        self.used_rules: set[Rule] = set()
+        self.used_allowances: set[Allowance] = set()
+        self.used_entries: set[Entry] = set()
+        self._baseline = baseline
+        self._known_causes = {entry.cause: entry for entry in sorted(baseline, reverse=True)}
+        self._stacks = stacks
+
+    def add_library_rules(self, rules: Iterable[Rule]) -> None:
+        self._library_rules += rules
+
+    def rate(self, problem: Record | Event, severity: Severity | None = None) -> Rating:
+        """`severity` overrides the settings, but rules and the baseline still apply."""
+        owner = problem.creation.owner
+        severity = severity or problem.asked_severity or owner.lifetime.policy.severity(problem.kind)
+        if severity is Severity.OFF or self.is_ignored(problem):
+            return _UNCHECKED
+        if isinstance(problem, Record):
+            is_sessions = owner.type == "session"
+            if problem.is_harmless() or (is_sessions and not problem.blocks_exit()):
+                return Rating(Severity.INFO)
+            if is_sessions:
+                severity = min(severity, Severity.WARN)
+        if self.writing_baseline or (self._baseline and self.entry(problem) in self._baseline):
+            return _KNOWN
+        return Rating(severity)
+
+    def is_ignored(self, problem: Record | Event) -> bool:
+        facts = self._facts(problem)
+        allowances = [each for each in problem.creation.owner.lifetime.policy.allowances if each.rule.matches(facts)]
+        rules = [rule for rule in (*self._library_rules, *self._rules) if rule.matches(facts)]
+        self.used_allowances.update(allowances)
+        self.used_rules.update(rules)
+        return bool(allowances or rules)
+
+    def is_by_design(self, problem: Record) -> bool:
+        facts = self._facts(problem)
+        return any(rule.matches(facts) for rule in self._library_rules)
+
+    def entry(self, problem: Record | Event) -> Entry:
+        creation = problem.creation
+        return Entry.of(
+            problem.kind, self.owner_name(creation.owner), self._stacks.resolve(creation.stack), problem.target
+        )
+
+    def keep_entries_of(self, still_there: Iterable[Record]) -> None:
+        """They have no finding of their own in this run, but their baseline entries are not stale."""
+        if self._baseline:
+            self.used_entries.update(map(self.entry, still_there))
+
+    def finding(
+        self,
+        problem: Record | Event,
+        rating: Rating,
+        description: Description,
+        late: str = "",
+        outlived: str = "",
+    ) -> Finding:
+        """`late` says by how much a resource outlived its owner; `outlived` names a check in the owner's place."""
+        creation = problem.creation
+        owner = self.owner_name(creation.owner)
+        test = creation.owner.lifetime.test
+        if owner.type == "session":
+            problem_text = description.problem or "is still there at the end of the session, which owns it"
+        elif outlived:
+            problem_text = f"{description.problem or 'outlived'} {outlived} in {creation.owner}{late}"
+        else:
+            problem_text = f"{description.problem or 'outlived'} {creation.owner}{late}"
+        created = tuple(_masked(frame, description.secrets) for frame in self._stacks.resolve(creation.stack))
+        return Finding(
+            kind=problem.kind,
+            severity=rating.severity,
+            baselined=rating.baselined,
+            name=problem.name,
+            target=problem.target,
+            owner=owner,
+            test=test,
+            during=creation.during,
+            origin=next((frame for frame in created if frame.user), None),
+            created=created,
+            stack=self._stacks.resolve(description.stack),
+            notes=(*description.notes, *self._known_elsewhere(problem, rating)),
+            message=description.message or f"{problem.kind} '{problem.name}' {problem_text}",
+            fix=description.fix,
+            allow=str(self._narrow_rule(problem)),
+        )
+
+    def owner_name(self, owner: Owner) -> OwnerName:
+        is_fixture = owner.type == "fixture"
+        defined_in = self.file_of_fixture(owner.name, owner.body, owner.lifetime.node) if is_fixture else None
+        return OwnerName(owner.type, owner.name, owner.scope, defined_in)
+
+    def file_of_fixture(self, name: str, function: object, node: str) -> str:
+        if name.startswith(_MADE_FOR_SETUP_METHODS):
+            return node.partition("::")[0]
+        code: Any = code_of(function)
+        return "" if code is None else self._stacks.display_path(code.co_filename)
+
+    def _facts(self, problem: Record | Event) -> Facts:
+        owner = problem.creation.owner
+        return {
+            "kind": [problem.kind],
+            "name": [problem.name],
+            "target": [problem.target],
+            "started_by": self._stacks.starters(problem.creation.stack),
+            "test": spellings_of_test(owner.lifetime.test),
+            "fixture": [owner.name] if owner.type == "fixture" else [],
+        }
+
+    def _narrow_rule(self, problem: Record | Event) -> Rule:
+        """A rule for this cause that hides little else."""
+        pairs = [
+            ("kind", problem.kind),
+            ("target", problem.target) if problem.target else ("name", problem.name),
+        ]
+        starters = [info for info, _ in problem.creation.stack if not info.hidden]
+        is_generic = problem.target.partition(".")[0] in _STANDARD_MODULES or problem.kind == "process"
+        if is_generic and starters:
+            starter = next((info for info in starters if info.module.partition(".")[0] not in _STANDARD_MODULES), None)
+            pairs += [("started_by", starter.dotted)] if starter else []
+        return Rule(tuple(pairs))
+
+    def _known_elsewhere(self, problem: Record | Event, rating: Rating) -> Sequence[Note]:
+        known = None if rating.baselined or not self._baseline else self._known_causes.get(self.entry(problem).cause)
+        if known is None:
+            return ()
+        lines = (
+            f"the baseline knows this cause under another owner, {known.owner}",
+            "if it is a once-per-process singleton, it follows the test order: use the ignore rule below",
+        )
+        return (Note("known", lines),)
+
+
+def _masked(frame: Frame, secrets: Sequence[str]) -> Frame:
+    for secret in secrets:
+        frame = frame._replace(source=frame.source.replace(secret, "***"))
+    return frame

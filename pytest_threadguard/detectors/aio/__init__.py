@@ -1,0 +1,1 @@
+"""asyncio: loops, callbacks, tasks and timers."""

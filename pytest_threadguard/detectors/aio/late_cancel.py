@@ -1,0 +1,70 @@
+"""Spare a task that a fixture's teardown stops after the runner has already cancelled it.
+
+pytest-asyncio and anyio close their loop before sync fixtures are torn down. The fixture's
+`task.cancel()` then does nothing, and a C task keeps no trace of it, so only a profiler can see the call.
+Setting the event that it waited for, or feeding its queue, shows afterwards.
+"""
+
+import sys
+import threading
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
+
+from ...runtime.known_code import ASYNC_TEST_RUNNERS
+from ...runtime.real import current_ident
+from . import coroutines
+from .task_record import TaskRecord
+
+_STOPPING_CALLS = ("cancel", "cancelled", "done")
+_NOT_THE_FIXTURE = ("asyncio.", "pytest_threadguard.", *ASYNC_TEST_RUNNERS)
+
+
+class LateCancel:
+    def __init__(self) -> None:
+        self._records: list[TaskRecord] = []
+        self._in_teardown = False
+
+    def watch(self, records: Iterable[TaskRecord]) -> None:
+        self._records += records
+        self._start()
+
+    def teardown_begins(self) -> None:
+        self._in_teardown = True
+        if self._records:
+            self._start()
+
+    def teardown_ends(self) -> None:
+        self._in_teardown = False
+        if self._records:
+            records, self._records = self._records, []
+            if sys.getprofile() == self._on_call:
+                sys.setprofile(None)
+            for record in records:
+                if record.signal is not None and coroutines.has_fired(record.signal()):
+                    _spare_with_starters(record)
+
+    def _start(self) -> None:
+        if self._in_teardown and self._records and sys.getprofile() is None and _is_main_thread():
+            sys.setprofile(self._on_call)
+
+    def _on_call(self, frame: FrameType, event: str, function: Any) -> None:
+        if event != "c_call" or function.__name__ not in _STOPPING_CALLS:
+            return
+        if not str(frame.f_globals.get("__name__")).startswith(_NOT_THE_FIXTURE):
+            task = getattr(function, "__self__", None)
+            for record in self._records:
+                record.spared |= task is not None and _is_or_serves(record, task)
+
+
+def _spare_with_starters(record: TaskRecord | None) -> None:
+    while record is not None:
+        record.spared, record = True, record.starter
+
+
+def _is_main_thread() -> bool:
+    return current_ident() == threading.main_thread().ident
+
+
+def _is_or_serves(record: TaskRecord | None, task: object) -> bool:
+    return record is not None and (record.ref() is task or _is_or_serves(record.starter, task))

@@ -1,0 +1,157 @@
+"""See child processes being started."""
+
+import functools
+import os
+import weakref
+from collections.abc import Generator
+from types import FrameType
+from typing import Any
+
+from ...core.monitor import BuiltInDetector
+from ...core.observing import observed_caller
+from ...core.records import Owner
+from ...model.detector import Monitor
+from ...runtime import cpython
+from ...runtime.names import call_name, dotted_name
+from ...runtime.patching import Function
+from ...runtime.real import Real, current_ident
+from .family import Family
+from .record import ProcessRecord
+from .table import open_table
+
+
+class Processes(BuiltInDetector):
+    kind = "process"
+
+    def __init__(self) -> None:
+        self._launching: dict[int, ProcessRecord] = {}
+        """By thread ident. Launches nest: multiprocessing forks, for example."""
+        self._children_before_fork: dict[int, list[int]] = {}
+        self._known_pids: dict[int, None] = {}
+        self._children_at_last_sweep: list[int] = []
+
+    def start_monitoring(self, monitor: Monitor) -> None:
+        self._table = open_table()
+        self._family = Family(self._table, self.inventory)
+        monitor.observe(
+            f"subprocess:Popen.{cpython.EXECUTE_CHILD}", functools.partial(self._on_launch, _describe_popen)
+        )
+        monitor.observe(
+            "multiprocessing.process:BaseProcess.start", functools.partial(self._on_launch, _describe_process)
+        )
+        _listen_to_forks(self)
+        self.listen("sweep", self._sweep)
+        self.listen("snapshot", self._snapshot)
+        self.listen("release", lambda: _fork_listeners.discard(self))
+        self._sweep(self.ownership.session)
+
+    def _sweep(self, owner: Owner | None = None) -> None:
+        children = self._table.cheap_children()
+        if children != self._children_at_last_sweep:
+            self._children_at_last_sweep = children
+            ownership = self.ownership
+            for pid in children:
+                if pid not in self._known_pids and not self._launching and self._family.is_active_here():
+                    self._finish(ProcessRecord(ownership.creation_for(owner or ownership.current), self._family), pid)
+
+    def _snapshot(self, alive: dict[str, object]) -> None:
+        alive[self.kind] = tuple(
+            pid for pid in self._table.descendants(Real.getpid()) if not self._family.is_support(pid)
+        )
+
+    def _begin(self, frame: FrameType, handle: object = None) -> ProcessRecord | None:
+        ident = current_ident()
+        if ident in self._launching or not self.patcher.is_active or not self._family.is_active_here():
+            return None
+        record = ProcessRecord(self.ownership.worker_creation(frame, handle), self._family)
+        self._launching[ident] = record
+        if self._family.tags is not None:
+            record.tag = self._family.tags.next()
+            self._family.tags.put(record.tag)
+        return record
+
+    def _end(self, record: ProcessRecord, pid: object) -> None:
+        if not self._family.is_active_here():
+            return
+        try:
+            if type(pid) is int:
+                self._finish(record, pid)
+        finally:
+            self._launching.pop(current_ident(), None)
+            if self._family.tags is not None and not self._launching:
+                self._family.tags.remove()
+
+    def _finish(self, record: ProcessRecord, pid: int) -> None:
+        info = self._table.info(pid)
+        record.pid, record.started = pid, info.started if info else None
+        if info and self._family.tags is not None and record.tag is not None:
+            self._family.tags.put(record.tag, pid)  # a fork server's child did not inherit it from us
+        self._known_pids[pid] = None
+        if len(self._known_pids) > 2 * len(self._children_at_last_sweep) + 1000:
+            self._known_pids = {known: None for known in list(self._known_pids) if self._table.info(known)}
+        self.inventory.add(record)
+
+    def _on_launch(
+        self, describe: Function, handle: Any, /, *args: object, **kwargs: object
+    ) -> Generator[None, object]:
+        if record := self._begin(observed_caller(), handle):
+            pid = None
+            try:
+                record.handle = weakref.ref(handle)
+                describe(record, handle)
+                yield
+                pid = handle.pid
+            finally:
+                self._end(record, pid)
+
+    def before_fork(self, frame: FrameType) -> None:
+        with self.guard:
+            if record := self._begin(frame):
+                record.given_target = "os.fork"
+                self._children_before_fork[current_ident()] = self._table.children()
+
+    def after_fork(self) -> None:
+        ident = current_ident()
+        if (before := self._children_before_fork.pop(ident, None)) is not None:
+            with self.guard:
+                self._end(self._launching[ident], max(set(self._table.children()) - set(before), default=None))
+
+
+def _describe_popen(record: ProcessRecord, popen: Any) -> None:
+    arguments = popen.args
+    # Anything but a list or tuple may be an iterator, which is Popen's to consume.
+    listed = arguments if isinstance(arguments, list | tuple) else [arguments]
+    record.given_command = [os.fsdecode(each) for each in listed if isinstance(each, str | bytes | os.PathLike)]
+
+
+def _describe_process(record: ProcessRecord, process: Any) -> None:
+    function, arguments = cpython.target_and_arguments(process)
+    record.given_name = str(process.name)
+    record.given_target = call_name(function, arguments) if callable(function) else dotted_name(type(process).run)
+    # At exit a daemon is terminated, and a manager is asked to shut down.
+    record.is_joined_at_exit = not process.daemon and not record.given_target.endswith(cpython.MANAGER_SERVER)
+    record.is_terminated_at_exit = process.daemon
+
+
+# os.fork cannot be wrapped without moving its warnings, and these hooks cannot be removed,
+# so one pair serves every run in the process and does nothing once they have ended.
+_fork_listeners: "weakref.WeakSet[Processes]" = weakref.WeakSet()
+
+
+def _listen_to_forks(processes: Processes) -> None:
+    _register_fork_hooks()
+    _fork_listeners.add(processes)
+
+
+@functools.cache
+def _register_fork_hooks() -> None:
+    def before() -> None:
+        for listener in list(_fork_listeners):
+            listener.before_fork(cpython.get_frame())
+
+    def after() -> None:
+        for listener in list(_fork_listeners):
+            listener.after_fork()
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=before, after_in_parent=after)

@@ -1,0 +1,45 @@
+"""Which running processes descend from which launch."""
+
+import functools
+import re
+
+from ...core.inventory import Inventory
+from ...runtime.real import Real
+from .table import PsutilTable, Tags, open_tags
+
+_SUPPORT_COMMAND = r"from [\w.]*\b(?P<role>resource_tracker|forkserver) import main"
+
+
+class Family:
+    def __init__(self, table: PsutilTable, inventory: Inventory) -> None:
+        self.table = table
+        self._inventory = inventory
+        self._pid = Real.getpid()
+        self._scan: tuple[int, dict[int, list[int]]] = (-1, {})
+        self._newest_tag_at_scan = 0
+
+    @functools.cached_property
+    def tags(self) -> Tags | None:
+        return open_tags(self.table)
+
+    def is_active_here(self) -> bool:
+        """False in a forked child, whose launches keep the tag of the fork."""
+        return Real.getpid() == self._pid
+
+    def carrying(self, tag: int | None) -> list[int]:
+        """The running processes that descend from a launch. One scan serves a whole look."""
+        if tag is None or self.tags is None:
+            return []
+        if self._scan[0] != self._inventory.look or tag > self._newest_tag_at_scan:
+            self._newest_tag_at_scan = self.tags.next()
+            self._scan = (self._inventory.look, self.tags.scan())
+        running = (pid for pid in self._scan[1].get(tag, ()) if (info := self.table.info(pid)) and not info.is_zombie)
+        return [pid for pid in running if pid != self._pid and not self.is_support(pid)]
+
+    def is_support(self, pid: int) -> bool:
+        """multiprocessing's resource tracker and fork server, which live until exit by design."""
+        match = re.search(_SUPPORT_COMMAND, " ".join(self.table.command(pid)))
+        if match is None or match["role"] == "resource_tracker":
+            return match is not None
+        info = self.table.info(pid)  # the server's children share its command line
+        return info is not None and info.parent == self._pid

@@ -1,0 +1,118 @@
+"""What we know about one child process and its descendants."""
+
+import re
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from ...core.records import Creation, Description, Record, State
+from ...model.findings import Note
+from ...runtime.real import Real
+from .family import Family
+from .table import ProcessInfo
+
+_PROCESSES_SHOWN = 5
+_LONGEST_NAME = 80
+
+
+class ProcessRecord(Record):
+    """One start of a child. It is a leak while the child, or anything that descends from it, runs."""
+
+    kind = "process"
+
+    def __init__(self, creation: Creation, family: Family) -> None:
+        super().__init__(creation)
+        self.pid: int | None = None
+        self.tag: int | None = None
+        self.started: float | None = None
+        self.given_name = self.given_target = ""
+        self.given_command: list[str] = []
+        self.is_joined_at_exit = self.is_terminated_at_exit = False
+        self.handle: weakref.ref[Any] | None = None
+        self._family = family
+        self._table = family.table
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        if self.given_name:
+            return self.given_name
+        from . import masking  # its patterns take longer to compile than the rest of the plugin to import
+
+        program, *arguments = self._command() or [self.given_target or "process"]
+        name = masking.masked([re.split(r"[/\\]", program)[-1] if " " not in program else program, *arguments])
+        return name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 3] + "..."
+
+    @property
+    def target(self) -> str:  # type: ignore[override]
+        """For a command, its program without folder or version, which is the same on every machine."""
+        if self.given_target:
+            return self.given_target
+        program = next((word for word in (self._command() or [""])[0].split() if "=" not in word), "")
+        return re.sub(r"(?<=python)[\d.]*t?$", "", re.split(r"[/\\]", program)[-1].removesuffix(".exe"))
+
+    def _command(self) -> list[str]:
+        if not self.given_command and self.pid is not None:
+            self.given_command = self._table.command(self.pid)
+        return self.given_command
+
+    def subject(self) -> object:
+        return self.handle and self.handle()
+
+    def _child(self) -> ProcessInfo | None:
+        info = None if self.pid is None else self._table.info(self.pid)
+        if info is None or not (info.is_zombie or info.started == self.started):
+            self.pid = None  # so that a later process with its id is not taken for it
+            return None
+        return info
+
+    def _is_running(self) -> bool:
+        child = self._child()
+        if child is None or child.is_zombie or self.pid is None:
+            return False
+        return self.handle is not None or not self._family.is_support(self.pid)
+
+    def _survivors(self) -> list[int]:
+        """Its descendants, orphaned or not."""
+        return [pid for pid in self._family.carrying(self.tag) if pid != self.pid]
+
+    def _is_unreaped(self) -> bool:
+        child = self._child()
+        return child is not None and child.is_zombie and child.parent == Real.getpid()
+
+    def state(self) -> State:
+        if not self._family.is_active_here():
+            return State.GONE
+        if self._is_running() or self._survivors():
+            return State.RUNNING
+        return State.STUCK if self._is_unreaped() else State.GONE
+
+    def is_harmless(self) -> bool:
+        return self._is_unreaped() and not self._survivors()
+
+    def blocks_exit(self) -> bool:
+        if self.is_joined_at_exit:
+            return self._is_running()
+        # A daemon is joined after the signal. The session's own are trusted to heed it.
+        may_linger = self.is_terminated_at_exit and self.creation.owner.type != "session" and self._is_running()
+        return may_linger and self.pid is not None and self._table.handles_sigterm(self.pid)
+
+    def describe(self, parts: Sequence[Record]) -> Description:
+        from . import masking
+
+        own = [self.pid] if self.pid is not None and self._is_running() else []
+        others = [*(self._table.descendants(own[0]) if own else ()), *self._survivors()]
+        commands = {pid: self._table.command(pid) for pid in (*own, *others)}
+        lines = [f"pid {pid}: {masking.masked(command)}" for pid, command in commands.items()]
+        if len(lines) > _PROCESSES_SHOWN:
+            lines[_PROCESSES_SHOWN:] = [f"and {len(lines) - _PROCESSES_SHOWN} more"]
+        secrets = [secret for each in (self._command(), *commands.values()) for secret in masking.secrets_in(each)]
+        if own:
+            label, problem = "running", ""
+            fix = "terminate it and wait for it, in the test or in a fixture's teardown"
+        elif others:
+            label, problem = "orphaned", "has ended, but what it started outlived"
+            fix = "end its whole process group (start_new_session=True, then os.killpg), or have it end its children"
+        else:
+            label, problem, lines = "exited", "exited, and was never waited for by", [f"pid {self.pid}"]
+            fix = "wait for it or join it"
+        return Description(notes=[Note(label, tuple(lines))], problem=problem, fix=fix, secrets=secrets)

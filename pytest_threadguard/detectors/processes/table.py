@@ -1,0 +1,156 @@
+"""Read-only questions about processes. Nothing here waits for a child or signals one."""
+
+import contextlib
+import itertools
+import os
+import signal
+import sys
+from typing import Any, NamedTuple
+
+from ...runtime.real import Real, read_file
+
+
+class ProcessInfo(NamedTuple):
+    parent: int
+    started: float
+    """Tells a process from a later one with the same id."""
+    is_zombie: bool
+
+
+class PsutilTable:
+    """Works everywhere. psutil is imported at the first question, so after a test has started a process."""
+
+    def info(self, pid: int) -> ProcessInfo | None:
+        import psutil
+
+        try:
+            process = psutil.Process(pid)
+            if process.status() == psutil.STATUS_ZOMBIE:
+                return ProcessInfo(process.ppid(), 0, True)
+            return ProcessInfo(process.ppid(), process.create_time(), False)
+        except (psutil.Error, OSError):
+            return None
+
+    def command(self, pid: int) -> list[str]:
+        import psutil
+
+        try:
+            return psutil.Process(pid).cmdline()
+        except (psutil.Error, OSError):
+            return []
+
+    def descendants(self, pid: int) -> list[int]:
+        return self._children(pid, recursive=True)
+
+    def children(self) -> list[int]:
+        """Of this process; on Linux, only those that the calling thread started."""
+        return self._children(Real.getpid(), recursive=False)
+
+    def cheap_children(self) -> list[int]:
+        """Like children(), or nothing where that would take a scan of the process table."""
+        return []
+
+    def handles_sigterm(self, pid: int) -> bool:
+        """Whether it catches or ignores that signal, where we can tell."""
+        return False
+
+    def _children(self, pid: int, recursive: bool) -> list[int]:
+        import psutil
+
+        try:
+            return [child.pid for child in psutil.Process(pid).children(recursive=recursive)]
+        except (psutil.Error, OSError):
+            return []
+
+
+class LinuxTable(PsutilTable):
+    """Reads /proc through saved functions, because psutil sees the test's fake file system and mocks."""
+
+    def __init__(self) -> None:
+        self._lists_children = read_file("/proc/thread-self/children") is not None
+        self._any_child_without_reaping = (os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+
+    def info(self, pid: int) -> ProcessInfo | None:
+        fields = (read_file(f"/proc/{pid}/stat") or b"").rpartition(b")")[2].split()
+        if len(fields) < 20 or fields[0] == b"X":
+            return None
+        # A process whose main thread has ended shows as a zombie while its other threads run.
+        return ProcessInfo(int(fields[1]), int(fields[19]), fields[0] == b"Z" and int(fields[17]) <= 1)
+
+    def command(self, pid: int) -> list[str]:
+        text = (read_file(f"/proc/{pid}/cmdline") or b"").decode(errors="backslashreplace")
+        return text.rstrip("\0").split("\0") if text else []
+
+    def descendants(self, pid: int) -> list[int]:
+        parents = {each: info.parent for each in all_pids() if (info := self.info(each)) and not info.is_zombie}
+        found = [pid]
+        for ancestor in found:
+            found += [child for child, parent in parents.items() if parent == ancestor and child not in found]
+        return found[1:]
+
+    def handles_sigterm(self, pid: int) -> bool:
+        lines = (read_file(f"/proc/{pid}/status") or b"").splitlines()
+        masks = (int(line.split()[1], 16) for line in lines if line.startswith((b"SigIgn:", b"SigCgt:")))
+        return any(mask >> (signal.SIGTERM - 1) & 1 for mask in masks)
+
+    def children(self) -> list[int]:
+        return self.cheap_children() if self._lists_children else super().children()
+
+    def cheap_children(self) -> list[int]:
+        try:
+            Real.waitid(*self._any_child_without_reaping)
+        except ChildProcessError:
+            return []
+        listed = read_file("/proc/thread-self/children") if self._lists_children else None
+        return list(map(int, listed.split())) if listed else []
+
+
+def open_table() -> PsutilTable:
+    return LinuxTable() if sys.platform == "linux" and read_file("/proc/self/stat") else PsutilTable()
+
+
+def all_pids() -> list[int]:
+    return [int(name) for name in Real.listdir("/proc") if name.isdigit()]
+
+
+class Tags:
+    """Marks a child, and everything that descends from it, so that orphans can be traced to their launch.
+
+    The mark is the value of RLIMIT_LOCKS, which Linux has not enforced since 2.4. Unlike an environment
+    variable, it survives `env={}`, and a child sees it only by asking for that limit.
+    """
+
+    _RLIMIT_LOCKS = 10
+
+    def __init__(self) -> None:
+        import resource
+
+        self._prlimit: Any = resource.prlimit
+        self._own = self._prlimit(0, self._RLIMIT_LOCKS)
+        if self._own[1] != resource.RLIM_INFINITY:
+            raise OSError("RLIMIT_LOCKS has a hard limit")
+        # A random start keeps apart the runs that share a machine.
+        self.next = itertools.count((1 << 62) + (int.from_bytes(Real.urandom(4)) << 28)).__next__
+
+    def put(self, tag: int, pid: int = 0) -> None:
+        """On a process; by default this one, for the children that it starts next."""
+        with contextlib.suppress(OSError, ValueError):
+            self._prlimit(pid, self._RLIMIT_LOCKS, (tag, self._own[1]))
+
+    def remove(self) -> None:
+        self.put(self._own[0])
+
+    def scan(self) -> dict[int, list[int]]:
+        """Process ids by tag."""
+        tagged: dict[int, list[int]] = {}
+        for pid in all_pids():
+            with contextlib.suppress(OSError):
+                tagged.setdefault(self._prlimit(pid, self._RLIMIT_LOCKS)[0], []).append(pid)
+        return tagged
+
+
+def open_tags(table: PsutilTable) -> Tags | None:
+    try:
+        return Tags() if isinstance(table, LinuxTable) else None
+    except (ImportError, AttributeError, OSError):
+        return None

@@ -1,0 +1,1 @@
+"""Plain data: findings, settings in force, rules and the baseline."""

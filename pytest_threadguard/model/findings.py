@@ -1,0 +1,140 @@
+"""Plain records of problems."""
+
+import enum
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+
+class Severity(enum.StrEnum):
+    """How much a finding matters. Members equal their names in lower case, and order by weight."""
+
+    OFF = "off"
+    INFO = "info"
+    WARN = "warn"
+    ERROR = "error"
+
+    def __lt__(self, other: str) -> bool:
+        return _WEIGHT[self] < _WEIGHT[other]
+
+    def __le__(self, other: str) -> bool:
+        return _WEIGHT[self] <= _WEIGHT[other]
+
+    def __gt__(self, other: str) -> bool:
+        return _WEIGHT[self] > _WEIGHT[other]
+
+    def __ge__(self, other: str) -> bool:
+        return _WEIGHT[self] >= _WEIGHT[other]
+
+
+_WEIGHT: dict[str, int] = {level: weight for weight, level in enumerate(Severity)}
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    source: str = ""
+    user: bool = True
+    """False for the standard library and site-packages."""
+
+
+class Note(NamedTuple):
+    """One labelled row of a finding: lines of text, then frames."""
+
+    label: str
+    lines: tuple[str, ...] = ()
+    frames: tuple[Frame, ...] = ()
+
+
+class Link(NamedTuple):
+    """One step of a chain of references, such as `.cache` or `[0]`, and the type that it leads to."""
+
+    step: str
+    type: str
+
+
+class OwnerName(NamedTuple):
+    type: Literal["test", "fixture", "session"]
+    name: str
+    scope: str | None = None
+    defined_in: str | None = None
+    """The file or module of a fixture, which tells apart fixtures of one name."""
+
+    def __str__(self) -> str:
+        if self.type == "fixture":
+            return f"{self.scope}-scoped fixture {self.name!r}"
+        return self.name if self.type == "test" else "the session"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One problem. The fields are those of the JSON report."""
+
+    kind: str
+    severity: Severity
+    name: str
+    owner: OwnerName
+    message: str
+    baselined: bool = False
+    test: str | None = None
+    during: str | None = None
+    target: str = ""
+    origin: Frame | None = None
+    created: tuple[Frame, ...] = ()
+    stack: tuple[Frame, ...] = ()
+    notes: tuple[Note, ...] = ()
+    held_by: tuple[Link, ...] = ()
+    fix: str = ""
+    allow: str = ""
+
+    @property
+    def cause(self) -> tuple[object, ...]:
+        """Equal for findings that one edit would fix."""
+        if self.origin is not None:
+            return self.kind, self.target, self.origin.file, self.origin.line
+        return self.kind, self.target or self.name, self.created[:1]
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: _plain(value) for name, value in vars(self).items()}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Finding":
+        notes = (Note(note["label"], tuple(note["lines"]), _frames(note["frames"])) for note in fields["notes"])
+        rebuilt = {
+            "severity": Severity(fields["severity"]),
+            "owner": OwnerName(**fields["owner"]),
+            "origin": fields["origin"] and Frame(**fields["origin"]),
+            "created": _frames(fields["created"]),
+            "stack": _frames(fields["stack"]),
+            "notes": tuple(notes),
+            "held_by": tuple(Link(**link) for link in fields["held_by"]),
+        }
+        return cls(**{**fields, **rebuilt})
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "_fields"):
+        return {name: _plain(each) for name, each in zip(value._fields, value, strict=True)}
+    if isinstance(value, tuple | list):
+        return [_plain(each) for each in value]
+    return value.value if isinstance(value, Severity) else value
+
+
+def _frames(fields: Iterable[dict[str, Any]]) -> tuple[Frame, ...]:
+    return tuple(Frame(**frame) for frame in fields)
+
+
+class Unchecked(NamedTuple):
+    """Something that we could not check, so its silence means nothing."""
+
+    test: str | None
+    reason: str
+    crash: bool = False
+    """True when the cause is a fault in a detector or hook."""
+
+
+def without_parameters(nodeid: str) -> str:
+    path, separator, name = nodeid.partition("::")
+    # pytest-xdist appends "@group" under --dist=loadgroup.
+    return path + separator + name.partition("[")[0].partition("@")[0]

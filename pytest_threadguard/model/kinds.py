@@ -1,0 +1,34 @@
+"""Every built-in kind of finding, a row each."""
+
+from typing import NamedTuple
+
+from .findings import Severity
+
+
+class Kind(NamedTuple):
+    name: str
+    detector: str = ""
+    """As "module:Class" under detectors/. A kind without one comes from a check."""
+    once_imported: tuple[str, ...] = ()
+    """The detector is loaded when the user imports one of these. Without any, it is loaded at the start."""
+    until_named: Severity = Severity.ERROR
+    """Its highest level until a setting names it, so that an upgrade fails no run that was green."""
+
+
+_POOL_MODULES = ("concurrent.futures.thread", "concurrent.futures.process", "multiprocessing.pool")
+
+BUILT_IN = (
+    Kind("thread", "threads:Threads"),
+    Kind("job", "pools:Pools", _POOL_MODULES),
+    Kind("task", "aio.tasks:Tasks", ("asyncio",)),
+    Kind("loop-timer", "aio.loop_timers:LoopTimers", ("asyncio",)),
+    Kind("process", "processes.detector:Processes"),
+    Kind("resource"),
+    Kind("late-log", "late_logs:LateLogs"),
+    Kind("race"),
+    Kind("starvation"),
+    Kind("blocked-loop"),
+    Kind("interleaving"),
+    Kind("deadlock"),
+)
+KINDS = tuple(kind.name for kind in BUILT_IN)

@@ -1,0 +1,1 @@
+"""The interpreter: patching, stacks, clocks, and what we know of other code."""

@@ -1,0 +1,217 @@
+"""Every private CPython name that the leak checks use. tests/runtime/test_private_names.py pins them.
+
+Threads are read through their fields because a subclass may override any of their methods.
+"""
+
+import atexit
+import functools
+import gc
+import itertools
+import operator
+import sys
+import threading
+from collections.abc import Callable
+from inspect import CO_VARARGS
+from types import FrameType
+from typing import Any
+
+from .real import Real
+
+_threading: Any = threading
+
+get_frame = sys._getframe
+run_exit_handlers = atexit._run_exitfuncs
+CACHE_WRAPPER: type = type(functools.cache(abs))
+IMMUTABLE_TYPE = 1 << 8
+"""The type flag of C types, whose attributes cannot be set."""
+
+IMPORT_MODULES = frozenset({"importlib._bootstrap", "_frozen_importlib"})
+# Frames that run a thread, job, callback or test. What lies outside them did not make the call.
+RUNNING_FRAMES = frozenset(
+    {
+        "threading.Thread._bootstrap_inner",
+        "concurrent.futures.thread._WorkItem.run",
+        "asyncio.events.Handle._run",
+        "doctest.DocTestRunner.__run",
+        "unittest.case.TestCase._callSetUp",
+        "unittest.case.TestCase._callTestMethod",
+        "unittest.case.TestCase._callTearDown",
+        "unittest.case.TestCase._callCleanup",
+    }
+)
+
+# Names that detectors wrap or recognise.
+WORK_ITEM = "_WorkItem"
+ADD_POOL_WORKER = "_adjust_thread_count"
+MAP_ASYNC = "_map_async"
+RUN_HANDLE = "_run"
+CANCEL_ALL_TASKS = "_cancel_all_tasks"
+TASK_STEP = "TaskStepMethWrapper"
+EXECUTE_CHILD = "_execute_child"
+MAKE_DATACLASS = "_process_class"
+QUEUE_FEEDER = "multiprocessing.queues.Queue._feed"
+MANAGER_SERVER = "._run_server"
+
+
+def first_argument(frame: FrameType) -> object:
+    """The `self` of a running method."""
+    code = frame.f_code
+    if code.co_argcount:
+        return frame_values(frame, code.co_varnames[:1])[0]
+    if not code.co_flags & CO_VARARGS:
+        return None
+    (arguments,) = frame_values(frame, (code.co_varnames[code.co_kwonlyargcount],))
+    return arguments[0] if type(arguments) is tuple and arguments else None
+
+
+def frame_values(frame: FrameType, names: tuple[str, ...]) -> list[object]:
+    """Read some locals without keeping the others alive."""
+    variables = frame.f_locals
+    values = [variables.get(name) for name in names]
+    # Up to 3.12 this is a copy that the frame keeps. Its holders are the frame, `variables` and the call.
+    if type(variables) is dict and variables is not frame.f_globals and sys.getrefcount(variables) <= 3:
+        code = frame.f_code
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            variables.pop(name, None)
+    return values
+
+
+def running_threads() -> dict[int, threading.Thread]:
+    """The live table behind threading.enumerate()."""
+    table: dict[int, threading.Thread] = _threading._active
+    return table
+
+
+def is_running(thread: threading.Thread) -> bool:
+    # A starting thread enters the second table before it leaves the first.
+    if _threading._limbo and any(starting is thread for starting in _threading._limbo.copy().values()):
+        return True
+    return _threading._active.get(thread_ident(thread)) is thread
+
+
+def is_foreign(thread: threading.Thread) -> bool:
+    """A placeholder for a thread that C code started. It looks alive for ever and cannot be joined."""
+    return issubclass(type(thread), (_threading._DummyThread, _threading._MainThread))
+
+
+def thread_ident(thread: threading.Thread) -> int | None:
+    return vars(thread).get("_ident")
+
+
+def thread_name(thread: threading.Thread) -> str:
+    name = vars(thread).get("_name")
+    return name if type(name) is str else type(thread).__name__
+
+
+def is_daemon(thread: threading.Thread) -> bool:
+    return bool(vars(thread).get("_daemonic"))
+
+
+def target_and_arguments(runner: object) -> tuple[object, object]:
+    """What a Thread or a multiprocessing Process was told to run."""
+    fields = vars(runner)
+    if issubclass(type(runner), Real.Timer):
+        return fields.get("function"), fields.get("args")
+    return fields.get("_target"), fields.get("_args")
+
+
+def note_uncaught_exception(thread: threading.Thread, note: str) -> None:
+    """Add `note` to the exception that ends `thread`, before any excepthook sees it."""
+    report = vars(thread).get("_invoke_excepthook")
+    if report is None:
+        return
+
+    def annotate(failed: threading.Thread) -> None:
+        if (error := sys.exception()) is not None:
+            error.add_note(note)
+        del error
+        report(failed)
+
+    vars(thread)["_invoke_excepthook"] = annotate
+
+
+def before_joining_threads(callback: Callable[[], object]) -> None:
+    """Call back when the interpreter starts to wait for its threads, which is before `atexit`."""
+    _threading._register_atexit(callback)
+
+
+def work_item_function(call: object) -> object:
+    """From 3.14 a work item holds (function, args, kwargs) in place of the function."""
+    return call[0] if type(call) is tuple and call else call
+
+
+def pool_result_is_pending(result: Any) -> bool:
+    """For what multiprocessing's apply_async, map_async and imap return."""
+    return result._job in result._cache
+
+
+def running_loop_getter(asyncio: Any) -> Callable[[], Any]:
+    """Like get_running_loop, but it gives None where that raises."""
+    getter: Callable[[], Any] = asyncio._get_running_loop
+    return getter
+
+
+def running_loop(asyncio: Any) -> Any:
+    return running_loop_getter(asyncio)()
+
+
+def awaited_future(task: Any) -> Any:
+    return getattr(task, "_fut_waiter", None)
+
+
+def gathered_futures(future: Any) -> list[Any]:
+    return list(getattr(future, "_children", ()))
+
+
+def cancellation_is_queued(task: Any) -> bool:
+    return bool(getattr(task, "_must_cancel", False))
+
+
+def lists_its_timers(loop_class: type) -> bool:
+    """True for the standard library's loops, false for uvloop."""
+    return hasattr(loop_class, "_timer_handle_cancelled") and hasattr(loop_class, "_run_once")
+
+
+def seconds_until_woken(loop: Any, future: Any) -> float | None:
+    """How long the sleep behind `future` has left, or None if it is no sleep that we can see."""
+    for timer in list(getattr(loop, "_scheduled", ())):
+        if timer._args and timer._args[0] is future:
+            return float(timer.when() - loop.time())
+    return None
+
+
+def hide_wrapper_from_debug_trace(handle_or_task: Any) -> None:
+    """In debug mode asyncio trims its own frames from a creation trace by counting them."""
+    trace = handle_or_task._source_traceback
+    if trace:
+        del trace[-1]
+
+
+QUEUE_PUT = "_put"
+QUEUE_GET = "_get"
+
+
+def queue_storage(queue: object) -> object:
+    """What holds the items of a queue of `queue` or `asyncio`, unless a subclass keeps them elsewhere."""
+    fields = vars(queue)
+    return fields.get("queue", fields.get("_queue"))
+
+
+def handle_callback(handle: Any) -> Any:
+    return handle._callback
+
+
+def has_gil() -> bool:
+    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
+
+
+def current_frames() -> dict[int, FrameType]:
+    """On 3.11 a collection inside this call deadlocks if it frees a threading.local, so none may start."""
+    if sys.version_info >= (3, 12):
+        return sys._current_frames()
+    # One C call does it all, so that no other thread sees the collector off.
+    results: list[Any] = []
+    steps: Any = (gc.isenabled, gc.disable, sys._current_frames)
+    results.extend(map(operator.call, itertools.chain(steps, itertools.compress([gc.enable], results))))
+    frames: dict[int, FrameType] = results.pop(2)
+    return frames

@@ -1,0 +1,166 @@
+"""Every private CPython name that the race and schedule checks use, and the only use of ctypes.
+
+tests/runtime/test_cpython_sync.py pins them. Ask `why_untested()` before anything here that changes the interpreter.
+"""
+
+import _queue
+import _thread
+import dis
+import functools
+import gc
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+Lock: Any = _thread.LockType
+RLock: Any = _thread.RLock
+SimpleQueue: Any = _queue.SimpleQueue
+allocate_lock = _thread.allocate_lock
+start_raw_thread = _thread.start_new_thread
+count_threads = _thread._count
+
+RUN_THREAD = "_bootstrap_inner"
+RUN_LOOP_TURN = "_run_once"
+RELEASE_FULLY = "_release_save"
+ACQUIRE_AGAIN = "_acquire_restore"
+BOUND_BY_CONDITION = ("acquire", "release", RELEASE_FULLY, ACQUIRE_AGAIN)
+"""A Condition copies these from its lock when it is made."""
+BARRIER_SLEEP = "Barrier._wait"
+LOCK_FUTURES = "_AcquireFutures"
+IDLE_WORKER = "_worker"
+AWAIT_MOCK = "_execute_mock_call"
+
+_LEAVE_WITH = dis.opmap.get("WITH_EXCEPT_START", -1)
+_NEWEST_TESTED = (3, 15)
+
+
+def why_untested() -> str:
+    """Empty on a Python that we have tested. On any other, a wrong guess about its C types could crash the run."""
+    name, version = sys.implementation.name, sys.version_info[:2]
+    if name == "cpython" and version <= _NEWEST_TESTED:
+        return ""
+    return f"this check changes the interpreter's own types, and is not tested on {name} {version[0]}.{version[1]}"
+
+
+@functools.cache
+def _c_api() -> tuple[Callable[[type], None], Callable[[int, type], int]]:
+    if reason := why_untested():
+        raise RuntimeError(reason)
+    import ctypes
+
+    type_changed = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyType_Modified", ctypes.pythonapi))
+    raise_in = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_ulong, ctypes.py_object)
+    return type_changed, raise_in(("PyThreadState_SetAsyncExc", ctypes.pythonapi))
+
+
+class BuiltinMethods:
+    """The methods of a C type as an object that a Patcher can patch.
+
+    Only for methods that are looked up by name; one that fills a slot of the type would not change.
+    """
+
+    __slots__ = ("_cls",)
+    _cls: type
+
+    def __init__(self, cls: type) -> None:
+        object.__setattr__(self, "_cls", cls)
+
+    @property
+    def __dict__(self) -> Any:  # type: ignore[override]
+        return vars(self._cls)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cls, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        type_changed, _ = _c_api()
+        (namespace,) = gc.get_referents(vars(self._cls))
+        _REPLACED.setdefault((self._cls, name, namespace[name].__class__), namespace[name])
+        namespace[name] = value
+        type_changed(self._cls)
+
+
+_REPLACED: dict[object, object] = {}
+"""The interpreter's caches borrow what a type held, so it must outlive the swap."""
+
+
+def raise_in_thread(ident: int, error: type[BaseException]) -> None:
+    """Takes effect when that thread next runs Python code."""
+    _, raise_in = _c_api()
+    raise_in(ident, error)
+
+
+def open_with_statements(frame: FrameType) -> list[int]:
+    """The lines of the `with` statements that a frame is inside or is entering, innermost first."""
+    code, offset = frame.f_code, frame.f_lasti
+    operations = code.co_code
+    if _LEAVE_WITH not in operations[::2]:
+        return []
+    entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+    handlers = [entry for entry in entries if operations[entry.target + 2] == _LEAVE_WITH]
+    line_at = {start: line for first, end, line in code.co_lines() for start in range(first, end, 2)}
+    lines = [frame.f_lineno] if any(line_at[entry.target] == frame.f_lineno for entry in handlers) else []
+    for _ in entries:  # each handler is itself covered by the next one out
+        entry = next((entry for entry in entries if entry.start <= offset < entry.end), None)
+        if entry is None:
+            break
+        if entry in handlers:
+            lines.append(line_at[entry.target] or 0)
+        offset = entry.target
+    return lines
+
+
+def owns(rlock: Any) -> bool:
+    return bool(rlock._is_owned())
+
+
+def lock_of_event(event: Any) -> object:
+    return getattr(vars(event).get("_cond"), "_lock", None)
+
+
+def lock_of_future(future: Any) -> object:
+    return getattr(vars(future).get("_condition"), "_lock", None)
+
+
+def has_one_worker(executor: Any) -> bool:
+    return bool(vars(executor).get("_max_workers") == 1)
+
+
+def ready_handles(loop: Any) -> Any:
+    return loop._ready
+
+
+def timer_deadlines(loop: Any) -> list[float]:
+    return [timer.when() for timer in loop._scheduled if not timer.cancelled()]
+
+
+def is_stopping(loop: Any) -> bool:
+    return bool(loop._stopping)
+
+
+def selector_of(loop: Any) -> object:
+    return getattr(loop, "_selector", None)
+
+
+def wake_up_file(loop: Any) -> int:
+    return int(loop._ssock.fileno())
+
+
+def stepped_by(handle: Any) -> object:
+    """The object whose method a loop handle calls: the task, for a step or a wake-up."""
+    return getattr(handle._callback, "__self__", None)
+
+
+def trace_for_new_threads(trace: Callable[..., Any] | None) -> Any:
+    previous = threading.gettrace()
+    threading.settrace(trace)
+    return previous
+
+
+def allow_opcode_tracing() -> None:
+    """3.12 sends opcode events only if some frame asked for them before sys.settrace was called."""
+    frame: FrameType = sys._getframe()
+    frame.f_trace_opcodes = True
+    frame.f_trace_opcodes = False

@@ -1,0 +1,49 @@
+"""Write a file whole or not at all."""
+
+import contextlib
+import os
+import shutil
+from pathlib import Path
+
+from ..model.parsing import BadValue
+
+
+def check_writable(path: Path) -> None:
+    """Fail before the tests run rather than after."""
+    if path.is_dir():
+        raise BadValue(f"{path} is a folder. Give the path of a file.")
+    if _is_stream(path):
+        return
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        scratch = _scratch_for(path)
+        scratch.touch()
+        scratch.unlink()
+    except OSError as error:
+        reason = "a file is in the place of its folder" if isinstance(error, FileExistsError) else error.strerror
+        raise BadValue(f"cannot write {path}: {reason}. Give a path in a folder that can be written.") from None
+
+
+def write_whole(path: Path, text: str) -> None:
+    if _is_stream(path):
+        path.write_text(text, encoding="utf-8")
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = _scratch_for(path)
+    try:
+        scratch.write_text(text, encoding="utf-8", newline="\n")
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copymode(path, scratch)
+        os.replace(scratch, path.resolve())
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def _is_stream(path: Path) -> bool:
+    """Such as /dev/stdout, which must not be replaced."""
+    return path.exists() and (not path.is_file() or (path.parts[1:2] == ("dev",) and len(path.parts) == 3))
+
+
+def _scratch_for(path: Path) -> Path:
+    real = path.resolve()
+    return real.with_name(f".{real.name}.{os.getpid()}.tmp")

@@ -1,0 +1,81 @@
+"""A thread that keeps an eye on the run, and a way to interrupt the test's own thread."""
+
+import signal
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from . import cpython_sync
+from .raw_locks import Gate
+from .real import read_file
+
+_IDLE_SECONDS = 0.05
+_SIGNAL = getattr(signal, "SIGURG", None)
+"""Ignored by default, and unlike SIGALRM not pytest-timeout's."""
+
+
+class Watched(Protocol):
+    tick_seconds: float
+
+    def tick(self) -> None: ...
+    def on_interrupt(self) -> None: ...
+
+
+class Interrupter:
+    """Its thread is a raw one, so a test that counts or lists threads does not see it."""
+
+    def __init__(self, guard: Callable[[Callable[[], None]], None], interruption: type[BaseException]) -> None:
+        self._watched: Watched | None = None
+        self._guard = guard
+        self._interruption = interruption
+        self._ident = threading.get_ident()
+        self._closing = False
+        self._wake, self._reply = Gate(), Gate()
+        self._handler: Any = None
+        if _SIGNAL is not None and threading.current_thread() is threading.main_thread():
+            self._handler = signal.signal(_SIGNAL, self._on_signal) or signal.SIG_DFL
+        cpython_sync.start_raw_thread(self._run, ())
+        self._reply.wait()
+
+    def watch(self, watched: Watched | None) -> None:
+        self._watched = watched
+        if watched is not None:
+            self._wake.open()
+
+    def close(self) -> None:
+        self._closing = True
+        self._wake.open()
+        self._reply.wait()
+        if _SIGNAL is not None and self._handler is not None and signal.getsignal(_SIGNAL) == self._on_signal:
+            signal.signal(_SIGNAL, self._handler)
+
+    def interrupt(self) -> None:
+        """A signal also ends a sleep or a read. Without one, only Python code can be interrupted."""
+        if _SIGNAL is not None and self._handler is not None:
+            signal.pthread_kill(self._ident, _SIGNAL)
+        else:
+            cpython_sync.raise_in_thread(self._ident, self._interruption)
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        __tracebackhide__ = True
+        if self._watched is not None:
+            self._watched.on_interrupt()
+        if callable(self._handler):
+            self._handler(number, frame)
+
+    def _run(self) -> None:
+        self._reply.open()
+        try:
+            while not self._closing:
+                watched = self._watched
+                woken = self._wake.wait(_IDLE_SECONDS if watched is None else watched.tick_seconds)
+                if not woken and watched is not None and watched is self._watched:
+                    self._guard(watched.tick)
+        finally:
+            self._reply.open()
+
+
+def is_asleep(native_id: int) -> bool | None:
+    """Whether a thread is blocked in the kernel; None where the system does not say."""
+    status = read_file(f"/proc/self/task/{native_id}/stat")
+    return None if status is None else status.rpartition(b") ")[2].startswith(b"S")

@@ -1,0 +1,106 @@
+"""What we know of other libraries, by role. Each row has its reason.
+
+A row is the last resort: first look for a general rule that gets the case right.
+"""
+
+# Ignore rules for what outlives a test by design. Each matches on what it runs or who started it, so that a
+# user's thread with a similar name stays visible.
+BY_DESIGN = {
+    "kind=thread target=pytest_timeout.timeout_timer": "times the whole test, and is cancelled after teardown",
+    "kind=thread target=pytest_rerunfailures.*StatusDB.run_*": "shares rerun counts with xdist workers",
+    "kind=thread target=execnet.*": "carries pytest-xdist's messages",
+    "kind=process started_by=xdist.workermanage": "a pytest-xdist worker",
+    "kind=thread target=debugpy.*": "the debugger's connection",
+    "kind=thread target=pydevd.*": "the debugger's engine",
+    "kind=thread target=_pydevd_bundle.*": "the debugger's engine",
+    "kind=thread target=_pydev_bundle.*": "the debugger's engine",
+    "kind=process started_by=debugpy.server.api": "the debugger's adapter",
+    "kind=thread target=tqdm._monitor.TMonitor.run": "one monitor serves every progress bar until exit",
+    "kind=thread target=pycares._ChannelShutdownManager.*": "one helper destroys every closed channel",
+    "kind=thread started_by=fsspec.asyn.get_loop": "one loop serves every async file system",
+    "kind=thread target=dask.threaded.* started_by=dask.threaded.get": "the default pool serves every computation",
+    "started_by=joblib.externals.loky.*": "joblib keeps its workers for the next call",
+    "kind=thread target=gevent.threadpool.*": "the hub's workers live as long as the hub",
+    "kind=thread target=gevent._monitor.*": "the hub's monitor lives as long as the hub",
+    "kind=thread target=anyio._core._asyncio_selector_thread.*": "one selector serves every loop until exit",
+    'kind=process name="* -m anyio.to_process"': "anyio keeps its workers for the next call, and ends them itself",
+    "kind=loop-timer target=aiohttp.*._send_heartbeat": "a closed websocket may leave its private timer armed",
+    "kind=thread target=asyncio.unix_events.*._do_waitpid": "ends with its child, which is judged itself",
+    "kind=task target=anyio._backends._asyncio._shutdown_process_pool_on_exit": "waits to be cancelled at loop close",
+}
+
+ANYIO_WORKER = "anyio._backends._asyncio.WorkerThread.run"
+# Workers that a library keeps for reuse. An idle one is not a leak; one that is stuck in a job is.
+# Each has the module, and part of the line, that is on its stack only while it runs a job.
+REUSED_WORKERS = {
+    "trio._core._thread_cache.WorkerThread._work": ("trio._threads", "sync_fn"),
+    ANYIO_WORKER: ("anyio._backends._asyncio", "context.run("),
+}
+
+RUNNER_TASKS = {
+    "anyio._backends._asyncio.TestRunner._run_tests_and_fixtures": "runs the bodies of anyio's tests and fixtures",
+}
+# A task made here, other than by create_task, is awaited by the task that made it.
+SUPERVISING_MODULES = {
+    "asyncio.tasks": "gather, wait_for and shield",
+    "asyncio.taskgroups": "TaskGroup",
+    "asyncio.staggered": "racing connection attempts",
+    "anyio._backends._asyncio": "anyio's task groups",
+}
+LOOP_CLASSES = {
+    "asyncio:BaseEventLoop": "the base of the standard library's loops",
+    "uvloop:Loop": "a Python subclass of a C type, and no BaseEventLoop",
+}
+ASYNC_TEST_RUNNERS = {
+    "pytest_asyncio.": "makes and closes the loop of a test",
+    "anyio.pytest_plugin.": "makes and closes the loop of a test",
+    "unittest.async_case.": "makes and closes the loop of a test",
+}
+# A stack ends at these: what lies outside them did not make the call.
+RUNNING_FRAMES = {"trio._core._run.unrolled_run": "steps trio's tasks"}
+
+# These classes run or take work for others, so a fixture that returns one does not own what passes through it.
+RUNS_WORK_FOR_OTHERS = {
+    "asyncio": ("AbstractEventLoop", "AbstractEventLoopPolicy", "_AbstractEventLoopPolicy", "Runner"),
+    "backports": ("Runner",),
+    "anyio": ("TestRunner",),
+    "tornado": ("IOLoop",),
+    "concurrent": ("Executor",),
+    "multiprocessing": ("Pool",),
+}
+
+TESTING_PACKAGES = {
+    "_pytest": "runs the tests",
+    "pytest": "runs the tests",
+    "pluggy": "calls pytest's hooks",
+    "pytest_threadguard": "our own code",
+}
+# Beginnings of module names. Their threads and alarms have nothing to do with a test.
+TOOLS = {
+    "pytest_timeout": "times the test",
+    "pytest_rerunfailures": "shares rerun counts with xdist workers",
+    "execnet": "carries pytest-xdist's messages",
+    "xdist": "hands out the tests",
+    "pydevd": "the debugger's engine",
+    "_pydev": "the debugger's engine",
+    "debugpy": "the debugger's connection",
+}
+DEBUGGERS = {"pydevd": "PyCharm's and VS Code's engine", "debugpy": "VS Code's connection"}
+# Time spent in these is not the time of the code that they trace.
+TRACERS = {
+    "coverage.": "measures coverage",
+    "bdb.": "pdb's engine",
+    "pdb.": "the debugger",
+    "_pydevd_bundle.": "the debugger's engine",
+}
+# Their locks guard only their own state, and order nothing of the test's.
+PRIVATE_LOCK_USERS = {**TESTING_PACKAGES, "coverage": "guards its data", "execnet": "guards its channels"}
+# While a schedule runs on virtual time, these still get the real clock.
+ON_REAL_TIME = {
+    **TESTING_PACKAGES,
+    "coverage": "times its own work",
+    "execnet": "waits for another process",
+    "freezegun": "reads the clock that it then fakes",
+}
+GREEN_THREAD_PACKAGES = ("gevent", "eventlet")
+"""Both replace threading's functions, so that a thread is a greenlet."""

@@ -1,0 +1,112 @@
+"""All patching and undoing."""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from .unrewritten import OwnModules
+
+Function = Callable[..., Any]
+_INHERITED = object()
+
+
+class Patcher:
+    """A set of patches that are undone together."""
+
+    def __init__(self) -> None:
+        self.is_active = True
+        """False once undone. A wrapper that someone patched over is still called then, and should do nothing."""
+        self._patches: list[tuple[Any, str, object, object]] = []
+        self._imports: _ImportWatcher | None = None
+
+    def replace(self, holder: object, name: str, value: object) -> None:
+        previous = vars(holder).get(name, _INHERITED)
+        # Bypass a metaclass's __setattr__, which may refuse or record the change.
+        (type.__setattr__ if isinstance(holder, type) else setattr)(holder, name, value)
+        self._patches.append((holder, name, previous, value))
+
+    def wrap(self, holder: object, name: str, make_wrapper: Callable[[Function], Function]) -> None:
+        """Put `make_wrapper(original)` in place of a function or method, if there is one."""
+        original = getattr(holder, name, None)
+        if original is not None:
+            self.replace(holder, name, functools.wraps(original)(make_wrapper(original)))
+
+    def wrap_descriptor(self, cls: object, name: str, found: Any, make_wrapper: Callable[[Function], Function]) -> None:
+        """The same for a staticmethod or classmethod."""
+        self.replace(cls, name, type(found)(functools.wraps(found.__func__)(make_wrapper(found.__func__))))
+
+    def import_own_modules_plainly(self) -> "_ImportWatcher":
+        """Until `undo`, keep pytest from rewriting the modules of ours that load on demand."""
+        if self._imports is None:
+            self._imports = _ImportWatcher()
+            sys.meta_path.insert(0, self._imports)
+        return self._imports
+
+    def when_imported(self, name: str, patch: Callable[[ModuleType], object]) -> None:
+        """Call `patch` for each module of that name, now or once the user imports it.
+
+        Importing it ourselves would cost every run, and gevent must be able to patch first.
+        """
+        self.import_own_modules_plainly().callbacks.setdefault(name, []).append(patch)
+        if (module := sys.modules.get(name)) is not None:
+            patch(module)
+
+    def undo(self) -> None:
+        self.is_active = False
+        if self._imports is not None:
+            self._imports.callbacks.clear()
+            if self._imports in sys.meta_path:
+                sys.meta_path.remove(self._imports)
+            self._imports = None
+        while self._patches:
+            holder, name, previous, value = self._patches.pop()
+            if vars(holder).get(name) is not value:
+                continue  # Someone patched over us; restoring would remove their patch.
+            is_class = isinstance(holder, type)
+            if previous is _INHERITED:
+                (type.__delattr__ if is_class else delattr)(holder, name)
+            else:
+                (type.__setattr__ if is_class else setattr)(holder, name, previous)
+
+
+class _ImportWatcher:
+    """A meta path finder that learns when a module has run. It finds only our own, which load on demand."""
+
+    def __init__(self) -> None:
+        self.callbacks: dict[str, list[Callable[[ModuleType], object]]] = {}
+        self._searching: set[str] = set()
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in self.callbacks or name in self._searching:
+            return OwnModules.find_spec(name, path)
+        self._searching.add(name)
+        try:
+            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+            spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+        finally:
+            self._searching.discard(name)
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            spec.loader = _NotifyingLoader(spec.loader, self.callbacks[name])  # type: ignore[assignment]
+        return spec
+
+
+class _NotifyingLoader:
+    def __init__(self, loader: Any, callbacks: list[Callable[[ModuleType], object]]) -> None:
+        self._loader = loader
+        self._callbacks = callbacks
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = self._loader
+        if module.__spec__ is not None:
+            module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        for callback in list(self._callbacks):  # one may add another, which has then seen the module
+            callback(module)

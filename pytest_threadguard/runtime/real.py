@@ -1,0 +1,81 @@
+"""Functions as they were at import, out of reach of the user's mocks."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .known_code import GREEN_THREAD_PACKAGES
+
+
+class Real:
+    """freezegun and pyfakefs rewrite module globals, but leave class attributes alone."""
+
+    monotonic = time.monotonic
+    sleep = time.sleep
+    get_ident = threading.get_ident
+    native_ident = threading.get_native_id
+    getpid = os.getpid
+    waitid: Any = getattr(os, "waitid", None)
+    urandom = os.urandom
+    listdir = os.listdir
+    open = os.open
+    read_only = os.O_RDONLY
+    read = os.read
+    close = os.close
+    Thread = threading.Thread
+    Timer = threading.Timer
+
+
+def read_file(path: str) -> bytes | None:
+    """For /proc, whose files come and go. None if it cannot be read."""
+    try:
+        descriptor = Real.open(path, Real.read_only)
+    except OSError:
+        return None
+    try:
+        data = b""
+        while chunk := Real.read(descriptor, 4096):
+            data += chunk
+        return data
+    except OSError:
+        return None
+    finally:
+        Real.close(descriptor)
+
+
+def pause(seconds: float) -> None:
+    """Sleep on the real clock, in a way that lets green threads run."""
+    gevent = sys.modules.get("gevent.monkey")
+    eventlet = sys.modules.get("eventlet.patcher")
+    if gevent is not None and gevent.is_anything_patched():
+        sys.modules["gevent"].sleep(seconds)
+    elif eventlet is not None and eventlet.is_monkey_patched("thread"):
+        sys.modules["eventlet"].sleep(seconds)
+    else:
+        Real.sleep(seconds)
+
+
+class Clock(NamedTuple):
+    now: Callable[[], float]
+    pause: Callable[[float], object]
+
+
+REAL_CLOCK = Clock(Real.monotonic, pause)
+
+
+def uses_green_threads() -> bool:
+    gevent, eventlet = sys.modules.get("gevent.monkey"), sys.modules.get("eventlet.patcher")
+    return bool(
+        (gevent and gevent.is_module_patched("threading")) or (eventlet and eventlet.is_monkey_patched("thread"))
+    )
+
+
+def current_ident() -> int:
+    """threading's ident for this thread: the greenlet's under gevent, and never a mock's."""
+    function = threading.get_ident
+    if function is not Real.get_ident and str(getattr(function, "__module__", "")).startswith(GREEN_THREAD_PACKAGES):
+        return function()
+    return Real.get_ident()

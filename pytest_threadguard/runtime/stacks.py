@@ -1,0 +1,183 @@
+"""Cheap stack capture: keep code objects and offsets, never frames, and format only to report."""
+
+import contextlib
+import enum
+import linecache
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from types import CodeType, FrameType
+
+from ..model.findings import Frame
+from . import cpython, known_code, singletons
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+_TEST_RUNNING_MODULES = frozenset(
+    f"_pytest.{name}" for name in ("runner", "python", "fixtures", "unittest", "doctest", "main", "config")
+)
+_RUNNING_FRAMES = cpython.RUNNING_FRAMES | known_code.RUNNING_FRAMES.keys()
+_WAITING_FRAMES = frozenset({"asyncio.base_events.BaseEventLoop.run_until_complete", "asyncio.runners.Runner.run"})
+LOOP_WRAPPER = "run_loop"
+MAX_DEPTH = 150
+_MOST_CODE_KNOWN = 5000
+
+
+class Role(enum.IntEnum):
+    PLAIN = 0
+    RUNS_BODY = 1
+    """Runs a test, thread, task or callback: the stack of the call ends here."""
+    SINGLETON = 2
+    """An import or a cached function."""
+    CALLS_CACHED = 3
+    AWAITS_TASK = 4
+    """Makes a task only to run the loop until it ends."""
+
+
+class CodeInfo:
+    """What we know about one code object."""
+
+    __slots__ = ("cached_callees", "class_name", "code", "dotted", "hidden", "module", "role", "user")
+
+    def __init__(self, frame: FrameType, user: bool) -> None:
+        self.code = code = frame.f_code
+        module = frame.f_globals.get("__name__")
+        self.module = module if type(module) is str else ""
+        self.dotted = f"{self.module}.{code.co_qualname}"
+        self.hidden = self.module.partition(".")[0] in known_code.TESTING_PACKAGES
+        self.user = user and not self.hidden
+        holder = code.co_qualname.rpartition(".")[0]
+        self.class_name = "" if holder.endswith(">") or not code.co_argcount else holder.rpartition(".")[2]
+        self.cached_callees = frozenset() if self.hidden else singletons.cached_callees(code, frame.f_globals)
+        self.role = self._role(frame)
+
+    def _role(self, frame: FrameType) -> Role:
+        if self.module in _TEST_RUNNING_MODULES or self.dotted in _RUNNING_FRAMES:
+            return Role.RUNS_BODY
+        if self.hidden and self.code.co_name == LOOP_WRAPPER:
+            return Role.RUNS_BODY  # uvloop has no Python frame of its own around a callback
+        if self.module in cpython.IMPORT_MODULES or singletons.is_decorated_with_cache(self.code, frame.f_globals):
+            return Role.SINGLETON
+        if self.dotted in _WAITING_FRAMES:
+            return Role.AWAITS_TASK
+        return Role.CALLS_CACHED if self.cached_callees else Role.PLAIN
+
+
+RawFrame = tuple[CodeInfo, int]
+RawStack = Sequence[RawFrame]
+"""Innermost first. The number is a bytecode offset, which is cheaper to get than a line."""
+
+
+def is_at(frame: FrameType | None, stack: RawStack) -> bool:
+    """Whether `frame` and its callers are where `stack` says. Comparing frames is cheaper than recording them."""
+    for info, offset in stack:
+        if frame is None or frame.f_lasti != offset or frame.f_code is not info.code:
+            return False
+        frame = frame.f_back
+    return True
+
+
+class Stacks:
+    """Classifies code as the user's or not, and turns raw stacks into frames."""
+
+    def __init__(self, root: str) -> None:
+        self.known: dict[int, CodeInfo] = {}
+        """By id, since hashing a code object reads all of it. Each CodeInfo keeps its code alive."""
+        self.aliases: dict[str, tuple[str, int]] = {}
+        """For code compiled from part of a file, such as a doctest: the file and the lines before it."""
+        self._root = root.rstrip(os.sep) + os.sep
+        self._thread_frames: dict[int, FrameType] | None = None
+        self._resolved: dict[RawFrame, Frame] = {}
+
+    def of(self, frame: FrameType) -> CodeInfo:
+        return self.known.get(id(frame.f_code)) or self.learn(frame)
+
+    def learn(self, frame: FrameType) -> CodeInfo:
+        if len(self.known) > _MOST_CODE_KNOWN:
+            self.known.clear()
+        info = self.known[id(frame.f_code)] = CodeInfo(frame, self.is_users(frame.f_code.co_filename))
+        return info
+
+    def is_users(self, file: str) -> bool:
+        if file.startswith("<"):
+            return file in self.aliases
+        if file.startswith(_PACKAGE):
+            return False
+        if file.startswith(self._root) and not _STANDARD_LIBRARY.startswith(self._root):
+            return not any(folder in file[len(self._root) - 1 :] for folder in _INSTALLED)
+        if any(folder in file for folder in _INSTALLED):
+            return False
+        return not file.startswith(_STANDARD_LIBRARY) or self._root == _STANDARD_LIBRARY
+
+    def capture(self, frame: FrameType | None, limit: int = 40) -> list[RawFrame]:
+        """The stack from `frame` out to whatever runs it."""
+        stack: list[RawFrame] = []
+        while frame is not None and len(stack) < limit:
+            info = self.of(frame)
+            if info.role is Role.RUNS_BODY and info.code.co_name != LOOP_WRAPPER:
+                break
+            stack.append((info, frame.f_lasti))
+            frame = frame.f_back
+        return stack
+
+    def stack_of_thread(self, ident: int | None) -> RawStack:
+        frames = self._thread_frames
+        if not frames:
+            frames = cpython.current_frames()
+            if self._thread_frames is not None:
+                self._thread_frames = frames
+        return self.capture(frames.get(ident or 0))
+
+    @contextlib.contextmanager
+    def one_look_at_threads(self) -> Iterator[None]:
+        """Asking for one thread's frame visits them all, so share the answer when describing many."""
+        self._thread_frames = {}
+        try:
+            yield
+        finally:
+            self._thread_frames = None
+
+    def resolve(self, stack: Iterable[RawFrame]) -> tuple[Frame, ...]:
+        """Frames for a report, without pytest's, pluggy's or ours."""
+        return tuple(self._frame(raw) for raw in stack if not raw[0].hidden)
+
+    def origin(self, stack: RawStack) -> Frame | None:
+        return next((self._frame(raw) for raw in stack if raw[0].user), None)
+
+    def starters(self, stack: RawStack) -> list[str]:
+        """What `started_by` may match: each frame from the start call out to the user's first."""
+        names = []
+        for info, _ in stack:
+            if info.hidden:
+                continue
+            file = info.code.co_filename
+            names += [info.module, info.dotted, self.display_path(file), file.replace(os.sep, "/")]
+            if info.user:
+                break
+        return names
+
+    def display_path(self, file: str) -> str:
+        """Relative to the rootdir for the user's files, and to the install folder for others."""
+        if file.startswith("<"):
+            return self.display_path(self.aliases[file][0]) if file in self.aliases else file
+        if not self.is_users(file):
+            for folder in (*_INSTALLED, _STANDARD_LIBRARY):
+                file = file.rpartition(folder)[2]
+        elif file.startswith(self._root):
+            file = os.path.normpath(file[len(self._root) :])
+        elif os.path.isabs(file) and os.path.splitdrive(file)[0] == os.path.splitdrive(self._root)[0]:
+            file = os.path.relpath(file, self._root)
+        return file.replace(os.sep, "/")
+
+    def frame_at(self, code: CodeType, line: int) -> Frame:
+        file, lines_before = self.aliases.get(code.co_filename, (code.co_filename, 0))
+        line += lines_before
+        source = linecache.getline(file, line).strip()
+        return Frame(self.display_path(file), line, code.co_name, source, self.is_users(code.co_filename))
+
+    def _frame(self, raw: RawFrame) -> Frame:
+        if raw not in self._resolved:
+            info, offset = raw
+            lines = (line for start, end, line in info.code.co_lines() if start <= offset < end and line)
+            self._resolved[raw] = self.frame_at(info.code, next(lines, info.code.co_firstlineno))
+        return self._resolved[raw]

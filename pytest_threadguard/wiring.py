@@ -1,0 +1,85 @@
+"""Build the objects of one run, and register their hooks."""
+
+import pytest
+
+from .adapters import markers, stash
+from .adapters.collection import Collection
+from .adapters.extensions import Extensions
+from .adapters.loader import Loader
+from .adapters.outcomes import Outcomes
+from .adapters.phases import Phases
+from .adapters.reporting import Reporting
+from .adapters.results import Receiver, Results, Sender
+from .adapters.session_end import SessionEnd
+from .adapters.settings import Settings, read_settings
+from .adapters.stale import StaleExemptions
+from .core.finding_queue import FindHolders, FindingQueue
+from .core.inventory import Inventory
+from .core.leak_checker import LeakChecker
+from .core.ownership import Ownership
+from .core.rating import Rater
+from .model.findings import Severity
+from .model.kinds import KINDS
+from .runtime.patching import Patcher
+from .runtime.stacks import Stacks
+
+
+def configure(config: pytest.Config) -> None:
+    extensions = Extensions(config)
+    detectors = extensions.new_detectors()
+    kinds = list(dict.fromkeys([*KINDS, *(detector.kind for detector in detectors)]))
+    keep = config.stash
+    keep[stash.SETTINGS] = settings = read_settings(config, kinds)
+    is_dry_run = any(config.getoption(name, False) for name in ("collectonly", "setuponly", "setupplan"))
+    keep[stash.POLICIES] = policies = markers.Policies(settings.policy, kinds, is_dry_run)
+
+    keep[stash.STACKS] = stacks = Stacks(str(config.rootpath))
+    keep[stash.PATCHER] = patcher = Patcher()
+    keep[stash.RATER] = rater = Rater(stacks, settings.rules, settings.baseline, settings.write_baseline)
+    keep[stash.OWNERSHIP] = ownership = Ownership(policies.base, stacks)
+    keep[stash.QUEUE] = queue = FindingQueue(ownership, rater, stacks, _holder_search(settings))
+    keep[stash.INVENTORY] = inventory = Inventory(queue)
+    keep[stash.CHECKER] = checker = LeakChecker(ownership, queue, inventory, rater, stacks)
+    keep[stash.LOADER] = loader = Loader(config, ownership, queue, inventory, rater, stacks, patcher)
+    rater.add_library_rules(extensions.new_rules(kinds))
+    for detector in detectors:
+        loader.add(detector)
+
+    keep[stash.RESULTS] = results = Results(config, queue)
+    keep[stash.OUTCOMES] = outcomes = Outcomes(config, queue, inventory, checker, stacks, results)
+    stale = StaleExemptions(config, settings, policies, rater)
+    reporting = Reporting(config, settings, results)
+    keep[stash.SESSION_END] = session_end = SessionEnd(
+        config, settings, policies, loader, inventory, checker, rater, results, stale, reporting
+    )
+    plugins: dict[str, object] = {
+        "collection": Collection(settings, policies, extensions, loader, queue, inventory, rater, results, stale),
+        "phases": Phases(ownership, queue, inventory, checker, stacks, policies, loader, outcomes),
+        "reporting": reporting,
+        "session-end": session_end,
+        "stale": stale,
+    }
+    if results.is_worker:
+        plugins["sender"] = Sender(results)
+    elif config.getoption("dist", "no") != "no":
+        plugins["receiver"] = Receiver(results)
+    for name, plugin in plugins.items():
+        config.pluginmanager.register(plugin, f"threadguard-{name}")
+
+    _guard_must_stop(config)
+    if policies.base.strictest is not Severity.OFF:
+        loader.start()
+
+
+def _holder_search(settings: Settings) -> FindHolders | None:
+    if not settings.referrers:
+        return None
+    from .core.referrers import Referrers
+
+    return Referrers()
+
+
+def _guard_must_stop(config: pytest.Config) -> None:
+    patcher = Patcher()
+    patcher.replace(pytest.mark, "must_stop", markers.MustStopDecorator(pytest.mark.must_stop))
+    config.add_cleanup(patcher.undo)

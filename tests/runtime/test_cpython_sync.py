@@ -1,0 +1,121 @@
+"""Each private name that the race and schedule checks rely on. A failure says which one a new release changed."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import inspect
+import pkgutil
+import threading
+from unittest import mock
+
+import pytest
+
+from pytest_threadguard.adapters import pytest_private
+from pytest_threadguard.checks.sync import callers
+from pytest_threadguard.runtime import cpython_sync as cpython
+from pytest_threadguard.runtime.patching import Patcher
+
+
+@pytest.mark.parametrize(
+    ("holder", "name"),
+    [
+        (threading.Thread, cpython.RUN_THREAD),
+        (asyncio.BaseEventLoop, cpython.RUN_LOOP_TURN),
+        (cpython.RLock, cpython.RELEASE_FULLY),
+        (cpython.RLock, cpython.ACQUIRE_AGAIN),
+        (threading.Barrier, cpython.BARRIER_SLEEP.partition(".")[2]),
+        (concurrent.futures._base, cpython.LOCK_FUTURES),
+        (inspect.getmodule(concurrent.futures.ThreadPoolExecutor), cpython.IDLE_WORKER),
+        (mock.AsyncMock, cpython.AWAIT_MOCK),
+    ],
+)
+def test_wrapped_names_exist(holder, name):
+    assert callable(getattr(holder, name))
+
+
+def test_the_functions_whose_locks_we_interpret_exist():
+    for module, uses in callers._USES.items():
+        for name in uses:
+            assert callable(pkgutil.resolve_name(f"{module}:{name}"))
+
+
+def test_a_method_of_a_c_type_can_be_patched_even_in_warm_code():
+    lock, calls, patcher = threading.Lock(), [], Patcher()
+
+    def use():
+        for _ in range(2000):
+            with lock:
+                pass
+
+    def counting(real):
+        return lambda self: (calls.append(self), real(self))
+
+    use()
+    patcher.wrap(cpython.BuiltinMethods(cpython.Lock), "__enter__", counting)
+    try:
+        use()
+    finally:
+        patcher.undo()
+    use()
+    assert calls.count(lock) == 2000
+
+
+def test_the_fields_of_threading_objects():
+    rlock, event = threading.RLock(), threading.Event()
+    condition = threading.Condition(rlock)
+    bound = {name for name, value in vars(condition).items() if getattr(value, "__self__", None) is rlock}
+    assert bound - {"_is_owned", "locked"} == set(cpython.BOUND_BY_CONDITION)
+    assert not cpython.owns(rlock)
+    with rlock:
+        assert cpython.owns(rlock)
+    assert type(cpython.lock_of_event(event)) is cpython.Lock
+
+
+def test_the_fields_of_an_executor():
+    assert type(cpython.lock_of_future(concurrent.futures.Future())) is cpython.RLock
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        assert pool.submit(cpython.count_threads).result() > 0
+    assert cpython.has_one_worker(pool)
+
+
+def test_open_with_statements_are_found():
+    def look():
+        return cpython.open_with_statements(inspect.currentframe().f_back)
+
+    first = inspect.currentframe().f_lineno
+    with threading.Lock():
+        with contextlib.suppress(KeyError):
+            try:
+                inside = look()
+            finally:
+                between = look()
+        outer = look()
+    assert set(inside) == set(between) == {first + 1, first + 2}
+    assert set(outer) == {first + 1}
+    assert look() == []
+
+
+def test_the_fields_of_a_loop():
+    async def look():
+        loop = asyncio.get_running_loop()
+        task, timer = loop.create_task(asyncio.sleep(0)), loop.call_later(60, int)
+        assert [cpython.stepped_by(handle) for handle in cpython.ready_handles(loop)] == [task]
+        assert cpython.timer_deadlines(loop) == [timer.when()]
+        assert list(cpython.selector_of(loop).get_map()) == [cpython.wake_up_file(loop)]
+        assert not cpython.is_stopping(loop)
+        timer.cancel()
+        await task
+
+    with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+        runner.run(look())
+
+
+def test_the_fields_of_pytest(request):
+    item, key = request.node, pytest.StashKey()
+    item.stash[key] = 1
+    assert pytest_private.stash_contents(item)[key] == 1
+    assert item in pytest_private.setup_state(item).stack
+    assert callable(pytest_private.setup_state(item).teardown_exact)
+    assert callable(item._initrequest)
+    assert callable(getattr(request.config.pluginmanager, pytest_private.HOOK_EXECUTOR))
+    assert [callable(handler.clear) for handler in pytest_private.log_handlers(request.config)] == [True, True]

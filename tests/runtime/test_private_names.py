@@ -1,0 +1,137 @@
+"""Each private name that the plugin relies on. A failure here says which one a new release changed."""
+
+import asyncio
+import concurrent.futures.thread
+import dataclasses
+import doctest
+import functools
+import importlib
+import multiprocessing
+import multiprocessing.managers
+import multiprocessing.pool
+import multiprocessing.queues
+import pkgutil
+import sqlite3
+import subprocess
+import threading
+import weakref
+
+import pytest
+
+from pytest_threadguard.adapters import pytest_private
+from pytest_threadguard.runtime import cpython
+
+
+@pytest.mark.parametrize(
+    ("holder", "name"),
+    [
+        (concurrent.futures.thread, cpython.WORK_ITEM),
+        (concurrent.futures.ThreadPoolExecutor, cpython.ADD_POOL_WORKER),
+        (multiprocessing.pool.Pool, cpython.MAP_ASYNC),
+        (multiprocessing.managers.BaseManager, cpython.MANAGER_SERVER.lstrip(".")),
+        (multiprocessing.queues.Queue, cpython.QUEUE_FEEDER.rpartition(".")[2]),
+        (asyncio.Handle, cpython.RUN_HANDLE),
+        (asyncio.runners, cpython.CANCEL_ALL_TASKS),
+        (subprocess.Popen, cpython.EXECUTE_CHILD),
+        (dataclasses, cpython.MAKE_DATACLASS),
+        (doctest.DocTestRunner, "_DocTestRunner__run"),
+        (threading, "_register_atexit"),
+    ],
+)
+def test_what_we_wrap_or_call_exists(holder, name):
+    assert callable(getattr(holder, name))
+
+
+@pytest.mark.parametrize("name", sorted(cpython.RUNNING_FRAMES - {"doctest.DocTestRunner.__run"}))
+def test_the_frames_that_end_a_stack_exist(name):
+    assert callable(pkgutil.resolve_name(name))
+
+
+def test_type_facts():
+    assert type(functools.lru_cache(abs)) is cpython.CACHE_WRAPPER
+    assert sqlite3.Connection.__flags__ & cpython.IMMUTABLE_TYPE
+    assert not threading.Thread.__flags__ & cpython.IMMUTABLE_TYPE
+    assert importlib._bootstrap._call_with_frames_removed.__globals__["__name__"] in cpython.IMPORT_MODULES
+
+
+def test_a_threads_fields():
+    stop = threading.Event()
+    thread = threading.Thread(target=stop.wait, args=(60,), name="named", daemon=True)
+    assert cpython.target_and_arguments(thread) == (stop.wait, (60,))
+    assert not cpython.is_running(thread)
+    thread.start()
+    assert cpython.is_running(thread)
+    assert (cpython.thread_name(thread), cpython.is_daemon(thread)) == ("named", True)
+    assert cpython.thread_ident(thread) == thread.ident
+    assert not cpython.is_foreign(thread)
+    assert "_invoke_excepthook" in vars(thread)
+    stop.set()
+    thread.join()
+    assert not cpython.is_running(thread)
+    assert cpython.running_threads()[threading.get_ident()] is threading.current_thread()
+    assert cpython.target_and_arguments(multiprocessing.Process(target=abs, args=(1,))) == (abs, (1,))
+
+
+def test_reading_self_keeps_no_other_local_alive():
+    class Thing:
+        def method(self):
+            other = Thing()
+            ref = weakref.ref(other)
+            assert cpython.first_argument(cpython.get_frame()) is self
+            del other
+            return ref()
+
+    assert Thing().method() is None
+
+
+def test_a_pools_result():
+    release = threading.Event()
+    with multiprocessing.pool.ThreadPool(1) as pool:
+        result = pool.apply_async(release.wait)
+        assert cpython.pool_result_is_pending(result)
+        release.set()
+        pool.close()
+        pool.join()
+    assert not cpython.pool_result_is_pending(result)
+
+
+def test_a_tasks_fields():
+    async def examine():
+        loop = cpython.running_loop(asyncio)
+        assert cpython.lists_its_timers(type(loop))
+        sleeper = asyncio.create_task(asyncio.sleep(600))
+        assert cpython.TASK_STEP in [type(handle._callback).__name__ for handle in loop._ready]
+        await asyncio.sleep(0)
+        assert 0 < cpython.seconds_until_woken(loop, cpython.awaited_future(sleeper)) <= 600
+        unstarted = asyncio.create_task(asyncio.sleep(0))
+        assert unstarted._source_traceback
+        unstarted.cancel(), sleeper.cancel()
+        assert cpython.cancellation_is_queued(unstarted)
+        both = asyncio.gather(sleeper, unstarted, return_exceptions=True)
+        assert cpython.gathered_futures(both) == [sleeper, unstarted]
+        await both
+
+    asyncio.run(examine(), debug=True)
+
+
+@pytest.mark.parametrize("argument", [1])
+def test_pytests_names(request, argument):
+    assert request._fixture_defs["argument"].func.__name__ == pytest_private.DIRECT_PARAMETER
+    assert "testpaths" in pytest_private.ini_names(request.config)
+    assert callable(request.config.pluginmanager.get_plugin("capturemanager").item_capture)
+
+
+def test_the_junit_writer_and_the_command_line(suite):
+    suite.file(
+        "conftest.py",
+        """
+        import pytest
+        from pytest_threadguard.adapters import pytest_private
+
+        @pytest.hookimpl(trylast=True)
+        def pytest_configure(config):
+            assert pytest_private.junit_writer(config) is not None
+            assert pytest_private.is_command_line_run()
+        """,
+    )
+    suite("def test_it(): pass").assert_clean()
