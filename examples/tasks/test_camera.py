@@ -1,41 +1,39 @@
-"""A camera records in a task and refreshes its token on a timer. The runner would hide both leaks."""
+"""A camera records in a task. asyncio.run would hide the leak, by cancelling the task on its way out."""
 
 import asyncio
 
 
-class Camera:
-    def arm(self):
-        self.recording = asyncio.create_task(self._record())
-        self.refresh = asyncio.get_running_loop().call_later(3600, self.arm)
+class BrokenCamera:
+    def start(self):
+        self.frames = asyncio.Queue()
+        self._recording = asyncio.create_task(self._record(), name="recording")
 
     async def _record(self):
         while True:
-            await asyncio.sleep(60)
+            await self.frames.get()
+            self.frames.task_done()
 
-    async def stop_recording(self):
-        self.recording.cancel()
-        await asyncio.wait([self.recording])
-
-
-async def use_camera(*, stop_recording, cancel_refresh):
-    camera = Camera()
-    camera.arm()
-    await asyncio.sleep(0)
-    was_recording = not camera.recording.done()
-    if stop_recording:
-        await camera.stop_recording()
-    if cancel_refresh:
-        camera.refresh.cancel()
-    return was_recording
+    async def stop(self):
+        await self.frames.join()
 
 
-def test_broken_task():
-    assert asyncio.run(use_camera(stop_recording=False, cancel_refresh=True))
+class FixedCamera(BrokenCamera):
+    async def stop(self):
+        await self.frames.join()
+        self._recording.cancel()
+        await asyncio.wait([self._recording])
 
 
-def test_broken_loop_timer():
-    assert asyncio.run(use_camera(stop_recording=True, cancel_refresh=False))
+async def record_one_frame(camera):
+    camera.start()
+    await camera.frames.put("frame")
+    await camera.stop()
+    assert camera.frames.empty()
+
+
+def test_broken():
+    asyncio.run(record_one_frame(BrokenCamera()))
 
 
 def test_fixed():
-    assert asyncio.run(use_camera(stop_recording=True, cancel_refresh=True))
+    asyncio.run(record_one_frame(FixedCamera()))
