@@ -119,3 +119,20 @@ def test_the_fields_of_pytest(request):
     assert callable(item._initrequest)
     assert callable(getattr(request.config.pluginmanager, pytest_private.HOOK_EXECUTOR))
     assert [callable(handler.clear) for handler in pytest_private.log_handlers(request.config)] == [True, True]
+
+
+def test_on_an_untested_python_what_needs_ctypes_is_unchecked(suite):
+    suite.file(
+        "conftest.py", "from pytest_threadguard.runtime import cpython_sync\ncpython_sync._NEWEST_TESTED = (3, 0)"
+    )
+    outcome = suite("""
+        @pytest.mark.explore_schedules
+        def test_explored():
+            together(int, int)
+
+        def test_watched(threadguard):
+            threadguard.watch({})
+            assert isinstance(type(threading.Lock()).acquire, type(str.join))
+    """)
+    outcome.assert_clean()
+    assert ["is not tested on cpython" in each["reason"] for each in outcome.report["unchecked"]] == [True, True]

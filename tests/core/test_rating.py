@@ -1,0 +1,54 @@
+import pytest
+from fake_run import FakeRun
+
+from pytest_threadguard import Severity
+from pytest_threadguard.model.policy import Allowance
+from pytest_threadguard.model.rules import Rule
+
+
+@pytest.mark.parametrize(
+    ("policy", "expected"),
+    [
+        ({}, "error"),
+        ({"kind_levels": {"thread": Severity.WARN}}, "warn"),
+        ({"kind_levels": {"task": Severity.WARN}}, "error"),
+        ({"kind_levels": {"thread": Severity.OFF}, "marker_level": Severity.INFO}, "info"),
+        ({"allowances": (Allowance(Rule((("name", "work*"),)), "test_a"),)}, "off"),
+        ({"allowances": (Allowance(Rule((("name", "other"),)), "test_a"),)}, "error"),
+    ],
+)
+def test_the_nearest_setting_gives_the_level(policy, expected):
+    run = FakeRun()
+    run.begin(**policy)
+    assert run.rater.rate(run.start()).severity == expected
+
+
+@pytest.mark.parametrize(("rule", "expected"), [("kind=thread test=test_a", "off"), ("kind=job test=test_a", "error")])
+def test_every_pair_of_a_rule_must_match(rule, expected):
+    run = FakeRun(rules=[rule])
+    run.begin()
+    assert run.rater.rate(run.start()).severity == expected
+
+
+def test_the_sessions_own_never_fails_the_run():
+    run = FakeRun()
+    assert run.rater.rate(run.start()).severity == "info"
+    assert run.rater.rate(run.start(holds_exit=True)).severity == "warn"
+
+
+def test_what_is_harmless_is_info():
+    run = FakeRun()
+    run.begin()
+    assert run.rater.rate(run.start(harmless=True)).severity == "info"
+
+
+def test_the_offered_rule_hides_its_own_cause():
+    def leak(*rules):
+        run = FakeRun(rules=rules, grace=0)
+        run.begin()
+        run.start()
+        run.checker.end_test()
+        return run.queue.drain()[0]
+
+    [finding] = leak()
+    assert leak(finding.allow) == []
