@@ -27,9 +27,10 @@ from .runtime.stacks import Stacks
 def configure(config: pytest.Config) -> None:
     extensions = Extensions(config)
     detectors = extensions.new_detectors()
-    kinds = list(dict.fromkeys([*KINDS, *(detector.kind for detector in detectors)]))
+    of_plugins = [detector.kind for detector in detectors]
+    kinds = list(dict.fromkeys([*KINDS, *of_plugins]))
     keep = config.stash
-    keep[stash.SETTINGS] = settings = read_settings(config, kinds)
+    keep[stash.SETTINGS] = settings = read_settings(config, kinds, of_plugins)
     is_dry_run = any(config.getoption(name, False) for name in ("collectonly", "setuponly", "setupplan"))
     keep[stash.POLICIES] = policies = markers.Policies(settings.policy, kinds, is_dry_run)
 
@@ -40,7 +41,7 @@ def configure(config: pytest.Config) -> None:
     keep[stash.QUEUE] = queue = FindingQueue(ownership, rater, stacks, _holder_search(settings))
     keep[stash.INVENTORY] = inventory = Inventory(queue)
     keep[stash.CHECKER] = checker = LeakChecker(ownership, queue, inventory, rater, stacks)
-    keep[stash.LOADER] = loader = Loader(config, ownership, queue, inventory, rater, stacks, patcher)
+    keep[stash.LOADER] = loader = Loader(config, policies, ownership, queue, inventory, rater, stacks, patcher)
     rater.add_library_rules(extensions.new_rules(kinds))
     for detector in detectors:
         loader.add(detector)

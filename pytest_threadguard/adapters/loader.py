@@ -13,7 +13,8 @@ from ..core.observing import Observer
 from ..core.ownership import Ownership
 from ..core.rating import Rater
 from ..model.detector import Detector
-from ..model.kinds import BUILT_IN, Kind
+from ..model.findings import Severity
+from ..model.kinds import BUILT_IN, NEWER, Kind
 from ..runtime.patching import Patcher
 from ..runtime.stacks import Stacks
 from . import markers
@@ -25,6 +26,7 @@ class Loader:
     def __init__(
         self,
         config: pytest.Config,
+        policies: markers.Policies,
         ownership: Ownership,
         queue: FindingQueue,
         inventory: Inventory,
@@ -34,6 +36,7 @@ class Loader:
     ) -> None:
         self.started = False
         self._config = config
+        self._policies = policies
         self._ownership = ownership
         self._queue = queue
         self._inventory = inventory
@@ -58,9 +61,14 @@ class Loader:
             return
         self.started = True
         self._patcher.import_own_modules_plainly()
+        replaced = {detector.kind for detector in self._waiting}.intersection(NEWER)
         for kind in BUILT_IN:
+            if kind.name in replaced or self._policies.base.ceilings.get(kind.name) is Severity.OFF:
+                continue
             if kind.detector:
                 self._load_when_needed(kind)
+            if kind.check:
+                self.load(kind.check)
         for detector in self._waiting:
             self._start(detector)
 

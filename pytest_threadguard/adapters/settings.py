@@ -10,6 +10,7 @@ import pytest
 
 from ..model import baseline
 from ..model.findings import Severity
+from ..model.kinds import ceilings
 from ..model.parsing import (
     BadValue,
     meaningful_lines,
@@ -39,6 +40,7 @@ _INI_VALUES = {
     "threadguard_force_exit": "End the process even if leaks that are not errors would hang it (default false).",
 }
 _INI_LISTS = {
+    "threadguard_enable": "Newer kinds to judge at the run's level, or all.",
     "threadguard_kind_severity": "Lines of kind=level.",
     "threadguard_ignore": "Ignore rules, one a line, such as: kind=thread started_by=pymongo.*",
     "threadguard_must_stop": "Lines of package.Class or package.Class:method whose instances must be stopped.",
@@ -54,6 +56,12 @@ def add_options(parser: pytest.Parser) -> None:
         metavar="RULE",
         action="append",
         help="Ignore what matches RULE. May be repeated.",
+    )
+    add(
+        "--threadguard-enable",
+        metavar="KINDS",
+        action="append",
+        help="Judge these newer kinds at the run's level, or all.",
     )
     add("--threadguard-baseline", metavar="PATH", help="File of known findings, which fail nothing.")
     add("--threadguard-write-baseline", action="store_true", help="Rewrite the baseline from this run.")
@@ -90,11 +98,13 @@ def blaming(setting: str) -> Iterator[None]:
         raise pytest.UsageError(f"{setting}: {error}") from None
 
 
-def read_settings(config: pytest.Config, kinds: Collection[str]) -> Settings:
+def read_settings(config: pytest.Config, kinds: Collection[str], of_plugins: Collection[str]) -> Settings:
+    """`of_plugins` are the kinds of other plugins, which take the place of a newer one of the same name."""
     source = Source(config)
     source.reject_misspelt_names()
     level = source.value("threadguard", parse_severity, Severity.WARN)
     kind_levels = dict(source.lines("threadguard_kind_severity", lambda line: _kind_level(line, kinds)))
+    enabled = [kind for line in source.lines("threadguard_enable", lambda line: _kinds(line, kinds)) for kind in line]
     if level is Severity.OFF and config.getoption("threadguard") is not None:
         kind_levels = {}
     baseline_path = source.path("threadguard_baseline")
@@ -104,6 +114,7 @@ def read_settings(config: pytest.Config, kinds: Collection[str]) -> Settings:
         policy=Policy(
             level=level,
             kind_levels=kind_levels,
+            ceilings=ceilings({*enabled, *kind_levels, *of_plugins}),
             grace=source.value("threadguard_grace", parse_duration, 1.0),
             loop_grace=source.value("threadguard_loop_grace", parse_duration, 0.0),
             late_log_after=source.value("threadguard_late_log_after", parse_duration, 10.0),
@@ -119,6 +130,14 @@ def read_settings(config: pytest.Config, kinds: Collection[str]) -> Settings:
         github=source.value("threadguard_github", parse_boolean, True),
         force_exit=source.value("threadguard_force_exit", parse_boolean, False),
     )
+
+
+def _kinds(line: str, kinds: Collection[str]) -> list[str]:
+    words = unquote(line).replace(",", " ").split()
+    named = [parse_kind(word, [*kinds, "all"]) for word in words]
+    if not named:
+        raise BadValue("name a kind, or all.")
+    return list(kinds) if "all" in named else named
 
 
 def _kind_level(line: str, kinds: Collection[str]) -> tuple[str, Severity]:

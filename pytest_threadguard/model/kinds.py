@@ -1,5 +1,6 @@
 """Every built-in kind of finding, a row each."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from .findings import Severity
@@ -8,11 +9,13 @@ from .findings import Severity
 class Kind(NamedTuple):
     name: str
     detector: str = ""
-    """As "module:Class" under detectors/. A kind without one comes from a check."""
+    """As "module:Class" under detectors/."""
     once_imported: tuple[str, ...] = ()
     """The detector is loaded when the user imports one of these. Without any, it is loaded at the start."""
     until_named: Severity = Severity.ERROR
     """Its highest level until a setting names it, so that an upgrade fails no run that was green."""
+    check: str = ""
+    """The folder of checks/ to load once a setting names the kind. Markers load the other checks."""
 
 
 _POOL_MODULES = ("concurrent.futures.thread", "concurrent.futures.process", "multiprocessing.pool")
@@ -32,3 +35,8 @@ BUILT_IN = (
     Kind("deadlock"),
 )
 KINDS = tuple(kind.name for kind in BUILT_IN)
+NEWER = tuple(kind.name for kind in BUILT_IN if kind.until_named < Severity.ERROR)
+
+
+def ceilings(named: Collection[str]) -> dict[str, Severity]:
+    return {kind.name: kind.until_named for kind in BUILT_IN if kind.name in NEWER and kind.name not in named}

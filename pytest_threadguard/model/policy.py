@@ -31,6 +31,8 @@ class Policy(NamedTuple):
     level: Severity = Severity.WARN
     kind_levels: Mapping[str, Severity] = MappingProxyType({})
     marker_level: Severity | None = None
+    ceilings: Mapping[str, Severity] = MappingProxyType({})
+    """The highest level of each newer kind that no setting has named."""
     grace: float = 1.0
     loop_grace: float = 0.0
     late_log_after: float = 10.0
@@ -38,7 +40,8 @@ class Policy(NamedTuple):
     must_stop: tuple[StopRequirement, ...] = ()
 
     def severity(self, kind: str) -> Severity:
-        return self.marker_level or self.kind_levels.get(kind, self.level)
+        level = self.marker_level or self.kind_levels.get(kind, self.level)
+        return min(level, self.ceilings[kind]) if kind in self.ceilings else level
 
     @property
     def strictest(self) -> Severity:
