@@ -54,6 +54,13 @@ class Link(NamedTuple):
     type: str
 
 
+class HoldingObject(NamedTuple):
+    """The object through which a resource can be stopped, and the line that made it, if that was seen."""
+
+    type: str
+    origin: Frame | None = None
+
+
 class OwnerName(NamedTuple):
     type: Literal["test", "fixture", "session"]
     name: str
@@ -87,9 +94,10 @@ class Finding:
     held_by: tuple[Link, ...] = ()
     fix: str = ""
     allow: str = ""
+    object: HoldingObject | None = None
 
     @property
-    def cause(self) -> tuple[object, ...]:
+    def cause(self) -> tuple[Any, ...]:
         """Equal for findings that one edit would fix."""
         if self.origin is not None:
             return self.kind, self.target, self.origin.file, self.origin.line
@@ -109,6 +117,7 @@ class Finding:
             "stack": _frames(fields["stack"]),
             "notes": tuple(notes),
             "held_by": tuple(Link(**link) for link in fields["held_by"]),
+            "object": _holding_object(fields.get("object")),
         }
         return cls(**{**fields, **rebuilt})
 
@@ -123,6 +132,10 @@ def _plain(value: Any) -> Any:
 
 def _frames(fields: Iterable[dict[str, Any]]) -> tuple[Frame, ...]:
     return tuple(Frame(**frame) for frame in fields)
+
+
+def _holding_object(fields: dict[str, Any] | None) -> HoldingObject | None:
+    return HoldingObject(fields["type"], fields["origin"] and Frame(**fields["origin"])) if fields else None
 
 
 class Unchecked(NamedTuple):

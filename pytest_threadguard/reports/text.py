@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from ..model.findings import Finding, Frame
+from ..model.findings import Finding, Frame, HoldingObject
 
 _UNPRINTABLE = "[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 _LONGEST_LINE = 600
@@ -36,6 +36,7 @@ def details(group: Sequence[Finding], verbose: bool = False) -> list[str]:
     """The rows under an entry's headline."""
     first = group[0]
     rows: list[tuple[str, Sequence[str]]] = [
+        ("object", [_holding_object(first.object)] if first.object else []),
         (
             _FIRST_LABELS.get(first.kind, "started"),
             frame_lines(first.created, verbose) or ([] if first.notes else ["(not seen)"]),
@@ -78,6 +79,11 @@ def frame_lines(frames: Sequence[Frame], everything: bool = False) -> list[str]:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def _holding_object(held_by: HoldingObject) -> str:
+    made = held_by.origin
+    return f"{held_by.type}, made at {made.file}:{made.line}    {made.source}".rstrip() if made else held_by.type
 
 
 def _not_a_command(line: str) -> str:
