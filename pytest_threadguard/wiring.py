@@ -5,6 +5,7 @@ import pytest
 from .adapters import markers, stash
 from .adapters.collection import Collection
 from .adapters.extensions import Extensions
+from .adapters.hints import Hints
 from .adapters.loader import Loader
 from .adapters.outcomes import Outcomes
 from .adapters.phases import Phases
@@ -47,7 +48,8 @@ def configure(config: pytest.Config) -> None:
         loader.add(detector)
 
     keep[stash.RESULTS] = results = Results(config, queue)
-    keep[stash.OUTCOMES] = outcomes = Outcomes(config, queue, inventory, checker, stacks, results)
+    hints = Hints(inventory, checker, stacks)
+    keep[stash.OUTCOMES] = outcomes = Outcomes(config, queue, inventory, hints, results)
     stale = StaleExemptions(config, settings, policies, rater)
     reporting = Reporting(config, settings, results)
     keep[stash.SESSION_END] = session_end = SessionEnd(

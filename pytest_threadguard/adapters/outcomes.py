@@ -7,16 +7,14 @@ import pytest
 from ..core.finding_queue import FindingQueue
 from ..core.grace import LeakGroup
 from ..core.inventory import Inventory
-from ..core.leak_checker import LeakChecker
-from ..core.records import Rating, Record, State
+from ..core.records import Rating
 from ..core.snapshots import LeakError
 from ..model.findings import Finding, Severity
-from ..reports.text import printable, render
-from ..runtime.stacks import Stacks
+from ..reports.text import render
+from .hints import Hints
 from .results import Results
 
 _NAME = "the explanation of failures"
-_EARLIER_LEAKS_SHOWN = 5
 
 
 class Outcomes:
@@ -27,16 +25,13 @@ class Outcomes:
         config: pytest.Config,
         queue: FindingQueue,
         inventory: Inventory,
-        checker: LeakChecker,
-        stacks: Stacks,
+        hints: Hints,
         results: Results,
     ) -> None:
         self._results = results
         self._config = config
         self._queue = queue
-        self._inventory = inventory
-        self._checker = checker
-        self._stacks = stacks
+        self._hints = hints
         self._registered = False
         self._teardown_failures: dict[pytest.Item, list[str]] = {}
         self._raised: dict[int, Sequence[tuple[LeakGroup, Finding]]] = {}
@@ -72,7 +67,8 @@ class Outcomes:
             with self._queue.guard(_NAME):
                 if call.excinfo is not None and isinstance(call.excinfo.value, LeakError):
                     self._count_as_reported(call.excinfo.value)
-                self._name_earlier_leaks(item, report)
+                if hint := self._hints.for_failure(item, report):
+                    _add_section(report, *hint)
         if call.when == "teardown":
             self._raised.clear()
             if failures := self._teardown_failures.pop(item, None):
@@ -85,29 +81,6 @@ class Outcomes:
                 group.mark_rated(Rating(finding.severity))
                 self._queue.add(finding, group.root)
                 self._results.take_from_queue()  # now, or they would fail the teardown as well
-
-    def _name_earlier_leaks(self, item: pytest.Item, report: pytest.TestReport) -> None:
-        self._inventory.new_look()
-        leaks = [each for each in self._inventory.records() if self._is_earlier_leak(each, item, report.when)]
-        lines = [self._describe(each) for each in leaks[-_EARLIER_LEAKS_SHOWN:]]
-        if len(leaks) > len(lines):
-            lines.append(f"... and {len(leaks) - len(lines)} more")
-        if lines:
-            title, text = "threadguard: earlier leaks were still running", "\n".join(map(printable, lines))
-            _add_section(report, title, text)
-
-    def _is_earlier_leak(self, record: Record, item: pytest.Item, when: str | None) -> bool:
-        lifetime, rating = record.creation.owner.lifetime, record.creation.rating
-        if lifetime.ended_at is None or (when == "teardown" and lifetime.test == item.nodeid):
-            return False
-        if rating.severity is Severity.OFF if rating else not self._checker.is_in_grace(record.creation.owner):
-            return False
-        return self._inventory.state_of(record) is not State.GONE and record.can_interfere()
-
-    def _describe(self, record: Record) -> str:
-        origin = self._stacks.origin(record.creation.stack)
-        started = f", started at {origin.file}:{origin.line}" if origin else ""
-        return f"{record.kind} '{record.name}' left by {record.creation.owner}{started}"
 
 
 def _fail(report: pytest.TestReport, text: str) -> None:
