@@ -14,7 +14,8 @@ from ..model.policy import Allowance, Policy
 from ..model.rules import FIELDS, Rule
 
 DESCRIPTIONS = (
-    "threadguard(severity='error', grace=None): check this test for leaks, whatever the run's level.",
+    "threadguard(severity='error', grace=None, timeout=None): check this test for leaks, whatever the run's level. "
+    "With timeout alone, only limit its time.",
     "allow_leak(kind=, name=, target=, started_by=, test=, fixture=, reason=): allow the leaks that match, or any.",
     "must_stop([Class, ...], stop=None, start=None, severity='error'): every instance must be stopped.",
     "no_starvation(overtakes=20, max_wait=None, include=(), severity='error'): no queue item may starve.",
@@ -133,7 +134,12 @@ class Policies:
 
 
 def _read_threadguard(mark: pytest.Mark, policy: Policy) -> Policy:
-    given = arguments(mark, {"severity": parse_severity, "grace": optional(parse_duration)})
+    duration = optional(parse_duration)
+    given = arguments(mark, {"severity": parse_severity, "grace": duration, "timeout": duration})
+    if given.get("timeout") is not None:
+        policy = policy._replace(timeout=given["timeout"])
+    if list(given) == ["timeout"]:
+        return policy  # a time limit says nothing about leaks
     grace = policy.grace if given.get("grace") is None else given["grace"]
     return policy._replace(marker_level=given.get("severity", Severity.ERROR), grace=grace)
 

@@ -1,5 +1,6 @@
 """Hand a run's results to each report: the terminal, files, JUnit XML and GitHub."""
 
+import contextlib
 import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -68,13 +69,21 @@ class Reporting:
             session.exitstatus = status
             self._reason_for_failing = reason
 
-    def write(self, session: pytest.Session, review: Review, failing_crashes: Sequence[str]) -> None:
+    def write(self, session: pytest.Session, review: Review, failing_crashes: Sequence[str], complete: bool) -> None:
+        """Once, at the end. `complete` is false for a run that was cut short."""
         self._review = review
-        self._write_files(session)
+        self._write_files(session, complete)
         if self._junit is not None:
             self._junit.add_what_no_test_shows(self._results.errors, failing_crashes)
 
-    def _write_files(self, session: pytest.Session) -> None:
+    def write_so_far(self) -> None:
+        """Replace the report files, marked as incomplete, in case the run never ends. Any thread, any moment."""
+        results, path = self._results, self._settings.json_path
+        with contextlib.suppress(OSError):  # the last writing reports it
+            if path is not None and not files.is_stream(path):
+                files.write_whole(path, json_report.render(results.findings, results.unchecked, [], complete=False))
+
+    def _write_files(self, session: pytest.Session, complete: bool) -> None:
         settings, results = self._settings, self._results
         if settings.write_baseline and settings.baseline_path is not None:
             found = {Entry.of_finding(each) for each in results.findings if each.baselined and each.kind != "late-log"}
@@ -85,7 +94,7 @@ class Reporting:
                 self._notices.append((printable(f"baseline written to {settings.baseline_path}: {counts}"), PLAIN))
                 self._review = Review([], self._review.stale_markers, self._review.unused_rules)
         if settings.json_path is not None:
-            report = json_report.render(results.findings, results.unchecked, self._review.stale)
+            report = json_report.render(results.findings, results.unchecked, self._review.stale, complete)
             self._write(session, settings.json_path, report)
         if settings.graphs_path is not None:
             self._write_graphs(settings.graphs_path)

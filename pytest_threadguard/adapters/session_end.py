@@ -71,9 +71,9 @@ class SessionEnd:
         results.take_from_queue()  # a hook may have crashed on the last findings
         crashes = [each.reason for each in results.unchecked if each.crash]
         review = Review([], [], [])
+        finished = session.exitstatus in (*GREEN, pytest.ExitCode.TESTS_FAILED)
+        finished = finished and not (session.shouldfail or session.shouldstop)
         if not crashes:
-            finished = session.exitstatus in (*GREEN, pytest.ExitCode.TESTS_FAILED)
-            finished = finished and not (session.shouldfail or session.shouldstop)
             review = self._stale.review(results.process_summaries, results.findings, finished)
         for notice in dict.fromkeys(tuple(each["exit"]) for each in results.process_summaries):
             for number, line in enumerate(notice):
@@ -86,7 +86,7 @@ class SessionEnd:
             reporting.fail(session, counted(len(results.errors), "error"))
         elif failing_crashes:
             reporting.fail(session, "a crashed check")
-        reporting.write(session, review, failing_crashes)
+        reporting.write(session, review, failing_crashes, finished)
 
     def _exit_notice(self) -> list[str]:
         # A library that keeps a thread for the process also stops it at exit.

@@ -35,6 +35,7 @@ _INI_VALUES = {
     "threadguard_grace": "Seconds that a leak gets to end by itself (default 1).",
     "threadguard_loop_grace": "Seconds to run a test runner's stopped loop for its pending tasks (default 0).",
     "threadguard_late_log_after": "Seconds after its owner's end at which a log record is a finding (default 10).",
+    "threadguard_timeout": "Seconds after which a phase of a test, or the exit, is a hang (default 0: no limit).",
     "threadguard_baseline": "File of known findings, relative to this file.",
     "threadguard_github": "Whether to annotate under GitHub Actions (default true).",
     "threadguard_force_exit": "End the process even if leaks that are not errors would hang it (default false).",
@@ -51,6 +52,7 @@ def add_options(parser: pytest.Parser) -> None:
     add = parser.getgroup("threadguard", "leaked threads, tasks, processes and resources").addoption
     add("--threadguard", metavar="LEVEL", help="Severity of leaks: off, info, warn (default) or error.")
     add("--threadguard-grace", metavar="SECONDS", help="Time that a leak gets to end by itself (default 1).")
+    add("--threadguard-timeout", metavar="SECONDS", help="Fail and explain a phase that takes longer. 0 is no limit.")
     add(
         "--threadguard-ignore",
         metavar="RULE",
@@ -105,8 +107,10 @@ def read_settings(config: pytest.Config, kinds: Collection[str], of_plugins: Col
     level = source.value("threadguard", parse_severity, Severity.WARN)
     kind_levels = dict(source.lines("threadguard_kind_severity", lambda line: _kind_level(line, kinds)))
     enabled = [kind for line in source.lines("threadguard_enable", lambda line: _kinds(line, kinds)) for kind in line]
+    timeout = source.value("threadguard_timeout", parse_duration, 0.0)
     if level is Severity.OFF and config.getoption("threadguard") is not None:
         kind_levels = {}
+        timeout = timeout if config.getoption("threadguard_timeout") is not None else 0.0
     baseline_path = source.path("threadguard_baseline")
     write_baseline = config.getoption("threadguard_write_baseline")
     graphs_path = source.path("threadguard_graphs", lambda path: files.check_writable(path / "graph.dot"))
@@ -118,6 +122,7 @@ def read_settings(config: pytest.Config, kinds: Collection[str], of_plugins: Col
             grace=source.value("threadguard_grace", parse_duration, 1.0),
             loop_grace=source.value("threadguard_loop_grace", parse_duration, 0.0),
             late_log_after=source.value("threadguard_late_log_after", parse_duration, 10.0),
+            timeout=timeout,
         ),
         rules=tuple(source.lines("threadguard_ignore", lambda line: Rule.parse(line, kinds))),
         must_stop=tuple(source.lines("threadguard_must_stop", unquote)),

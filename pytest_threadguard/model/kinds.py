@@ -33,6 +33,7 @@ BUILT_IN = (
     Kind("blocked-loop"),
     Kind("interleaving"),
     Kind("deadlock"),
+    Kind("hang", until_named=Severity.WARN),  # a timeout names it
 )
 KINDS = tuple(kind.name for kind in BUILT_IN)
 NEWER = tuple(kind.name for kind in BUILT_IN if kind.until_named < Severity.ERROR)

@@ -36,6 +36,8 @@ class Policy(NamedTuple):
     grace: float = 1.0
     loop_grace: float = 0.0
     late_log_after: float = 10.0
+    timeout: float = 0.0
+    """The limit for a phase. Zero is none."""
     allowances: tuple[Allowance, ...] = ()
     must_stop: tuple[StopRequirement, ...] = ()
 

@@ -12,7 +12,7 @@ def check_writable(path: Path) -> None:
     """Fail before the tests run rather than after."""
     if path.is_dir():
         raise BadValue(f"{path} is a folder. Give the path of a file.")
-    if _is_stream(path):
+    if is_stream(path):
         return
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -25,7 +25,7 @@ def check_writable(path: Path) -> None:
 
 
 def write_whole(path: Path, text: str) -> None:
-    if _is_stream(path):
+    if is_stream(path):
         path.write_text(text, encoding="utf-8")
         return
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -39,7 +39,7 @@ def write_whole(path: Path, text: str) -> None:
         scratch.unlink(missing_ok=True)
 
 
-def _is_stream(path: Path) -> bool:
+def is_stream(path: Path) -> bool:
     """Such as /dev/stdout, which must not be replaced."""
     return path.exists() and (not path.is_file() or (path.parts[1:2] == ("dev",) and len(path.parts) == 3))
 
