@@ -1,5 +1,7 @@
 """Build the objects of one run, and register their hooks."""
 
+from typing import TYPE_CHECKING
+
 import pytest
 
 from .adapters import markers, stash
@@ -24,6 +26,9 @@ from .model.kinds import KINDS
 from .runtime.patching import Patcher
 from .runtime.stacks import Stacks
 
+if TYPE_CHECKING:
+    from .core.known_leaks import KnownLeaks
+
 
 def configure(config: pytest.Config) -> None:
     extensions = Extensions(config)
@@ -37,7 +42,7 @@ def configure(config: pytest.Config) -> None:
 
     keep[stash.STACKS] = stacks = Stacks(str(config.rootpath))
     keep[stash.PATCHER] = patcher = Patcher()
-    keep[stash.RATER] = rater = Rater(stacks, settings.rules, settings.baseline, settings.write_baseline)
+    keep[stash.RATER] = rater = Rater(stacks, settings.rules, _known_leaks(settings))
     keep[stash.OWNERSHIP] = ownership = Ownership(policies.base, stacks)
     keep[stash.QUEUE] = queue = FindingQueue(ownership, rater, stacks, _holder_search(settings))
     keep[stash.INVENTORY] = inventory = Inventory(queue)
@@ -72,6 +77,14 @@ def configure(config: pytest.Config) -> None:
     _guard_must_stop(config)
     if policies.base.strictest is not Severity.OFF:
         loader.start()
+
+
+def _known_leaks(settings: Settings) -> "KnownLeaks | None":
+    if settings.baseline_path is None:
+        return None
+    from .core.known_leaks import KnownLeaks
+
+    return KnownLeaks(settings.baseline, settings.write_baseline, settings.fail_stale)
 
 
 def _holder_search(settings: Settings) -> FindHolders | None:

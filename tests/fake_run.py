@@ -44,11 +44,11 @@ class FakeRecord(Record):
 
 
 class FakeRun:
-    def __init__(self, level=Severity.ERROR, rules=(), baseline=frozenset(), **policy):
+    def __init__(self, level=Severity.ERROR, rules=(), known=None, **policy):
         self.time = 0.0
         self.policy = Policy(level=level, **policy)
         self.stacks = Stacks(str(Path(__file__).parent))
-        self.rater = Rater(self.stacks, [Rule.parse(rule, KINDS) for rule in rules], baseline)
+        self.rater = Rater(self.stacks, [Rule.parse(rule, KINDS) for rule in rules], known)
         self.ownership = Ownership(self.policy, self.stacks)
         self.queue = FindingQueue(self.ownership, self.rater, self.stacks)
         self.inventory = Inventory(self.queue)

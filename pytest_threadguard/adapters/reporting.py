@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ..model import baseline
-from ..model.baseline import Entry
 from ..model.findings import Severity
+from ..model.parsing import BadValue
 from ..reports import github, json_report, summary
 from ..reports.summary import PLAIN, RED, YELLOW, Line
 from ..reports.text import counted, printable
@@ -41,7 +40,7 @@ class Reporting:
         self._config = config
         self._settings = settings
         self._results = results
-        self._review = Review([], [], [])
+        self._review = Review()
         self._notices: list[Line] = []
         self._reason_for_failing = ""
         # Read now, since tests may change the environment.
@@ -85,14 +84,15 @@ class Reporting:
 
     def _write_files(self, session: pytest.Session, complete: bool) -> None:
         settings, results = self._settings, self._results
-        if settings.write_baseline and settings.baseline_path is not None:
-            found = {Entry.of_finding(each) for each in results.findings if each.baselined and each.kind != "late-log"}
-            entries = (settings.baseline - set(self._review.stale_entries)) | found
-            if self._write(session, settings.baseline_path, baseline.render(entries)):
-                added, removed = len(entries - settings.baseline), len(settings.baseline - entries)
-                counts = f"{len(entries)} in all, {added} added, {removed} removed"
-                self._notices.append((printable(f"baseline written to {settings.baseline_path}: {counts}"), PLAIN))
-                self._review = Review([], self._review.stale_markers, self._review.unused_rules)
+        if settings.write_baseline and settings.baseline_path is not None and self._review.baseline:
+            from ..reports.baseline_file import update_baseline
+
+            try:
+                self.notice(update_baseline(settings.baseline_path, self._review.baseline.update))
+                self._review = self._review._replace(baseline=None)
+            except BadValue as error:
+                self.notice(str(error), RED)
+                self.fail(session, "a baseline that could not be written", pytest.ExitCode.USAGE_ERROR)
         if settings.json_path is not None:
             report = json_report.render(results.findings, results.unchecked, self._review.stale, complete)
             self._write(session, settings.json_path, report)
@@ -139,7 +139,7 @@ class Reporting:
         yield from summary.unchecked_lines(self._results.unchecked, verbose)
         stale = [f"stale: {each}" for each in self._review.stale]
         yield from ((printable(line), YELLOW) for line in summary.first_few(stale, verbose))
-        if self._review.stale_entries:
+        if self._review.baseline and self._review.baseline.stale:
             yield "drop the stale entries with --threadguard-write-baseline", PLAIN
         if verbose:
             yield from ((printable(remark), PLAIN) for remark in self._results.remarks)

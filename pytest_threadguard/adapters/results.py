@@ -44,10 +44,25 @@ class Results:
             if finding.test is None and self._is_repeat(source, finding):
                 continue
             self.findings.append(finding)
-            if not self.is_worker:
-                with self._queue.guard("a pytest_threadguard_finding hook"):
-                    self._config.hook.pytest_threadguard_finding(config=self._config, finding=finding)
+            if not self._is_provisional(finding):
+                self._announce(finding)
         self.unchecked += [each for each in unchecked if each.test is not None or each not in self.unchecked]
+
+    def _is_provisional(self, finding: Finding) -> bool:
+        return finding.severity_if_new is not None and not self._config.getoption("threadguard_write_baseline")
+
+    def settle(self, findings: list[Finding]) -> None:
+        """Take the same findings at their final levels."""
+        final = [new for old, new in zip(self.findings, findings, strict=False) if self._is_provisional(old)]
+        self.findings[: len(findings)] = findings
+        for finding in final:
+            self._announce(finding)
+        self.take_from_queue()  # a hook may have crashed
+
+    def _announce(self, finding: Finding) -> None:
+        if not self.is_worker:
+            with self._queue.guard("a pytest_threadguard_finding hook"):
+                self._config.hook.pytest_threadguard_finding(config=self._config, finding=finding)
 
     def _is_repeat(self, source: str, finding: Finding) -> bool:
         """Every worker has its own session and its own instance of a wide fixture. Count them as one run would."""

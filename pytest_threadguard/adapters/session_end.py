@@ -17,7 +17,7 @@ from .markers import Policies
 from .reporting import GREEN, Reporting
 from .results import Results
 from .settings import Settings
-from .stale import Review, StaleExemptions
+from .stale import StaleExemptions
 
 
 class SessionEnd:
@@ -70,11 +70,11 @@ class SessionEnd:
             return
         results.take_from_queue()  # a hook may have crashed on the last findings
         crashes = [each.reason for each in results.unchecked if each.crash]
-        review = Review([], [], [])
         finished = session.exitstatus in (*GREEN, pytest.ExitCode.TESTS_FAILED)
         finished = finished and not (session.shouldfail or session.shouldstop)
-        if not crashes:
-            review = self._stale.review(results.process_summaries, results.findings, finished)
+        review = self._stale.review(results.process_summaries, results.findings, finished, bool(crashes))
+        if review.baseline and not self._settings.write_baseline:
+            results.settle(review.baseline.findings)
         for notice in dict.fromkeys(tuple(each["exit"]) for each in results.process_summaries):
             for number, line in enumerate(notice):
                 reporting.notice(line, PLAIN if number else YELLOW)

@@ -1,6 +1,7 @@
 """Options and ini values, checked and tidied."""
 
 import os
+import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,6 +31,7 @@ from . import pytest_private
 
 T = TypeVar("T")
 
+_OWN_TABLE = rb'(?m)^(?:\xef\xbb\xbf)?[ \t]*\[ *((?:tool[.:])?"?(?:pytest[-_.])?threadguard"?(?:\.[\w-]+)*) *\]'
 _INI_VALUES = {
     "threadguard": "Severity of leaks: off, info, warn (default) or error.",
     "threadguard_grace": "Seconds that a leak gets to end by itself (default 1).",
@@ -37,6 +39,7 @@ _INI_VALUES = {
     "threadguard_late_log_after": "Seconds after its owner's end at which a log record is a finding (default 10).",
     "threadguard_timeout": "Seconds after which a phase of a test, or the exit, is a hang (default 0: no limit).",
     "threadguard_baseline": "File of known findings, relative to this file.",
+    "threadguard_fail_stale": "Fail the run on stale baseline entries and allow_leak markers (default false).",
     "threadguard_github": "Whether to annotate under GitHub Actions (default true).",
     "threadguard_force_exit": "End the process even if leaks that are not errors would hang it (default false).",
 }
@@ -67,7 +70,9 @@ def add_options(parser: pytest.Parser) -> None:
     )
     add("--threadguard-baseline", metavar="PATH", help="File of known findings, which fail nothing.")
     add("--threadguard-write-baseline", action="store_true", help="Rewrite the baseline from this run.")
+    add("--threadguard-fail-stale", action="store_true", help="Fail on stale baseline entries and allow_leak markers.")
     add("--threadguard-json", metavar="PATH", help="Write the findings to PATH as JSON.")
+    add("--threadguard-html", metavar="PATH", help="Write the causes and a timeline to PATH as one page.")
     add("--threadguard-referrers", action="store_true", help="Say what still refers to a leaked object.")
     add("--threadguard-graphs", metavar="DIR", help="Draw those references in DIR, one graph a cause.")
     add("--threadguard-force-exit", action="store_true", help="End the process even if a leak would hang it.")
@@ -83,9 +88,11 @@ class Settings(NamedTuple):
     rules: tuple[Rule, ...]
     must_stop: tuple[str, ...]
     baseline_path: Path | None
-    baseline: frozenset[baseline.Entry]
+    baseline: baseline.Baseline
     write_baseline: bool
+    fail_stale: bool
     json_path: Path | None
+    html_path: Path | None
     graphs_path: Path | None
     referrers: bool
     github: bool
@@ -104,6 +111,8 @@ def read_settings(config: pytest.Config, kinds: Collection[str], of_plugins: Col
     """`of_plugins` are the kinds of other plugins, which take the place of a newer one of the same name."""
     source = Source(config)
     source.reject_misspelt_names()
+    source.reject_own_table()
+    source.reject_empty("threadguard", [level.value for level in Severity])
     level = source.value("threadguard", parse_severity, Severity.WARN)
     kind_levels = dict(source.lines("threadguard_kind_severity", lambda line: _kind_level(line, kinds)))
     enabled = [kind for line in source.lines("threadguard_enable", lambda line: _kinds(line, kinds)) for kind in line]
@@ -129,7 +138,9 @@ def read_settings(config: pytest.Config, kinds: Collection[str], of_plugins: Col
         baseline_path=baseline_path,
         baseline=_read_baseline(source, baseline_path, write_baseline),
         write_baseline=write_baseline,
+        fail_stale=source.value("threadguard_fail_stale", parse_boolean, False),
         json_path=source.path("threadguard_json", files.check_writable),
+        html_path=source.path("threadguard_html", files.check_writable),
         graphs_path=graphs_path,
         referrers=config.getoption("threadguard_referrers") or graphs_path is not None,
         github=source.value("threadguard_github", parse_boolean, True),
@@ -152,17 +163,17 @@ def _kind_level(line: str, kinds: Collection[str]) -> tuple[str, Severity]:
     return parse_kind(kind.strip(), kinds), parse_severity(levels[0].strip())
 
 
-def _read_baseline(source: "Source", path: Path | None, writing: bool) -> frozenset[baseline.Entry]:
+def _read_baseline(source: "Source", path: Path | None, writing: bool) -> baseline.Baseline:
     if path is None:
         if writing:
             raise pytest.UsageError(
                 "--threadguard-write-baseline: name the file with --threadguard-baseline=PATH or threadguard_baseline."
             )
-        return frozenset()
+        return {}
     with blaming(source.where("threadguard_baseline")):
         if writing:
             files.check_writable(path)
-        return frozenset() if writing and not path.exists() else baseline.load(path)
+        return {} if writing and not path.exists() else baseline.load(path)
 
 
 class Source:
@@ -224,6 +235,23 @@ class Source:
             if name not in known and name.lower().startswith("thr") and nearest(name.replace("-", "_"), known, 0.9):
                 with blaming(self.where_in_ini(name)):
                     raise not_one_of("setting", name, known)
+
+    def reject_own_table(self) -> None:
+        """Many tools have a table or section of their own. pytest would pass over ours without a word."""
+        config = self._config
+        for path in filter(None, {config.inipath, config.rootpath / "pyproject.toml"}):
+            text = path.read_bytes() if os.path.isfile(path) else b""
+            if b"threadguard" in text and (table := re.search(_OWN_TABLE, text)):
+                right = "tool.pytest.ini_options" if path.name == "pyproject.toml" else "pytest"
+                right = "tool:pytest" if path.suffix == ".cfg" else right
+                raise pytest.UsageError(
+                    f"[{table[1].decode()}] in {path} is not read. Move its settings to [{right}], "
+                    "with their full names, such as threadguard and threadguard_grace."
+                )
+
+    def reject_empty(self, name: str, allowed: Collection[str]) -> None:
+        if self._ini_value(name) == "" and name in [*pytest_private.ini_names(self._config), *self._overridden_names()]:
+            raise pytest.UsageError(f"{self.where_in_ini(name)}: the value is empty. Allowed: {', '.join(allowed)}.")
 
     def _flag(self, name: str) -> str:
         return f"--{name.replace('_', '-')} (on the command line)"

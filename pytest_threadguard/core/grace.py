@@ -147,11 +147,35 @@ class GraceWaiter:
                         self._clock.pause(seconds)
                         if not self._must_block(period, groups := self._look(period)):
                             break
-            elif any(State.RUNNING in group.states for group in groups):
+            else:
+                groups = self._wait_briefly_for_known(period, groups, waiting)
                 running = [group.root for group in groups if State.RUNNING in group.states]
                 for record in running:
                     record.before_deferring(running)
             self._conclude(lifetime, period, groups)
+
+    def _wait_briefly_for_known(
+        self, period: GracePeriod, groups: list[LeakGroup], waiting: Waiting
+    ) -> list[LeakGroup]:
+        known = self._rater.known
+        if known is None or not known.is_exact:
+            return groups
+
+        def pending() -> list[Record]:
+            needy = need_grace(self._worth_waiting_for(groups), groups)
+            return [group.root for group in needy if period.ratings[group.root].baselined]
+
+        if waits := [known.seconds_to_wait(self._rater.leak(record)) for record in pending()]:
+            end = self._clock.now() + max(waits)
+            with waiting():
+                for seconds in period.pauses():
+                    self._clock.pause(seconds)
+                    groups = self._look(period)
+                    if not pending() or self._clock.now() >= end:
+                        break
+            for record in pending():
+                known.outlasted_the_wait(self._rater.leak(record))
+        return groups
 
     def look_again(self) -> None:
         """At a test boundary. Periods are swept only now and then, so that many leaks do not slow each test."""
@@ -167,6 +191,9 @@ class GraceWaiter:
 
     def finish(self) -> None:
         """At the end of the session: one last wait, shared by every open period."""
+        for period in self.deferred.values():
+            if period.baselined_in_grace:
+                self._note_known_that_ended(period, self._look(period))
         for lifetime, period in list(self.deferred.items()):
             groups = self._look(period)
             for seconds in period.pauses():
@@ -174,6 +201,7 @@ class GraceWaiter:
                     break
                 self._clock.pause(seconds)
                 groups = self._look(period)
+            period.baselined_in_grace = []  # no test ran meanwhile, so what ended did so by itself
             self._conclude(lifetime, period, groups, last=True)
 
     def _look(self, period: GracePeriod) -> list[LeakGroup]:
@@ -200,10 +228,7 @@ class GraceWaiter:
         return [each for each in groups if each.root.creation.owner.type != "session" or each.root.blocks_exit()]
 
     def _must_block(self, period: GracePeriod, groups: list[LeakGroup]) -> bool:
-        def matters_now(rating: Rating) -> bool:
-            return rating.severity is Severity.ERROR or (rating.baselined and self._rater.writing_baseline)
-
-        grave = [group for group in groups if matters_now(period.ratings[group.root])]
+        grave = [group for group in groups if period.ratings[group.root].severity is Severity.ERROR]
         return bool(need_grace(self._worth_waiting_for(grave), groups))
 
     def _report(self, period: GracePeriod, group: LeakGroup) -> None:
@@ -211,8 +236,15 @@ class GraceWaiter:
         rating = self._rater.rate(group.root)
         if rating.severity is not Severity.OFF:
             self._queue.add(period.finding(group, rating), group.root)
-            self._rater.keep_entries_of(group.parts)
+            if self._rater.known:
+                self._rater.known.keep(map(self._rater.leak, group.parts))
         group.mark_rated(rating)
+
+    def _note_known_that_ended(self, period: GracePeriod, groups: list[LeakGroup]) -> None:
+        """Tests ran since the last look. One of them may have ended a leak, or it may have ended after its grace."""
+        known, alive = self._rater.known, {group.root for group in groups}
+        if known and (known.is_exact or self._clock.now() >= period.deadline):
+            known.lose_sight_of(self._rater.leak(each) for each in period.baselined_in_grace if each not in alive)
 
     def _conclude(self, lifetime: Lifetime, period: GracePeriod, groups: list[LeakGroup], last: bool = False) -> None:
         in_grace = not last and self._clock.now() < period.deadline
@@ -222,11 +254,8 @@ class GraceWaiter:
             for group in groups:
                 if group.root not in waiting and group.root not in excused:
                     self._report(period, group)
-        if self._clock.now() < period.deadline:
-            period.baselined_in_grace = [record for record in waiting if period.ratings[record].baselined]
-        else:
-            # We did not see these end within grace, so they may still be leaks and their entries are not stale.
-            self._rater.keep_entries_of(period.baselined_in_grace)
+        self._note_known_that_ended(period, groups)
+        period.baselined_in_grace = [record for record in waiting if period.ratings[record].baselined]
         (self._watched_closely.add if excused and not last else self._watched_closely.discard)(lifetime)
         if last or not (waiting or excused):
             del self.deferred[lifetime]

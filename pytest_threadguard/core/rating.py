@@ -9,40 +9,33 @@ The first rule that applies gives the rating:
 
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..model.baseline import Entry
-from ..model.findings import Finding, Frame, Note, OwnerName, Severity
+from ..model.baseline import Entry, Leak
+from ..model.findings import Finding, Frame, OwnerName, Severity
 from ..model.policy import Allowance
 from ..model.rules import Facts, Rule, spellings_of_test
 from ..runtime.names import code_of
 from ..runtime.stacks import Stacks
 from .records import Description, Event, Owner, Rating, Record
 
+if TYPE_CHECKING:
+    from .known_leaks import KnownLeaks
+
 _STANDARD_MODULES = sys.stdlib_module_names
 _MADE_FOR_SETUP_METHODS = ("_xunit_", "_unittest_")
 """pytest defines these fixtures itself, for setUpClass, setup_module and their like."""
 _UNCHECKED = Rating(Severity.OFF)
-_KNOWN = Rating(Severity.INFO, baselined=True)
 
 
 class Rater:
-    def __init__(
-        self,
-        stacks: Stacks,
-        rules: Iterable[Rule] = (),
-        baseline: frozenset[Entry] = frozenset(),
-        writing_baseline: bool = False,
-    ) -> None:
+    def __init__(self, stacks: Stacks, rules: Iterable[Rule] = (), known: "KnownLeaks | None" = None) -> None:
         self._rules = list(rules)
         self._library_rules: list[Rule] = []
         """From plugins, the built-in ones included."""
-        self.writing_baseline = writing_baseline
+        self.known = known
         self.used_rules: set[Rule] = set()
         self.used_allowances: set[Allowance] = set()
-        self.used_entries: set[Entry] = set()
-        self._baseline = baseline
-        self._known_causes = {entry.cause: entry for entry in sorted(baseline, reverse=True)}
         self._stacks = stacks
 
     def add_library_rules(self, rules: Iterable[Rule]) -> None:
@@ -60,8 +53,8 @@ class Rater:
                 return Rating(Severity.INFO)
             if is_sessions:
                 severity = min(severity, Severity.WARN)
-        if self.writing_baseline or (self._baseline and self.entry(problem) in self._baseline):
-            return _KNOWN
+        if self.known and self.known.covers(self.leak(problem)):
+            return Rating(Severity.INFO, baselined=True, severity_if_new=severity)
         return Rating(severity)
 
     def is_ignored(self, problem: Record | Event) -> bool:
@@ -76,16 +69,12 @@ class Rater:
         facts = self._facts(problem)
         return any(rule.matches(facts) for rule in self._library_rules)
 
-    def entry(self, problem: Record | Event) -> Entry:
+    def leak(self, problem: Record | Event) -> Leak:
+        """As the baseline sees it."""
         creation = problem.creation
-        return Entry.of(
-            problem.kind, self.owner_name(creation.owner), self._stacks.resolve(creation.stack), problem.target
-        )
-
-    def keep_entries_of(self, still_there: Iterable[Record]) -> None:
-        """They have no finding of their own in this run, but their baseline entries are not stale."""
-        if self._baseline:
-            self.used_entries.update(map(self.entry, still_there))
+        created = self._stacks.resolve(creation.stack)
+        entry = Entry.of(problem.kind, self.owner_name(creation.owner), created, problem.target)
+        return Leak(entry, problem.name, created, creation.owner.lifetime.test or creation.during)
 
     def finding(
         self,
@@ -106,10 +95,12 @@ class Rater:
         else:
             problem_text = f"{description.problem or 'outlived'} {creation.owner}{late}"
         created = tuple(_masked(frame, description.secrets) for frame in self._stacks.resolve(creation.stack))
+        known = self.known.notes_on_new(self.leak(problem)) if self.known and not rating.baselined else ()
         return Finding(
             kind=problem.kind,
             severity=rating.severity,
             baselined=rating.baselined,
+            severity_if_new=rating.severity_if_new,
             name=problem.name,
             target=problem.target,
             owner=owner,
@@ -118,7 +109,7 @@ class Rater:
             origin=next((frame for frame in created if frame.user), None),
             created=created,
             stack=self._stacks.resolve(description.stack),
-            notes=(*description.notes, *self._known_elsewhere(problem, rating)),
+            notes=(*description.notes, *known),
             message=description.message or f"{problem.kind} '{problem.name}' {problem_text}",
             fix=description.fix,
             allow=str(self._narrow_rule(problem)),
@@ -158,16 +149,6 @@ class Rater:
             starter = next((info for info in starters if info.module.partition(".")[0] not in _STANDARD_MODULES), None)
             pairs += [("started_by", starter.dotted)] if starter else []
         return Rule(tuple(pairs))
-
-    def _known_elsewhere(self, problem: Record | Event, rating: Rating) -> Sequence[Note]:
-        known = None if rating.baselined or not self._baseline else self._known_causes.get(self.entry(problem).cause)
-        if known is None:
-            return ()
-        lines = (
-            f"the baseline knows this cause under another owner, {known.owner}",
-            "if it is a once-per-process singleton, it follows the test order: use the ignore rule below",
-        )
-        return (Note("known", lines),)
 
 
 def _masked(frame: Frame, secrets: Sequence[str]) -> Frame:

@@ -82,6 +82,7 @@ class Owner:
 class Rating(NamedTuple):
     severity: Severity
     baselined: bool = False
+    severity_if_new: Severity | None = None
 
 
 class Creation:

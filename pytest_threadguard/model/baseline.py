@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +10,9 @@ from .findings import Finding, Frame, OwnerName, without_parameters
 from .parsing import BadValue, not_one_of
 
 FORMAT = 1
+_MOST_MEGABYTES = 32
+_LONGEST_TEXT = 10_000
+_HIGHEST_COUNT = 1_000_000
 _OWNER_TYPES = ("test", "fixture", "session")
 _CONFLICT_MARKER = r"(?m)^(<{7}|={7}|>{7})( |$)"
 
@@ -45,21 +48,55 @@ class Entry(NamedTuple):
         return f"{self.owner}: {self.kind} {self.target}".rstrip() + started
 
 
+Baseline = Mapping[Entry, int | None]
+"""For each entry, the most findings that one run of its owner left. None covers any number."""
+
+
+class Leak(NamedTuple):
+    """A problem that is not a finding yet, with what the baseline needs to know of it."""
+
+    entry: Entry
+    name: str
+    created: Sequence[Frame]
+    owner_run: str | None
+
+
+class Update(NamedTuple):
+    """What a run changes. It is applied to the file as it is by then, since another run may have written it."""
+
+    found: Baseline
+    judged: Collection[Entry]
+    """Their owners have run in full, so their counts may fall."""
+    dropped: Collection[Entry]
+
+    def applied_to(self, baseline: Baseline) -> Baseline:
+        entries = {entry: count for entry, count in baseline.items() if entry not in self.dropped}
+        for entry, count in self.found.items():
+            entries[entry] = count if entry in self.judged else larger(count, entries.get(entry, 0))
+        return entries
+
+
+def larger(count: int | None, other: int | None) -> int | None:
+    return None if count is None or other is None else max(count, other)
+
+
 def owner_key(owner: OwnerName) -> str:
     if owner.type == "fixture":
         return f"{owner.defined_in}::{owner.name}"
     return without_parameters(owner.name)
 
 
-def render(entries: Iterable[Entry]) -> str:
+def render(baseline: Baseline) -> str:
     """JSON with one entry a line, so that a diff shows exactly what changed."""
-    lines = ",\n".join(f"    {json.dumps(entry._asdict())}" for entry in sorted(set(entries)))
+    rows = (entry._asdict() | ({"count": baseline[entry]} if baseline[entry] else {}) for entry in sorted(baseline))
+    lines = ",\n".join(f"    {json.dumps(row)}" for row in rows)
     return f'{{\n  "format": {FORMAT},\n  "entries": [\n{lines}{chr(10) if lines else ""}  ]\n}}\n'
 
 
-def load(path: Path) -> frozenset[Entry]:
+def load(path: Path) -> Baseline:
     try:
-        return parse(path.read_bytes())
+        with path.open("rb") as file:
+            return parse(file.read(_MOST_MEGABYTES * 10**6 + 1))
     except FileNotFoundError:
         raise BadValue(f"{path} does not exist. Create it with --threadguard-write-baseline.") from None
     except OSError as error:
@@ -68,7 +105,9 @@ def load(path: Path) -> frozenset[Entry]:
         raise BadValue(f"{path} {error}") from None
 
 
-def parse(data: bytes) -> frozenset[Entry]:
+def parse(data: bytes) -> Baseline:
+    if len(data) > _MOST_MEGABYTES * 10**6:
+        raise BadValue(f"is over {_MOST_MEGABYTES} MB, the limit for a baseline. Is it the right file?")
     try:
         # Windows editors and shells add a BOM, and may save UTF-16.
         text = data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
@@ -84,22 +123,35 @@ def parse(data: bytes) -> frozenset[Entry]:
         document = json.loads(re.sub(r"(?<=\}),(?=[ \t]*\n\s*\])", "", text))
     except json.JSONDecodeError as error:
         raise BadValue(f"is corrupt: not valid JSON at line {error.lineno} ({error.msg}).") from None
+    except ValueError:
+        raise BadValue("is corrupt: it has a number with thousands of digits.") from None
     except RecursionError:
         raise BadValue("is corrupt: its JSON is nested too deeply.") from None
     version = document.get("format") if isinstance(document, dict) else None
     if type(version) is not int or version < 1:
         raise BadValue('is corrupt or not a baseline: it has no "format" number.')
     if version > FORMAT:
-        raise BadValue(f"has format {version}, newer than this release reads ({FORMAT}). Upgrade pytest-threadguard.")
+        raise BadValue(
+            f"has format {version!s:.20}, newer than this release reads ({FORMAT}). Upgrade pytest-threadguard."
+        )
     if not isinstance(document.get("entries"), list):
         raise BadValue('is corrupt or not a baseline: it has no "entries" list.')
-    return frozenset(_entry(fields, number) for number, fields in enumerate(document["entries"], 1))
+    baseline: dict[Entry, int | None] = {}
+    for number, fields in enumerate(document["entries"], 1):
+        entry, count = _entry(fields, number), fields.get("count")
+        if count is not None and not (type(count) is int and 1 <= count <= _HIGHEST_COUNT):
+            allowed = f"a whole number from 1 to {_HIGHEST_COUNT:,}, or none for any number"
+            raise BadValue(f"is corrupt: entry {number} has the count {count!r:.20}. Allowed: {allowed}.")
+        baseline[entry] = larger(count, baseline.get(entry, 0))  # twice, if a merge kept both sides
+    return baseline
 
 
 def _entry(fields: Any, number: int) -> Entry:
     for name in Entry._fields:
         if not isinstance(fields, dict) or not isinstance(fields.get(name), str):
             raise BadValue(f"is corrupt: entry {number} has no text for {name!r}.")
+        if len(fields[name]) > _LONGEST_TEXT:
+            raise BadValue(f"is corrupt: the {name} of entry {number} is over {_LONGEST_TEXT:,} characters.")
     entry = Entry(*(fields[name] for name in Entry._fields))
     if entry.owner_type not in _OWNER_TYPES:
         raise BadValue(f"is corrupt: entry {number} has an {not_one_of('owner_type', entry.owner_type, _OWNER_TYPES)}")

@@ -95,6 +95,8 @@ class Finding:
     fix: str = ""
     allow: str = ""
     object: HoldingObject | None = None
+    severity_if_new: Severity | None = None
+    """For a baselined finding: its level without the baseline."""
 
     @property
     def cause(self) -> tuple[Any, ...]:
@@ -117,6 +119,7 @@ class Finding:
             "stack": _frames(fields["stack"]),
             "notes": tuple(notes),
             "held_by": tuple(Link(**link) for link in fields["held_by"]),
+            "severity_if_new": Severity(level) if (level := fields.get("severity_if_new")) else None,
             "object": _holding_object(fields.get("object")),
         }
         return cls(**{**fields, **rebuilt})

@@ -3,6 +3,8 @@
 import contextlib
 import os
 import shutil
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..model.parsing import BadValue
@@ -37,6 +39,29 @@ def write_whole(path: Path, text: str) -> None:
         os.replace(scratch, path.resolve())
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def one_writer(path: Path) -> Iterator[None]:
+    """Around reading a file and replacing it. The lock is on something that is not replaced, and dies with us."""
+    folder = path.resolve().parent
+    folder.mkdir(parents=True, exist_ok=True)
+    if sys.platform == "win32":
+        import msvcrt
+
+        descriptor = os.open(folder / f".{path.name}.lock", os.O_RDWR | os.O_CREAT | os.O_TEMPORARY)
+    else:
+        import fcntl
+
+        descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        if sys.platform == "win32":
+            msvcrt.locking(descriptor, msvcrt.LK_LOCK, 1)
+        else:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def is_stream(path: Path) -> bool:

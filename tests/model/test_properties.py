@@ -124,7 +124,8 @@ entries = st.builds(baseline.Entry, paths, st.sampled_from(["test", "fixture"]),
 @SEEDED
 @given(st.lists(entries, max_size=5))
 def test_a_baseline_reads_back_whole_in_any_order(entries):
+    entries = {entry: number or None for number, entry in enumerate(entries)}
     text = baseline.render(entries)
-    assert baseline.parse(text.encode()) == set(entries)
-    assert baseline.render(reversed(entries)) == text
+    assert baseline.parse(text.encode()) == entries
+    assert baseline.render(dict(reversed(entries.items()))) == text
     assert len(text.splitlines()) == len(set(entries)) + 5
