@@ -18,6 +18,7 @@ from ..model.kinds import BUILT_IN, NEWER, Kind
 from ..runtime.patching import Patcher
 from ..runtime.stacks import Stacks
 from . import markers
+from .leaked_exit import LeakedExit
 
 _PACKAGE = __name__.partition(".")[0]
 
@@ -61,6 +62,8 @@ class Loader:
             return
         self.started = True
         self._patcher.import_own_modules_plainly()
+        leaked_exit = LeakedExit(self._config, self._ownership, self._queue, self._inventory, self._stacks)
+        self._config.pluginmanager.register(leaked_exit, "threadguard-leaked-exit")
         replaced = {detector.kind for detector in self._waiting}.intersection(NEWER)
         for kind in BUILT_IN:
             if kind.name in replaced or self._policies.base.ceilings.get(kind.name) is Severity.OFF:

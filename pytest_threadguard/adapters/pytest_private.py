@@ -80,3 +80,10 @@ def take_captured_output(config: pytest.Config) -> tuple[str, str]:
         return "", ""
     out, err = manager.read_global_capture()
     return out, err
+
+
+def stop_capturing(config: pytest.Config) -> None:
+    """Before the process ends at once, so that its last words are seen."""
+    manager: Any = config.pluginmanager.get_plugin("capturemanager")
+    if manager is not None:
+        manager.suspend()

@@ -26,6 +26,7 @@ BUILT_IN = (
     Kind("task", "aio.tasks:Tasks", ("asyncio",)),
     Kind("loop-timer", "aio.loop_timers:LoopTimers", ("asyncio",)),
     Kind("process", "processes.detector:Processes"),
+    Kind("interference", until_named=Severity.WARN),
     Kind("resource"),
     Kind("late-log", "late_logs:LateLogs"),
     Kind("race"),

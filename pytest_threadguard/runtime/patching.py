@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
 from .unrewritten import OwnModules
 
@@ -110,3 +110,24 @@ class _NotifyingLoader:
         self._loader.exec_module(module)
         for callback in list(self._callbacks):  # one may add another, which has then seen the module
             callback(module)
+
+
+class StandIn(functools.partial[Any]):
+    """Takes the place of a built-in function, which is its `func`. Like that, it never binds as a method."""
+
+    @classmethod
+    def of(cls, module: ModuleType, name: str) -> Self:
+        real = getattr(module, name)
+        stand_in = cls(real)
+        functools.update_wrapper(stand_in, real, updated=())
+        stand_in.__module__ = module.__name__  # where pickle finds it
+        return stand_in
+
+    def __get__(self, instance: object, owner: object = None) -> Self:
+        return self
+
+    def __reduce__(self) -> Any:
+        return vars(self)["__name__"]
+
+    def __repr__(self) -> str:
+        return repr(self.func)
