@@ -45,11 +45,15 @@ class Loader:
         self._stacks = stacks
         self._patcher = patcher
         self._waiting: list[Detector] = []
+        self._replaced: set[str] = set()
         self._monitors: list[DetectorMonitor] = []
         self._built_ins: dict[type, Any] = {}
 
     def add(self, detector: Detector) -> None:
-        """Another plugin's."""
+        """Another plugin's. It takes the place of a newer kind of the same name, even one that has started."""
+        if detector.kind in NEWER and detector.kind not in self._replaced:
+            self._replaced.add(detector.kind)
+            self._queue.retire(detector.kind)
         self._queue.guard(detector.kind, f"the {detector.kind} detector ({type(detector).__name__})")
         if self.started:
             self._start(detector)
@@ -64,9 +68,8 @@ class Loader:
         self._patcher.import_own_modules_plainly()
         leaked_exit = LeakedExit(self._config, self._ownership, self._queue, self._inventory, self._stacks)
         self._config.pluginmanager.register(leaked_exit, "threadguard-leaked-exit")
-        replaced = {detector.kind for detector in self._waiting}.intersection(NEWER)
         for kind in BUILT_IN:
-            if kind.name in replaced or self._policies.base.ceilings.get(kind.name) is Severity.OFF:
+            if kind.name in self._replaced or self._policies.base.ceilings.get(kind.name) is Severity.OFF:
                 continue
             if kind.detector:
                 self._load_when_needed(kind)
@@ -107,11 +110,15 @@ class Loader:
         guard = self._queue.guard(kind.name, f"the {kind.name} detector")
         for name in kind.once_imported:
             Observer(self._patcher, guard).when_imported(name, functools.partial(self._load_detector, kind))
-        if not kind.once_imported:
+        if kind.once_leaked:
+            self._inventory.listen("leaked", functools.partial(self._load_detector, kind), guard)
+        elif not kind.once_imported:
             with guard:
                 self._load_detector(kind)
 
-    def _load_detector(self, kind: Kind, imported: object = None) -> None:
+    def _load_detector(self, kind: Kind, occasion: object = None) -> None:
+        if kind.name in self._replaced:
+            return
         module, _, name = kind.detector.partition(":")
         self.built_in(getattr(importlib.import_module(f"{_PACKAGE}.detectors.{module}"), name))
 

@@ -94,6 +94,11 @@ class FindingQueue:
             name, CrashGuard(shown_as or name, self._stacks, self._unchecked.append)
         )
 
+    def retire(self, kind: str) -> None:
+        """Silence whatever runs inside that kind's guard so far. The next to ask gets a new one."""
+        if kind in self._guards:
+            self._guards.pop(kind).broken = True
+
     @contextlib.contextmanager
     def only_crashes(self) -> Iterator[None]:
         """Around a repeat of a test, which would say again what the first run could not check."""

@@ -32,6 +32,10 @@ class Pools(BuiltInDetector):
         self.observer.when_imported("concurrent.futures.process", self._patch_process_executor)
         self.observer.when_imported("multiprocessing.pool", self._patch_multiprocessing)
 
+    def job_of(self, handle: object) -> JobRecord | None:
+        """By the work item of a thread pool executor, and by the future or result of any other pool."""
+        return self._jobs.get(handle)
+
     def _patch_thread_executor(self, module: ModuleType) -> None:
         executor, work_item = module.ThreadPoolExecutor, getattr(module, cpython.WORK_ITEM, None)
         self._patch_pool(executor, ["submit", cpython.ADD_POOL_WORKER], ["shutdown"])

@@ -114,6 +114,9 @@ class Threads(BuiltInDetector):
         self.listen("snapshot", self._snapshot)
         self._sweep(self.ownership.session)
 
+    def record_of(self, thread: object) -> ThreadRecord | None:
+        return self._records.get(thread)
+
     def _on_new_queue(self, queue: object, /, *args: object, **kwargs: object) -> None:
         self._queue_owners.add(queue, self.ownership.creation(observed_caller()).owner)
 

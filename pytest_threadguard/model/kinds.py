@@ -1,4 +1,4 @@
-"""Every built-in kind of finding, a row each."""
+"""Every built-in kind of finding, with a row for each of its detectors."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -16,6 +16,8 @@ class Kind(NamedTuple):
     """Its highest level until a setting names it, so that an upgrade fails no run that was green."""
     check: str = ""
     """The folder of checks/ to load once a setting names the kind. Markers load the other checks."""
+    once_leaked: bool = False
+    """The detector is loaded when something first outlives its owner."""
 
 
 _POOL_MODULES = ("concurrent.futures.thread", "concurrent.futures.process", "multiprocessing.pool")
@@ -26,7 +28,10 @@ BUILT_IN = (
     Kind("task", "aio.tasks:Tasks", ("asyncio",)),
     Kind("loop-timer", "aio.loop_timers:LoopTimers", ("asyncio",)),
     Kind("process", "processes.detector:Processes"),
-    Kind("interference", until_named=Severity.WARN),
+    Kind("lost-error", "lost_errors:LostErrors", until_named=Severity.WARN),
+    Kind("lost-error", "lost_job_errors:LostJobErrors", _POOL_MODULES, Severity.WARN),
+    Kind("lost-error", "aio.lost_errors:LostLoopErrors", ("asyncio",), Severity.WARN),
+    Kind("interference", "interference:Interference", until_named=Severity.WARN, once_leaked=True),
     Kind("resource"),
     Kind("late-log", "late_logs:LateLogs"),
     Kind("race"),
@@ -36,8 +41,8 @@ BUILT_IN = (
     Kind("deadlock"),
     Kind("hang", until_named=Severity.WARN),  # a timeout names it
 )
-KINDS = tuple(kind.name for kind in BUILT_IN)
-NEWER = tuple(kind.name for kind in BUILT_IN if kind.until_named < Severity.ERROR)
+KINDS = tuple({kind.name: None for kind in BUILT_IN})
+NEWER = tuple({kind.name: None for kind in BUILT_IN if kind.until_named < Severity.ERROR})
 
 
 def ceilings(named: Collection[str]) -> dict[str, Severity]:

@@ -51,6 +51,15 @@ EXECUTE_CHILD = "_execute_child"
 MAKE_DATACLASS = "_process_class"
 QUEUE_FEEDER = "multiprocessing.queues.Queue._feed"
 MANAGER_SERVER = "._run_server"
+MAKE_THREAD_HOOK = "_make_invoke_excepthook"
+SET_POOL_RESULT = "_set"
+COUNT_MOCK_CALL = "_increment_mock_call"
+FUTURE_READERS = ("_Future__get_result", "_get_snapshot")
+"""How result() reads a finished future of concurrent.futures, and how asyncio does from 3.15."""
+RUN_WORK_ITEM = "concurrent.futures.thread._WorkItem.run"
+WAIT_FOR_FUTURES = "concurrent.futures._base.wait"
+COPY_TO_ASYNCIO_FUTURE = "asyncio.futures._copy_future_state"
+COPY_TO_CONCURRENT_FUTURE = "asyncio.futures._set_concurrent_future_state"
 
 
 def first_argument(frame: FrameType) -> object:
@@ -143,6 +152,40 @@ def work_item_function(call: object) -> object:
 def pool_result_is_pending(result: Any) -> bool:
     """For what multiprocessing's apply_async, map_async and imap return."""
     return result._job in result._cache
+
+
+def has_error_callback(result: Any) -> bool:
+    return result._error_callback is not None
+
+
+def future_is_running(future: object) -> bool:
+    """Of concurrent.futures, without taking its lock."""
+    return vars(future).get("_state") == "RUNNING"
+
+
+def future_exception(future: object) -> Any:
+    """Of either kind of future. Unlike exception(), this does not count as retrieving it."""
+    return getattr(future, "_exception", None)
+
+
+def exception_is_unread(future: object) -> bool:
+    """Of an asyncio future."""
+    return bool(getattr(future, "_log_traceback", False))
+
+
+def has_queued_callback(future: Any) -> bool:
+    """Its loop has yet to call a done callback, or to wake a task that awaits it."""
+    ready = list(getattr(future.get_loop(), "_ready", ()))
+    return any(argument is future for handle in ready for argument in handle._args or ())
+
+
+def mock_parent(mock: object) -> object:
+    """The mock of which this one is an attribute or the return value."""
+    return vars(mock).get("_mock_new_parent")
+
+
+def mock_name(mock: object) -> str:
+    return str(vars(mock).get("_mock_name") or "")
 
 
 def running_loop_getter(asyncio: Any) -> Callable[[], Any]:

@@ -56,6 +56,12 @@ ASYNC_TEST_RUNNERS = {
     "anyio.pytest_plugin.": "makes and closes the loop of a test",
     "unittest.async_case.": "makes and closes the loop of a test",
 }
+RUNNERS_LOOP_HANDLERS = {
+    "anyio._backends._asyncio.TestRunner._exception_handler": "sees a task's error only if it is collected in time",
+}
+PYTESTS_THREAD_HOOK = "_pytest.threadexception."
+"""It lists a thread's exception under whichever test is running."""
+MOCK_MODULES = {"unittest.mock": "the standard library's", "mock.mock": "its backport"}
 # A stack ends at these: what lies outside them did not make the call.
 RUNNING_FRAMES = {"trio._core._run.unrolled_run": "steps trio's tasks"}
 

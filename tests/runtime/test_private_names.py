@@ -15,6 +15,7 @@ import sqlite3
 import subprocess
 import threading
 import weakref
+from unittest import mock
 
 import pytest
 
@@ -36,6 +37,10 @@ from pytest_threadguard.runtime import cpython
         (dataclasses, cpython.MAKE_DATACLASS),
         (doctest.DocTestRunner, "_DocTestRunner__run"),
         (threading, "_register_atexit"),
+        (threading, cpython.MAKE_THREAD_HOOK),
+        (multiprocessing.pool.MapResult, cpython.SET_POOL_RESULT),
+        (concurrent.futures.Future, cpython.FUTURE_READERS[0]),
+        (mock.CallableMixin, cpython.COUNT_MOCK_CALL),
     ],
 )
 def test_what_we_wrap_or_call_exists(holder, name):
@@ -45,6 +50,39 @@ def test_what_we_wrap_or_call_exists(holder, name):
 @pytest.mark.parametrize("name", sorted(cpython.RUNNING_FRAMES - {"doctest.DocTestRunner.__run"}))
 def test_the_frames_that_end_a_stack_exist(name):
     assert callable(pkgutil.resolve_name(name))
+
+
+@pytest.mark.parametrize(
+    ("name", "variable"),
+    [(cpython.COPY_TO_ASYNCIO_FUTURE, "dest"), (cpython.COPY_TO_CONCURRENT_FUTURE, "source")],
+)
+def test_the_frames_that_copy_an_exception(name, variable):
+    assert variable in pkgutil.resolve_name(name).__code__.co_varnames
+
+
+def test_a_futures_exception_can_be_seen_without_retrieving_it():
+    async def main():
+        future = asyncio.get_running_loop().create_future()
+        future.add_done_callback(id)
+        future.set_exception(error := KeyError())
+        assert cpython.future_exception(future) is error
+        assert cpython.exception_is_unread(future)
+        assert cpython.has_queued_callback(future)
+        future.exception()
+        assert not cpython.exception_is_unread(future)
+
+    asyncio.run(main())
+    job = concurrent.futures.Future()
+    assert not cpython.future_is_running(job)
+    job.set_running_or_notify_cancel()
+    assert cpython.future_is_running(job)
+
+
+def test_a_mocks_fields():
+    parent = mock.Mock(name="parent")
+    assert cpython.mock_parent(parent) is None
+    assert cpython.mock_parent(parent.child) is cpython.mock_parent(parent()) is parent
+    assert cpython.mock_name(parent.child) == "child"
 
 
 def test_type_facts():

@@ -186,7 +186,8 @@ class _Acting:
 
     def __call__(self, *args: Any) -> Any:
         __tracebackhide__ = True
-        previous = self._act_as(self._creation)
+        creation = self._creation  # creation_of_failed finds it in the traceback
+        previous = self._act_as(creation)
         try:
             return self.__wrapped__(*args)
         finally:
@@ -199,3 +200,12 @@ class _Acting:
 
     def __repr__(self) -> str:
         return repr(self.__wrapped__)
+
+
+def creation_of_failed(error: BaseException) -> Creation | None:
+    """Of the uvloop callback that raised it, which has stopped acting by the time that its loop handles the error."""
+    trace = error.__traceback__
+    while trace is not None and trace.tb_frame.f_code is not _Acting.__call__.__code__:
+        trace = trace.tb_next
+    creation: Any = trace and cpython.frame_values(trace.tb_frame, ("creation",))[0]
+    return creation if isinstance(creation, Creation) else None

@@ -70,6 +70,10 @@ class Tasks(BuiltInDetector):
         self.patcher.wrap(cls, "create_task", self._watch_create_task)
         self.patcher.wrap(cls, "call_exception_handler", self._watch_destruction)
 
+    def record_of(self, task: object) -> TaskRecord | None:
+        """Also while the task is being collected."""
+        return self._records.get(task) or self._recently_collected.get(id(task))
+
     def running(self) -> TaskRecord | None:
         loop = self._running_loop()
         entry = None if loop is None else self._records.entries.get(id(self._current_task(loop)))

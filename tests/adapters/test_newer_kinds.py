@@ -1,0 +1,62 @@
+"""An upgrade fails no run that was green, so a newer kind is an error only once a setting names it."""
+
+import pytest
+
+LOSES = """
+    @pytest.mark.threadguard
+    def test_loses():
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(int, "x")
+"""
+
+
+@pytest.mark.parametrize(
+    ("options", "level"),
+    [
+        ([], "warn"),
+        (["--threadguard-enable=interference"], "warn"),
+        (["--threadguard-enable=interference, lost-error"], "error"),
+        (["-o", "threadguard_enable=all"], "error"),
+        (["-o", "threadguard_kind_severity=lost-error=error"], "error"),
+    ],
+)
+def test_neither_the_runs_level_nor_a_marker_names_it(suite, options, level):
+    outcome = suite(LOSES, *options)
+    assert outcome.blamed(level) == [("lost-error", "test_loses")]
+    assert outcome.status == (level == "error")
+
+
+def test_an_unknown_kind_is_refused(suite):
+    outcome = suite(LOSES, "--threadguard-enable=lost-errors")
+    assert outcome.status == pytest.ExitCode.USAGE_ERROR
+    assert "'lost-error'" in outcome.text
+
+
+@pytest.mark.parametrize("folder", [".", "deep/er"], ids=["at-start-up", "during-collection"])
+def test_another_plugins_kind_of_the_same_name_takes_precedence(suite, folder):
+    plugin = """
+        from pytest_threadguard import Detector, Resource
+
+        OPEN = []
+
+        class Theirs(Detector):
+            ends_by_itself = False
+
+            def __init__(self, kind):
+                self.kind = kind
+
+            def scan(self):
+                return [Resource(key=name, name=name) for name in OPEN]
+
+        def pytest_threadguard_detectors():
+            return [Theirs("lost-error"), Theirs("unclosed")]
+    """
+    suite.file(f"{folder}/conftest.py", plugin)
+    leaks = """
+    def test_leaks():
+        import conftest
+        conftest.OPEN.append("theirs")
+    """
+    suite.write(LOSES + leaks, f"{folder}/test_it.py")
+    assert suite.run().blamed() == [("lost-error", "test_leaks"), ("unclosed", "test_leaks")]
+    assert suite.run("-k", "loses").findings == []

@@ -1,0 +1,336 @@
+from harness import ASYNCIO, XDIST, needs
+
+ENABLED = "--threadguard-enable=lost-error"
+HELPERS = """
+    import concurrent.futures as futures, gc, multiprocessing.pool, weakref
+
+    def fail():
+        raise KeyError("gone")
+
+    async def fail_soon():
+        fail()
+
+    async def turns():
+        for _ in range(5):
+            await asyncio.sleep(0)
+
+    @pytest.fixture(scope="module")
+    def background_loop():
+        loop = asyncio.new_event_loop()
+        thread = threading.Thread(target=loop.run_forever)
+        thread.start()
+        yield loop
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
+"""
+
+
+def assert_only_lost_tests_are_blamed(outcome):
+    lost = [case.get("name") for case in outcome.junit if case.get("name").startswith("test_lost")]
+    assert lost
+    outcome.assert_blames(*(("lost-error", name) for name in lost))
+    return {each["test"].split("::")[-1]: each for each in outcome.errors}
+
+
+def test_jobs(suite):
+    source = """
+    def test_lost_when_dropped():
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(fail)  # origin
+
+    def test_lost_when_only_waited_for():
+        with ThreadPoolExecutor(1) as pool:
+            KEPT.append(pool.submit(fail))  # origin
+        futures.wait(KEPT[-1:], return_when=futures.FIRST_EXCEPTION)
+
+    def test_lost_in_a_map_that_nobody_reads():
+        with ThreadPoolExecutor(1) as pool:
+            pool.map(int, "1x")  # origin
+
+    def test_lost_failure_of_pytests():
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(pytest.fail, "in a job")  # origin
+
+    def test_lost_in_a_process():
+        with futures.ProcessPoolExecutor(1) as pool:
+            pool.submit(fail)  # origin
+
+    def test_lost_in_multiprocessings_pool():
+        with multiprocessing.pool.ThreadPool(1) as pool:
+            result = pool.apply_async(lambda go: (go.wait(), fail()), [go := threading.Event()])  # origin
+            go.set()
+            result.wait()
+        pool.join()
+
+    async def test_lost_in_an_executor_of_a_loop():
+        job = asyncio.get_running_loop().run_in_executor(None, fail)  # origin
+        await asyncio.wait([job])
+
+    async def test_lost_in_an_executor_of_a_loop_and_kept():
+        KEPT.append(asyncio.get_running_loop().run_in_executor(None, fail))  # origin
+        await asyncio.wait(KEPT[-1:])
+
+    def test_read():
+        with ThreadPoolExecutor(2) as pool:
+            pytest.raises(KeyError, pool.submit(fail).result)
+            assert pool.submit(fail).exception()
+            pool.submit(fail).add_done_callback(lambda job: job.exception())
+            pytest.raises(ValueError, list, pool.map(int, "xyz"))
+            pool.submit(sys.exit)
+
+    def test_read_in_multiprocessings_pool():
+        with multiprocessing.pool.ThreadPool(1) as pool:
+            pytest.raises(KeyError, pool.apply, fail)
+            pytest.raises(ValueError, pool.map, int, "xyz", 1)
+            pool.apply_async(fail, error_callback=str).wait()
+        pool.join()
+
+    @pytest.fixture
+    def checked():
+        yield (jobs := [])
+        assert jobs[0].exception()
+
+    def test_read_in_teardown(checked):
+        with ThreadPoolExecutor(1) as pool:
+            checked.append(pool.submit(fail))
+
+    async def test_given_up_before_it_fails():
+        began, go = threading.Event(), threading.Event()
+        job = asyncio.get_running_loop().run_in_executor(None, lambda: (began.set(), go.wait(), fail()))
+        began.wait()
+        job.cancel()
+        await turns()
+        go.set()
+
+    async def test_awaited():
+        with pytest.raises(KeyError):
+            await asyncio.to_thread(fail)
+
+    def test_a_future_that_is_no_job():
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(futures.Future().set_exception, KeyError())
+
+    class Local:
+        pass
+
+    def test_lost_and_nothing_is_kept():
+        def job(local):
+            fail()
+        gc.disable()
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(job, local := Local())  # origin
+        ref = weakref.ref(local)
+        del local
+        gc.enable()
+        assert ref() is None
+    """
+    found = assert_only_lost_tests_are_blamed(suite(HELPERS + source, *ASYNCIO, ENABLED, grace="30"))
+    (raised,) = found["test_lost_when_dropped"]["notes"]
+    assert (raised["lines"], raised["frames"][0]["source"]) == (["KeyError: 'gone'"], 'raise KeyError("gone")')
+    assert found["test_lost_when_dropped"]["target"] == "test_it.fail"
+    assert 'raise KeyError("gone")' in "".join(found["test_lost_in_a_process"]["notes"][1]["lines"])
+
+
+def test_tasks_and_callbacks(suite):
+    source = """
+    async def test_lost_when_dropped():
+        asyncio.create_task(fail_soon())  # origin
+        await turns()
+
+    async def test_lost_when_kept():
+        KEPT.append(asyncio.create_task(fail_soon()))  # origin
+        await turns()
+
+    def test_lets_go_of_it(caplog):
+        KEPT.clear()
+        gc.collect()
+        assert "never retrieved" in caplog.text  # our look did not count as retrieving it
+
+    async def test_lost_when_collected_in_a_cycle():
+        cycle = [asyncio.create_task(fail_soon())]  # origin
+        cycle.append(cycle)
+        await turns()
+        del cycle
+        gc.collect()
+
+    async def test_lost_in_a_gather_that_nobody_awaits():
+        asyncio.gather(fail_soon(), asyncio.sleep(0))  # origin
+        await turns()
+
+    async def test_lost_in_a_callback():
+        asyncio.get_running_loop().call_soon(fail)  # origin
+        await turns()
+
+    def test_lost_in_a_callback_of_another_thread(background_loop):
+        background_loop.call_soon_threadsafe(fail)  # origin
+        asyncio.run_coroutine_threadsafe(turns(), background_loop).result()
+
+    def test_lost_on_another_threads_loop(background_loop):
+        futures.wait([asyncio.run_coroutine_threadsafe(fail_soon(), background_loop)])  # origin
+
+    def test_read_from_another_threads_loop(background_loop):
+        pytest.raises(KeyError, asyncio.run_coroutine_threadsafe(fail_soon(), background_loop).result)
+
+    async def test_read_by_gather_and_by_a_callback():
+        await asyncio.gather(fail_soon(), fail_soon(), return_exceptions=True)
+        with pytest.raises(KeyError):
+            await asyncio.gather(fail_soon(), fail_soon())
+        KEPT.append(asyncio.create_task(fail_soon()))
+        KEPT[-1].add_done_callback(asyncio.Task.exception)
+        await turns()
+
+    async def test_received_by_the_users_handler():
+        loop = asyncio.get_running_loop()
+        loop.set_exception_handler(lambda loop, context: loop.default_exception_handler(context))
+        loop.call_soon(fail)
+        asyncio.create_task(fail_soon())
+        KEPT.append(asyncio.create_task(fail_soon()))
+        await asyncio.wait([loop.run_in_executor(None, fail)])
+        await turns()
+
+    @pytest.fixture(scope="module")
+    def stopped_loop():
+        loop = asyncio.new_event_loop()
+        yield loop
+        loop.close()
+
+    def test_its_reader_is_queued(stopped_loop):
+        KEPT.append(stopped_loop.create_task(fail_soon()))
+        KEPT[-1].add_done_callback(asyncio.Task.exception)
+        stopped_loop.stop()
+        stopped_loop.run_forever()
+        assert KEPT[-1].done()
+
+    def test_runs_that_reader(stopped_loop):
+        stopped_loop.run_until_complete(turns())
+    """
+    assert_only_lost_tests_are_blamed(suite(HELPERS + source, *ASYNCIO, ENABLED, grace="30"))
+
+
+def test_uvloop_and_anyio(suite):
+    needs("uvloop")
+    needs("anyio")
+    source = """
+    import uvloop
+
+    def test_lost_callback():
+        async def main():
+            asyncio.get_running_loop().call_soon(fail)  # origin
+            await turns()
+        uvloop.run(main())
+
+    def test_lost_task():
+        async def main():
+            asyncio.create_task(fail_soon())  # origin
+            await turns()
+        uvloop.run(main())
+
+    @pytest.fixture
+    def anyio_backend():
+        return "asyncio"
+
+    @pytest.mark.anyio
+    async def test_lost_past_anyios_handler():
+        KEPT.append(asyncio.create_task(fail_soon()))  # origin
+        await turns()
+    """
+    assert_only_lost_tests_are_blamed(suite(HELPERS + source, "-p", "anyio", ENABLED))
+
+
+LATE = """
+    def start(go):
+        KEPT.append(threading.Thread(target=lambda: (go.wait(), fail()), daemon=True))
+        KEPT[-1].start()  # origin
+        return KEPT[-1]
+
+    def test_pytest_names_the_right_test():
+        together(fail)
+
+    def test_the_users_hook(monkeypatch):
+        monkeypatch.setattr(threading, "excepthook", lambda arguments: None)
+        together(fail)
+
+    @pytest.fixture(scope="module")
+    def wide():
+        return start(go := threading.Event()), go
+
+    def test_in_which_the_fixtures_thread_fails(wide):
+        wide[1].set()
+        wide[0].join()
+
+    def test_leaks_a_thread():
+        start(NEVER)
+
+    @pytest.mark.allow_leak(kind="thread")
+    def test_starts_a_worker_for_all():
+        start(NEVER)
+
+    def test_leaks_a_task(background_loop):
+        async def work():
+            await asyncio.to_thread(NEVER.wait)
+            fail()
+        async def spawn():
+            TASKS.append(asyncio.create_task(work()))  # origin
+        asyncio.run_coroutine_threadsafe(spawn(), background_loop).result()
+
+    TASKS = []
+
+    def test_in_which_they_fail(background_loop):
+        NEVER.set()
+        for thread in KEPT:
+            thread.join()
+        asyncio.run_coroutine_threadsafe(asyncio.wait(TASKS), background_loop).result()
+"""
+
+
+def lost(outcome):
+    return sorted(
+        (each["severity"], each["owner"]["name"].split("::")[-1])
+        for each in outcome.findings
+        if each["kind"] == "lost-error"
+    )
+
+
+def test_an_error_in_another_test_is_its_owners_and_only_warns_until_named(suite):
+    outcome = suite(HELPERS + LATE)
+    assert lost(outcome) == [
+        ("info", "session"),
+        ("warn", "test_leaks_a_task"),
+        ("warn", "test_leaks_a_thread"),
+        ("warn", "wide"),
+    ]
+    assert "raised KeyError after the end of test_it.py::test_leaks_a_task" in outcome.text
+
+
+def test_without_pytests_hook_a_threads_error_is_lost_in_its_own_test_too(suite):
+    outcome = suite(HELPERS + LATE, "-pno:threadexception", "-k", "right_test or users_hook")
+    assert lost(outcome) == [("warn", "test_pytest_names_the_right_test")]
+
+
+def test_markers_rules_the_baseline_and_xdist(suite):
+    source = """
+    def lose(function):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(function)  # origin
+
+    def known():
+        fail()
+
+    @pytest.mark.allow_leak(kind="lost-error")
+    def test_allowed():
+        lose(fail)
+
+    def test_ignored():
+        lose(known)
+
+    def test_lost():
+        lose(fail)
+    """
+    options = [ENABLED, "-o", "threadguard_ignore=kind=lost-error target=test_it.known"]
+    assert_only_lost_tests_are_blamed(suite(HELPERS + source, *options, *XDIST))
+    options.append("--threadguard-baseline=known.json")
+    suite.run(*options, "--threadguard-write-baseline")
+    outcome = suite.run(*options)
+    outcome.assert_clean()
+    assert [each["test"] for each in outcome.findings if each["baselined"]] == ["test_it.py::test_lost"]
