@@ -1,4 +1,12 @@
-"""Tell a failing test which earlier leaks may have caused its failure."""
+"""Tell a failing test which earlier leaks may have caused its failure.
+
+Once something has leaked, each test begins with a look at the leaks. A second look, if it fails, tells those that ended
+or ran meanwhile from those that stayed idle.
+"""
+
+import itertools
+import shlex
+from typing import Any
 
 import pytest
 
@@ -6,10 +14,13 @@ from ..core.inventory import Inventory
 from ..core.leak_checker import LeakChecker
 from ..core.records import Record, State
 from ..model.findings import Severity
-from ..reports.text import printable
+from ..reports.text import counted, printable
 from ..runtime.stacks import Stacks
 
-_EARLIER_LEAKS_SHOWN = 5
+_TITLE = "threadguard: earlier leaks were still running"
+_CAUSES_SHOWN = 5
+_MOST_WATCHED = 200
+"""The newest records, so that a run with thousands of leaks does not slow each test."""
 
 
 class Hints:
@@ -17,25 +28,81 @@ class Hints:
         self._inventory = inventory
         self._checker = checker
         self._stacks = stacks
+        self._at_start: dict[Record, object] = {}
+
+    def test_begins(self) -> None:
+        lifetimes = (each for each in reversed(self._inventory.lifetimes()) if each.ended_at is not None)
+        records = itertools.chain.from_iterable(reversed(each.resources.copy()) for each in lifetimes)
+        self._at_start = self._look([each for each in itertools.islice(records, _MOST_WATCHED) if self._is_leak(each)])
+
+    def _is_leak(self, record: Record) -> bool:
+        rating = record.creation.rating
+        return rating.severity is not Severity.OFF if rating else self._checker.is_in_grace(record.creation.owner)
+
+    def _look(self, records: list[Record]) -> dict[Record, object]:
+        """The progress of those that can still act."""
+        if not records:
+            return {}
+        from ..detectors.activity import progress_of
+
+        self._inventory.new_look()
+        with self._stacks.one_look_at_threads():
+            alive = (each for each in records if self._inventory.state_of(each) is not State.GONE)
+            return {each: progress_of(each, self._stacks) for each in alive if each.can_interfere()}
 
     def for_failure(self, item: pytest.Item, report: pytest.TestReport) -> tuple[str, str] | None:
         """The title and text of a section for the report, if there is something to say."""
-        self._inventory.new_look()
-        leaks = [each for each in self._inventory.records() if self._is_earlier_leak(each, item, report.when)]
-        lines = [self._describe(each) for each in leaks[-_EARLIER_LEAKS_SHOWN:]]
-        if len(leaks) > len(lines):
-            lines.append(f"... and {len(leaks) - len(lines)} more")
-        return ("threadguard: earlier leaks were still running", "\n".join(map(printable, lines))) if lines else None
+        before = self._at_start
+        unwatched = [
+            each
+            for each in self._inventory.records()
+            if each not in before and self._is_earlier(each, item, report) and self._is_leak(each)
+        ]
+        now = self._look([*before, *unwatched])
+        active = {each: "ended" for each in before if each not in now}
+        active |= {each: "ran" for each in before if each in now and now[each] != before[each]}
+        # A leak started these.
+        active |= {each: "ran" for each in unwatched if each in now and each.creation.during == item.nodeid}
+        idle = [each for each in now if each not in active]
 
-    def _is_earlier_leak(self, record: Record, item: pytest.Item, when: str | None) -> bool:
-        lifetime, rating = record.creation.owner.lifetime, record.creation.rating
-        if lifetime.ended_at is None or (when == "teardown" and lifetime.test == item.nodeid):
-            return False
-        if rating.severity is Severity.OFF if rating else not self._checker.is_in_grace(record.creation.owner):
-            return False
-        return self._inventory.state_of(record) is not State.GONE and record.can_interfere()
+        causes: dict[object, list[Record]] = {}
+        for record in active:
+            causes.setdefault(self._cause(record), []).append(record)
+        lines = [self._line(f"{active[group[0]]} during this test", group) for group in causes.values()]
+        if len(lines) > _CAUSES_SHOWN:
+            lines[_CAUSES_SHOWN:] = [f"... and {counted(len(lines) - _CAUSES_SHOWN, 'more cause')}"]
+        if idle:
+            lines.append(self._line("idle", idle))
+        # An idle leak can hold a lock or a port, but among several we cannot choose.
+        if suspects := [*active] or (idle if len(set(map(self._cause, idle))) == 1 else []):
+            lines += _command(item, suspects[0])
+        return (_TITLE, "\n".join(map(printable, lines))) if lines else None
 
-    def _describe(self, record: Record) -> str:
-        origin = self._stacks.origin(record.creation.stack)
+    def _is_earlier(self, record: Record, item: pytest.Item, report: pytest.TestReport) -> bool:
+        lifetime = record.creation.owner.lifetime
+        is_this_tests = report.when == "teardown" and item.nodeid in (lifetime.test, record.creation.during)
+        return lifetime.ended_at is not None and not is_this_tests
+
+    def _cause(self, record: Record) -> object:
+        return record.kind, record.target, self._stacks.origin(record.creation.stack)
+
+    def _line(self, label: str, records: list[Record]) -> str:
+        first = records[0]
+        origin = self._stacks.origin(first.creation.stack)
         started = f", started at {origin.file}:{origin.line}" if origin else ""
-        return f"{record.kind} '{record.name}' left by {record.creation.owner}{started}"
+        more = f", and {len(records) - 1} more" if len(records) > 1 else ""
+        return f"{label}: {first.kind} '{first.name}' left by {first.creation.owner}{started}{more}"
+
+
+def _command(victim: pytest.Item, suspect: Record) -> list[str]:
+    config: Any = victim.config
+    creation = suspect.creation
+    culprit = creation.owner.lifetime.test or creation.during
+    if culprit is None or culprit == victim.nodeid:
+        return []
+    tests = [config.cwd_relative_nodeid(each) for each in (culprit, victim.nodeid)]
+    if config.getoption("loadgroup", False):  # pytest-xdist then appends "@group"
+        tests = [each.rpartition("@")[0] if each.rfind("@") > each.rfind("]") else each for each in tests]
+    in_order = ["-p", "no:randomly"] if config.pluginmanager.has_plugin("randomly") else []
+    in_order += ["-n0"] if hasattr(config, "workerinput") else []
+    return [f"to run the two together: {shlex.join(['pytest', *in_order, *tests])}"]

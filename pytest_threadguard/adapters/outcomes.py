@@ -35,7 +35,12 @@ class Outcomes:
         self._registered = False
         self._teardown_failures: dict[pytest.Item, list[str]] = {}
         self._raised: dict[int, Sequence[tuple[LeakGroup, Finding]]] = {}
-        inventory.listen("leaked", lambda record: self._register(), queue.guard(_NAME))
+        self._inventory = inventory
+        inventory.listen("leaked", self._on_leak, queue.guard(_NAME))
+
+    def _on_leak(self, record: object) -> None:
+        self._register()
+        self._inventory.listen("sweep_between_tests", self._hints.test_begins, self._queue.guard(_NAME))
 
     def _register(self) -> None:
         if not self._registered:

@@ -2,6 +2,7 @@
 
 import _thread
 import os
+import sys
 import time
 from collections.abc import Callable
 
@@ -18,6 +19,23 @@ class Raw:
     ident = _thread.get_ident
     new_lock = _thread.allocate_lock
     start_thread = _thread.start_new_thread
+
+
+def cpu_of_thread(native_id: int | None) -> float | None:
+    """Safe for a thread that has just ended, which pthread_getcpuclockid is not."""
+    return None if native_id is None else _read_linux_clock(~native_id << 3 | 6)
+
+
+def cpu_of_process(pid: int) -> float | None:
+    return _read_linux_clock(~pid << 3 | 2)
+
+
+def _read_linux_clock(clock: int) -> float | None:
+    """The kernel makes a clock's id from that of its thread or process."""
+    try:
+        return float(Raw.read_clock(clock)) if sys.platform == "linux" and Raw.read_clock else None
+    except OSError:
+        return None
 
 
 class ThreadClocks:

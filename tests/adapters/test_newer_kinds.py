@@ -27,7 +27,7 @@ def test_neither_the_runs_level_nor_a_marker_names_it(suite, options, level):
 
 
 def test_an_unknown_kind_is_refused(suite):
-    outcome = suite(LOSES, "--threadguard-enable=lost-errors")
+    outcome = suite(LOSES, "--threadguard-enable=lost-eror")
     assert outcome.status == pytest.ExitCode.USAGE_ERROR
     assert "'lost-error'" in outcome.text
 

@@ -85,7 +85,7 @@ def test_a_failure_names_earlier_leaks_that_still_run(suite, level):
     )
     first, second = (case.find("failure").text for case in outcome.junit if case.find("failure") is not None)
     assert "thread 'poller' left by test_it.py::test_leaks, started at test_it.py:" in first
-    assert "threadguard" not in second
+    assert "ended during this test: thread 'poller'" in second
 
 
 def test_a_leaked_thread_that_raises_names_its_owner(suite):
