@@ -9,7 +9,7 @@ import pytest_threadguard
 
 PACKAGE = Path(pytest_threadguard.__file__).parent
 FOLDERS = ["model", "runtime", "core", "detectors", "reports", "adapters", "checks"]
-LAYERS = [*FOLDERS, "fixture", "wiring", "hookspecs", "plugin", "_entry", "__init__"]
+LAYERS = [*FOLDERS, "fixture", "wiring", "hookspecs", "plugin", "_entry", "__init__", "command", "__main__"]
 PYTEST_IN_A_CHECK = {"plugin", "repeating", "exploring_options"}
 FILES = {".".join(file.relative_to(PACKAGE).with_suffix("").parts): file for file in PACKAGE.rglob("*.py")}
 

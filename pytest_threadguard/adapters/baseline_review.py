@@ -31,6 +31,7 @@ class Comparison(NamedTuple):
     followed: dict[Entry, Entry]
     """For the entry of an owner that was renamed or moved, the one that the baseline has."""
     update: Update
+    in_use_without_finding: list[Entry]
 
 
 class BaselineReview:
@@ -149,7 +150,10 @@ class BaselineReview:
                 # Some of its parameters may not have run, and the old entry is all that is known of them.
                 recorded[new] = larger(found[new], baseline[old])
         update = Update(recorded, judged, stale | replaced)
-        return Comparison(matching.settle(findings, baseline, former | followed), sorted(stale), followed, update)
+        in_use = sorted(present - set(map(Entry.of_finding, findings)))
+        return Comparison(
+            matching.settle(findings, baseline, former | followed), sorted(stale), followed, update, in_use
+        )
 
 
 def _judged_entries(entry_tests: list[Any], fixtures: set[str], ran: set[str], skipped: set[str]) -> set[Entry]:

@@ -19,11 +19,12 @@ class JUnitEntries:
         if report.failed:
             self._failures[report.nodeid] += report.longreprtext
 
-    def add_what_no_test_shows(self, errors: Sequence[Finding], crashes: Sequence[str]) -> None:
+    def add_what_no_test_shows(self, errors: Sequence[Finding], crashes: Sequence[str], stale: Sequence[str]) -> None:
         by_owner = defaultdict(list)
         for finding in errors:
             by_owner[finding.test, finding.test or str(finding.owner)].append(finding)
         entries = [("crash", printable(crash)) for crash in crashes]
+        entries += [("stale", "\n".join(printable(f"stale: {each}") for each in stale))] if stale else []
         for (test, owner), findings in by_owner.items():
             for group in by_cause(findings):
                 if headline(group[0]) not in self._failures[test]:

@@ -1,18 +1,18 @@
-"""Hand a run's results to each report: the terminal, files, JUnit XML and GitHub."""
+"""Hand a run's results to each report: the terminal, files, JUnit XML and GitHub.
+
+Each format is imported only by a run that needs it.
+"""
 
 import contextlib
 import os
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ..model.findings import Severity
 from ..model.parsing import BadValue
-from ..reports import github, json_report, summary
-from ..reports.summary import PLAIN, RED, YELLOW, Line
-from ..reports.text import counted, printable
+from ..reports.text import PLAIN, RED, YELLOW, Line, counted, printable
 from ..runtime import files
 from . import pytest_private
 from .results import Results
@@ -20,6 +20,7 @@ from .settings import Settings
 from .stale import Review
 
 if TYPE_CHECKING:
+    from ..model.report import Report
     from .junit import JUnitEntries
 
 GREEN = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
@@ -35,6 +36,17 @@ def _junit_entries(config: pytest.Config) -> "JUnitEntries | None":
     return entries
 
 
+def _report_files(settings: Settings) -> "Iterator[tuple[Path, Callable[[Report], str]]]":
+    if settings.json_path is not None:
+        from ..reports import json_report
+
+        yield settings.json_path, json_report.render
+    if settings.html_path is not None:
+        from ..reports import html_report
+
+        yield settings.html_path, html_report.render
+
+
 class Reporting:
     def __init__(self, config: pytest.Config, settings: Settings, results: Results) -> None:
         self._config = config
@@ -48,6 +60,8 @@ class Reporting:
         self._workspace = os.environ.get("GITHUB_WORKSPACE")
         self._step_summary = os.environ.get("GITHUB_STEP_SUMMARY")
         self._junit = _junit_entries(config)
+        self._files = list(_report_files(settings))
+        self._has_summarized = False
 
     def pytest_report_header(self) -> str:
         policy = self._settings.policy
@@ -71,39 +85,61 @@ class Reporting:
     def write(self, session: pytest.Session, review: Review, failing_crashes: Sequence[str], complete: bool) -> None:
         """Once, at the end. `complete` is false for a run that was cut short."""
         self._review = review
-        self._write_files(session, complete)
+        if self._settings.write_baseline:
+            self._write_baseline(session)
+        failing_stale = self._review.stale if self._settings.fail_stale else []
+        if failing_stale:
+            self.fail(session, counted(len(failing_stale), "stale exemption"))
+        for path, render in self._files:
+            self._write(session, path, render(self._report(complete)))
+        if self._settings.graphs_path is not None:
+            self._write_graphs(self._settings.graphs_path)
+        if self._is_on_github and self._step_summary and self._results.findings:
+            self._append_job_summary(self._step_summary)
         if self._junit is not None:
-            self._junit.add_what_no_test_shows(self._results.errors, failing_crashes)
+            self._junit.add_what_no_test_shows(self._results.errors, failing_crashes, failing_stale)
 
     def write_so_far(self) -> None:
         """Replace the report files, marked as incomplete, in case the run never ends. Any thread, any moment."""
-        results, path = self._results, self._settings.json_path
-        with contextlib.suppress(OSError):  # the last writing reports it
-            if path is not None and not files.is_stream(path):
-                files.write_whole(path, json_report.render(results.findings, results.unchecked, [], complete=False))
+        for path, render in self._files:
+            with contextlib.suppress(OSError):  # the last writing reports it
+                if not files.is_stream(path):
+                    files.write_whole(path, render(self._report(complete=False)))
 
-    def _write_files(self, session: pytest.Session, complete: bool) -> None:
-        settings, results = self._settings, self._results
-        if settings.write_baseline and settings.baseline_path is not None and self._review.baseline:
-            from ..reports.baseline_file import update_baseline
+    def _report(self, complete: bool = True) -> "Report":
+        from ..model.report import Report, SettingsFile
 
-            try:
-                self.notice(update_baseline(settings.baseline_path, self._review.baseline.update))
-                self._review = self._review._replace(baseline=None)
-            except BadValue as error:
-                self.notice(str(error), RED)
-                self.fail(session, "a baseline that could not be written", pytest.ExitCode.USAGE_ERROR)
-        if settings.json_path is not None:
-            report = json_report.render(results.findings, results.unchecked, self._review.stale, complete)
-            self._write(session, settings.json_path, report)
-        if settings.graphs_path is not None:
-            self._write_graphs(settings.graphs_path)
-        if self._is_on_github and self._step_summary and (table := github.job_summary(results.findings)):
-            try:
-                with open(self._step_summary, "a", encoding="utf-8") as file:
+        results, ini = self._results, self._config.inipath
+        settings = SettingsFile(ini.name if ini else "", self._settings.rules_in_file)
+        report = Report(results.findings[:], results.unchecked[:], self._review.stale, complete, settings=settings)
+        if results.timeline is None:
+            return report
+        in_use = self._review.baseline.in_use_without_finding if self._review.baseline else ()
+        timeline, checked = results.timeline.of_all(results.process_summaries)
+        return report._replace(timeline=timeline, checked=checked._replace(entries_in_use=in_use))
+
+    def _write_baseline(self, session: pytest.Session) -> None:
+        from ..reports.baseline_file import update_baseline
+
+        path, comparison = self._settings.baseline_path, self._review.baseline
+        if path is None or comparison is None:
+            return
+        try:
+            self.notice(update_baseline(path, lambda before: comparison.update))
+            self._review = self._review._replace(baseline=comparison._replace(stale=[], followed={}))
+        except BadValue as error:
+            self.notice(str(error), RED)
+            self.fail(session, "a baseline that could not be written", pytest.ExitCode.USAGE_ERROR)
+
+    def _append_job_summary(self, path: str) -> None:
+        from ..reports.github import job_summary
+
+        try:
+            if table := job_summary(self._results.findings):
+                with open(path, "a", encoding="utf-8") as file:
                     file.write(table)
-            except OSError as error:
-                self._notices.append((printable(f"cannot append to GITHUB_STEP_SUMMARY: {error}"), YELLOW))
+        except OSError as error:
+            self.notice(f"cannot append to GITHUB_STEP_SUMMARY: {error}", YELLOW)
 
     def _write_graphs(self, folder: Path) -> None:
         from ..reports.graphs import write_graphs
@@ -113,41 +149,39 @@ class Reporting:
         except OSError as error:
             self._notices.append((printable(f"cannot write the graphs: {error}"), YELLOW))
 
-    def _write(self, session: pytest.Session, path: Path, text: str) -> bool:
+    def _write(self, session: pytest.Session, path: Path, text: str) -> None:
         try:
             files.write_whole(path, text)
         except OSError as error:
             self._notices.append((printable(f"cannot write {path}: {error.strerror}"), RED))
             self.fail(session, "a report that could not be written", pytest.ExitCode.USAGE_ERROR)
-            return False
-        return True
+
+    # Outermost, to be around pytest's own list of errors.
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_terminal_summary")
+    def pytest_terminal_summary_errors(self, terminalreporter: Any) -> Generator[None, object, object]:
+        if not self._results.errors:
+            return (yield)
+        from .terminal import brief_errors
+
+        with brief_errors(terminalreporter, self._results.errors):
+            return (yield)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        lines = list(self._summary_lines(self._config.getoption("verbose", 0) > 0))
-        if lines:
-            markup = RED if self._results.errors or self._reason_for_failing else {}
-            is_warning = any(finding.severity is Severity.WARN for finding in self._results.findings)
-            terminalreporter.write_sep("=", "threadguard", **(markup or (YELLOW if is_warning else {})))
-        for text, line_markup in lines:
-            terminalreporter.write_line(text, **line_markup)
-        if self._is_on_github:
-            for command in github.annotations(self._results.findings, self._in_workspace):
-                terminalreporter.write_line(command)
+        self._has_summarized = True
+        results, verbose = self._results, self._config.getoption("verbose", 0) > 0
+        remarks = [(printable(remark), PLAIN) for remark in results.remarks if verbose]
+        if not (results.findings or results.unchecked or remarks or self._notices or any(self._review)):
+            return
+        from .terminal import review_lines, write_summary
 
-    def _summary_lines(self, verbose: bool) -> Iterator[Line]:
-        yield from summary.finding_lines(self._results.findings, verbose)
-        yield from summary.unchecked_lines(self._results.unchecked, verbose)
-        stale = [f"stale: {each}" for each in self._review.stale]
-        yield from ((printable(line), YELLOW) for line in summary.first_few(stale, verbose))
-        if self._review.baseline and self._review.baseline.stale:
-            yield "drop the stale entries with --threadguard-write-baseline", PLAIN
-        if verbose:
-            yield from ((printable(remark), PLAIN) for remark in self._results.remarks)
-            yield from (
-                (printable(f"ignore rule matched nothing: {rule}"), PLAIN) for rule in self._review.unused_rules
-            )
-        yield from self._notices
-        yield from summary.tally(self._results.findings, verbose)
+        notices = [*review_lines(self._review, verbose), *remarks, *self._notices]
+        has_failed = bool(results.errors or self._reason_for_failing)
+        write_summary(terminalreporter, self._report(), notices, verbose, has_failed)
+        if self._is_on_github:
+            from ..reports.github import annotations
+
+            for command in annotations(results.findings, self._in_workspace):
+                terminalreporter.write_line(command)
 
     def _in_workspace(self, file: str) -> str:
         path = Path(os.path.normpath(self._config.rootpath / file))
@@ -160,6 +194,9 @@ class Reporting:
         """pytest's own last line counts only tests, so it reads all green when no test failed."""
         result = yield
         reporter: Any = self._config.pluginmanager.get_plugin("terminalreporter")
+        is_red = self._results.errors or self._reason_for_failing or any(mark is RED for _, mark in self._notices)
+        if is_red and reporter is not None and not self._has_summarized and not self._results.is_worker:
+            self.pytest_terminal_summary(reporter)  # before pytest 9.2, --no-summary drops plugins' sections too
         if self._reason_for_failing and reporter is not None:
             reporter.write_sep("=", f"threadguard failed this run: {self._reason_for_failing}", **RED)
         return result

@@ -1,14 +1,16 @@
 """Gather what this process and its xdist workers found."""
 
 import json
-from collections import Counter
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from ..core.finding_queue import FindingQueue, drain
-from ..model.findings import Finding, Severity, Unchecked
+from ..model.findings import Finding, Severity, SharedFindings, Unchecked
+
+if TYPE_CHECKING:
+    from .timeline import TimelineRecorder
 
 _KEY = "threadguard"
 
@@ -23,12 +25,13 @@ class Results:
         """One from each process, when it finishes."""
         self.usage_error: str | None = None
         """A worker cannot raise one, so it is sent to the controller."""
+        self.timeline: TimelineRecorder | None = None
+        """Only for a JSON or HTML report."""
         self.is_worker = hasattr(config, "workerinput")
         self._config = config
         self._queue = queue
         self._sent = (0, 0)
-        self._shared_by_source: Counter[tuple[object, ...]] = Counter()
-        self._shared: Counter[tuple[object, ...]] = Counter()
+        self._shared = SharedFindings()
 
     @property
     def errors(self) -> list[Finding]:
@@ -41,7 +44,7 @@ class Results:
 
     def _add(self, source: str, findings: Iterable[Finding], unchecked: Iterable[Unchecked]) -> None:
         for finding in findings:
-            if finding.test is None and self._is_repeat(source, finding):
+            if self._shared.is_repeat(source, finding):
                 continue
             self.findings.append(finding)
             if not self._is_provisional(finding):
@@ -63,15 +66,6 @@ class Results:
         if not self.is_worker:
             with self._queue.guard("a pytest_threadguard_finding hook"):
                 self._config.hook.pytest_threadguard_finding(config=self._config, finding=finding)
-
-    def _is_repeat(self, source: str, finding: Finding) -> bool:
-        """Every worker has its own session and its own instance of a wide fixture. Count them as one run would."""
-        key = (finding.owner, finding.severity, finding.cause)
-        self._shared_by_source[source, key] += 1
-        if self._shared_by_source[source, key] <= self._shared[key]:
-            return True
-        self._shared[key] += 1
-        return False
 
     def pack(self, process_summary: dict[str, Any] | None = None) -> str | None:
         """What has not been sent yet. As ASCII JSON, since execnet dies on enums and lone surrogates."""
@@ -97,6 +91,8 @@ class Results:
             self.process_summaries.append(message["process_summary"])
 
     def close(self, process_summary: dict[str, Any]) -> None:
+        if self.timeline is not None:
+            process_summary["timeline"] = self.timeline.process_summary()
         if self.is_worker:
             self._config.workeroutput[_KEY] = self.pack(process_summary)  # type: ignore[attr-defined]
         else:

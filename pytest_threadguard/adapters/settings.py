@@ -86,6 +86,7 @@ def add_options(parser: pytest.Parser) -> None:
 class Settings(NamedTuple):
     policy: Policy
     rules: tuple[Rule, ...]
+    rules_in_file: tuple[str, ...]
     must_stop: tuple[str, ...]
     baseline_path: Path | None
     baseline: baseline.Baseline
@@ -134,6 +135,7 @@ def read_settings(config: pytest.Config, kinds: Collection[str], of_plugins: Col
             timeout=timeout,
         ),
         rules=tuple(source.lines("threadguard_ignore", lambda line: Rule.parse(line, kinds))),
+        rules_in_file=tuple(source.ini_lines("threadguard_ignore")),
         must_stop=tuple(source.lines("threadguard_must_stop", unquote)),
         baseline_path=baseline_path,
         baseline=_read_baseline(source, baseline_path, write_baseline),
@@ -199,10 +201,13 @@ class Source:
                 value = parse(given)
         return value
 
+    def ini_lines(self, name: str) -> list[str]:
+        given = self._ini(name)
+        return list(meaningful_lines(map(str, given if isinstance(given, list) else [given])))
+
     def lines(self, name: str, parse: Callable[[str], T]) -> list[T]:
         """The ini file's lines, then those of the command line."""
-        given = self._ini(name)
-        in_ini = [str(each) for each in given] if isinstance(given, list) else [str(given)]
+        in_ini = self.ini_lines(name)
         parsed = []
         for where, lines in ((self.where_in_ini(name), in_ini), (self._flag(name), self._option(name) or [])):
             for line in meaningful_lines(lines):

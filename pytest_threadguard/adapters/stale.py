@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import pytest
 
 from ..core.rating import Rater
+from ..model.baseline import stale_line
 from ..model.findings import Finding, Severity, without_parameters
 from ..model.policy import Allowance
 from . import markers
@@ -28,7 +29,7 @@ class Review(NamedTuple):
     @property
     def stale(self) -> list[str]:
         entries = self.baseline.stale if self.baseline else ()
-        return [*(f"baseline entry {entry}" for entry in entries), *self.stale_markers]
+        return [*map(stale_line, entries), *self.stale_markers]
 
 
 class FinishedTests:

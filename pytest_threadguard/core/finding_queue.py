@@ -55,6 +55,8 @@ class FindingQueue:
     def __init__(
         self, ownership: Ownership, rater: Rater, stacks: Stacks, find_holders: FindHolders | None = None
     ) -> None:
+        self.on_resource: Callable[[Finding, Record], object] | None = None
+        """Told of each finding that is about a live resource."""
         self._ownership = ownership
         self._rater = rater
         self._stacks = stacks
@@ -73,6 +75,8 @@ class FindingQueue:
 
     def add(self, finding: Finding, record: Record | None = None) -> None:
         """Queue a finding that is rated already. With its `record`, it can say what holds the resource."""
+        if self.on_resource is not None and record is not None:
+            self.on_resource(finding, record)
         if self._find_holders is not None and record is not None:
             with self.guard("the search for referrers"):
                 chain, why_not = self._find_holders(finding, record)

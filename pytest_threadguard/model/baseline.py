@@ -80,6 +80,10 @@ def larger(count: int | None, other: int | None) -> int | None:
     return None if count is None or other is None else max(count, other)
 
 
+def stale_line(entry: Entry) -> str:
+    return f"baseline entry {entry}"
+
+
 def owner_key(owner: OwnerName) -> str:
     if owner.type == "fixture":
         return f"{owner.defined_in}::{owner.name}"

@@ -1,6 +1,7 @@
 """Plain records of problems."""
 
 import enum
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -110,19 +111,20 @@ class Finding:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Finding":
+        """Frames may be built already. Fields of a later release are passed over."""
         notes = (Note(note["label"], tuple(note["lines"]), _frames(note["frames"])) for note in fields["notes"])
         rebuilt = {
             "severity": Severity(fields["severity"]),
-            "owner": OwnerName(**fields["owner"]),
-            "origin": fields["origin"] and Frame(**fields["origin"]),
+            "owner": OwnerName._make(map(fields["owner"].get, OwnerName._fields)),
+            "origin": _frame(fields["origin"]),
             "created": _frames(fields["created"]),
             "stack": _frames(fields["stack"]),
             "notes": tuple(notes),
-            "held_by": tuple(Link(**link) for link in fields["held_by"]),
+            "held_by": tuple(Link(link["step"], link["type"]) for link in fields["held_by"]),
             "severity_if_new": Severity(level) if (level := fields.get("severity_if_new")) else None,
             "object": _holding_object(fields.get("object")),
         }
-        return cls(**{**fields, **rebuilt})
+        return cls(**{name: fields[name] for name in cls.__dataclass_fields__ if name in fields} | rebuilt)
 
 
 def _plain(value: Any) -> Any:
@@ -133,12 +135,34 @@ def _plain(value: Any) -> Any:
     return value.value if isinstance(value, Severity) else value
 
 
-def _frames(fields: Iterable[dict[str, Any]]) -> tuple[Frame, ...]:
-    return tuple(Frame(**frame) for frame in fields)
+def _frame(fields: Any) -> Any:
+    return fields if fields is None or type(fields) is Frame else Frame._make(fields[name] for name in Frame._fields)
+
+
+def _frames(frames: Iterable[Any]) -> tuple[Frame, ...]:
+    return tuple([each if type(each) is Frame else _frame(each or {}) for each in frames])
 
 
 def _holding_object(fields: dict[str, Any] | None) -> HoldingObject | None:
-    return HoldingObject(fields["type"], fields["origin"] and Frame(**fields["origin"])) if fields else None
+    return HoldingObject(fields["type"], _frame(fields["origin"])) if fields else None
+
+
+class SharedFindings:
+    """Every worker or shard has its own session and its own instance of a wide fixture. Count them as one run would."""
+
+    def __init__(self) -> None:
+        self._by_source: Counter[tuple[Any, ...]] = Counter()
+        self._counted: Counter[tuple[Any, ...]] = Counter()
+
+    def is_repeat(self, source: str, finding: Finding) -> bool:
+        if finding.test is not None:
+            return False
+        key = (finding.owner, finding.severity, finding.cause)
+        self._by_source[source, key] += 1
+        if self._by_source[source, key] <= self._counted[key]:
+            return True
+        self._counted[key] += 1
+        return False
 
 
 class Unchecked(NamedTuple):

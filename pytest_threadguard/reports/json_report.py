@@ -1,19 +1,176 @@
-"""The JSON report."""
+"""The JSON report, written and read back."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
 
-from ..model.findings import Finding, Unchecked
+from ..model.baseline import Entry
+from ..model.findings import Finding, Frame, Unchecked
+from ..model.parsing import BadValue
+from ..model.report import Checked, Lane, Report, SettingsFile, Span
 
+T = TypeVar("T")
 FORMAT = 1
+_MOST_MEGABYTES = 1000
+_MALFORMED = (KeyError, TypeError, ValueError, AttributeError)
 
 
-def render(findings: Sequence[Finding], unchecked: Sequence[Unchecked], stale: Sequence[str], complete: bool) -> str:
-    report = {
-        "format": FORMAT,
-        "complete": complete,
-        "findings": [finding.to_json() for finding in findings],
-        "unchecked": [each._asdict() for each in unchecked],
-        "stale": list(stale),
+def render(report: Report) -> str:
+    """One item of a list a line."""
+    checked = report.checked._asdict() | {"entries_in_use": [each._asdict() for each in report.checked.entries_in_use]}
+    lanes = (lane._asdict() | {"spans": [span._asdict() for span in lane.spans]} for lane in report.timeline)
+    fields = {
+        "format": json.dumps(FORMAT),
+        "complete": json.dumps(report.complete),
+        "findings": _lines(finding.to_json() for finding in report.findings),
+        "unchecked": _lines(each._asdict() for each in report.unchecked),
+        "stale": _lines(report.stale),
+        "settings": json.dumps(report.settings._asdict()),
+        "checked": json.dumps(checked),
+        "timeline": _lines(lanes),
     }
-    return json.dumps(report, indent=1) + "\n"
+    return "{\n" + ",\n".join(f' "{name}": {text}' for name, text in fields.items()) + "\n}\n"
+
+
+def _lines(items: Iterable[object]) -> str:
+    lines = ",\n  ".join(map(json.dumps, items))
+    return f"[\n  {lines}\n ]" if lines else "[]"
+
+
+def load(path: Path) -> Report:
+    try:
+        return _report(_document(path))
+    except OSError as error:
+        raise BadValue(f"cannot read {path}: {error.strerror}.") from None
+    except BadValue as error:
+        raise BadValue(f"{path} {error}") from None
+
+
+def _document(path: Path) -> Any:
+    frames: dict[tuple[object, ...], Frame] = {}
+    valid: set[object] = {None}
+
+    def build(fields: dict[str, Any]) -> object:
+        """As it is read, so that a large report never exists as dictionaries. What fails here fails again by name."""
+        try:
+            if "line" in fields:
+                key = (fields["file"], fields["line"], fields["function"], fields["source"], fields["user"])
+                return frames.get(key) or frames.setdefault(key, Frame._make(key))
+            return _finding(fields, valid) if "severity" in fields else fields
+        except _MALFORMED:
+            return fields
+
+    if path.stat().st_size > _MOST_MEGABYTES * 10**6 or path.is_char_device():
+        raise BadValue(f"is not a file of at most {_MOST_MEGABYTES:,} MB, the limit for a report.")
+    try:
+        return json.loads(path.read_bytes(), object_hook=build)
+    except json.JSONDecodeError as error:
+        problem = f"not valid JSON at line {error.lineno} ({error.msg})" if error.doc.strip() else "empty"
+    except UnicodeDecodeError as error:
+        problem = f"not UTF-8 text (byte {error.start})"
+    except (ValueError, RecursionError):
+        problem = "JSON with a number or a nesting beyond all measure"
+    raise BadValue(f"is broken or not a report: it is {problem}.")
+
+
+def _report(document: Any) -> Report:
+    if not isinstance(document, dict) or type(document.get("format")) is not int or document["format"] < 1:
+        raise BadValue('is not a report of --threadguard-json: it has no "format" number.')
+    if document["format"] > FORMAT:
+        raise BadValue(f"has a newer format than this release reads ({FORMAT}). Upgrade pytest-threadguard.")
+    if "findings" not in document:
+        kind = "is a baseline, not a report" if "entries" in document else "is not a report"
+        raise BadValue(f'{kind} of --threadguard-json: it has no "findings" list.')
+    if type(document.get("complete", True)) is not bool:
+        raise BadValue('is corrupt: "complete" must be true or false.')
+
+    def part(name: str, read: Callable[[Any], T], default: object = None) -> T:
+        try:
+            return read(document.get(name, default))
+        except _MALFORMED as error:
+            raise BadValue(f'is corrupt: in "{name}", {_problem(error)}.') from None
+
+    return Report(
+        part(
+            "findings",
+            lambda items: _each(items, lambda each: each if type(each) is Finding else _finding(each, {None})),
+        ),
+        part("unchecked", lambda items: _each(items, _unchecked), []),
+        part("stale", _texts, []),
+        document.get("complete"),
+        part("timeline", lambda items: _each(items, _lane), []),
+        part("checked", _checked) if "checked" in document else Checked(),
+        part("settings", _settings) if "settings" in document else SettingsFile(),
+    )
+
+
+def _problem(error: Exception) -> str:
+    return f"{error} is missing" if isinstance(error, KeyError) else str(error)[:200]
+
+
+def _each(items: object, read: Callable[[Any], T]) -> list[T]:
+    if not isinstance(items, list):
+        raise TypeError("a list is expected")
+    done: list[T] = []
+    try:
+        for item in items:
+            done.append(read(item))
+    except _MALFORMED as error:
+        raise ValueError(f"item {len(done) + 1}: {_problem(error)}") from None
+    return done
+
+
+def _typed(cls: Callable[..., T], values: Any, types: tuple[Any, ...]) -> T:
+    if not all(map(isinstance, values, types)):
+        wrong = next(value for value, kind in zip(values, types, strict=True) if not isinstance(value, kind))
+        raise TypeError(f"{wrong!r:.40} has the wrong type")
+    return cls(*values)
+
+
+def _texts(items: object) -> list[str]:
+    return _each(items, lambda item: _typed(str, (item,), (str,)))
+
+
+def _finding(fields: dict[str, Any], valid_frames: set[Any]) -> Finding:
+    found = Finding.from_json(fields)
+    owner = found.owner
+    texts = [found.kind, found.name, found.message, found.target, found.fix, found.allow, owner.name]
+    texts += (found.test or "", found.during or "", owner.scope or "", owner.defined_in or "")
+    for note in found.notes:
+        texts += (note.label, *note.lines)
+    for link in found.held_by:
+        texts += link
+    if found.object:
+        texts.append(found.object.type)
+    if set(map(type, texts)) != {str} or type(found.baselined) is not bool:
+        raise TypeError("a field has the wrong type")
+    if owner.type not in ("test", "fixture", "session"):
+        raise ValueError(f"{owner.type!r:.40} is no type of owner")
+    frames = [*found.created, *found.stack, *(frame for note in found.notes for frame in note.frames)]
+    for frame in {*frames, found.origin, found.object and found.object.origin} - valid_frames:
+        valid_frames.add(_typed(Frame, frame, (str, int, str, str, bool)))
+    return found
+
+
+def _unchecked(fields: dict[str, Any]) -> Unchecked:
+    return _typed(Unchecked, (fields["test"], fields["reason"], fields["crash"]), (str | None, str, bool))
+
+
+def _lane(fields: dict[str, Any]) -> Lane:
+    spans = _each(fields["spans"], lambda span: _typed(Span, tuple(map(span.get, Span._fields)), (str, int, int)))
+    lane = _typed(Lane, (fields["process"], _texts(fields["tests"]), fields["outcomes"], spans), (str, list, str, list))
+    if len(lane.outcomes) != len(lane.tests) or not all(
+        0 <= each.first <= each.last < len(lane.tests) for each in spans
+    ):
+        raise ValueError("its outcomes or spans do not fit its tests")
+    return lane
+
+
+def _checked(fields: dict[str, Any]) -> Checked:
+    entries = _each(fields["entries_in_use"], lambda entry: Entry(*_texts([entry[name] for name in Entry._fields])))
+    return Checked(_texts(fields["kinds"]), _texts(fields["fixtures"]), entries)
+
+
+def _settings(fields: dict[str, Any]) -> SettingsFile:
+    return _typed(SettingsFile, (fields["name"], _texts(fields["rules"])), (str, list))

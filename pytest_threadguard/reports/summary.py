@@ -1,24 +1,52 @@
 """The section at the end of the run, as lines with pytest's markup."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 
 from ..model.findings import Finding, Severity, Unchecked
-from .text import by_cause, counted, details, headline, printable
+from ..model.report import Report
+from .offered_rules import offered_setting
+from .places import best_places
+from .text import PLAIN, RED, YELLOW, Line, by_cause, cause_headline, counted, details, first_few, printable
 
-Line = tuple[str, Mapping[str, bool]]
-
-RED = {"red": True, "bold": True}
-YELLOW = {"yellow": True, "bold": True}
-PLAIN: Mapping[str, bool] = {}
+__all__ = ["PLAIN", "RED", "YELLOW", "first_few"]
 _MARKUP = {Severity.ERROR: RED, Severity.WARN: YELLOW}
-_UNCHECKED_SHOWN = 10
+_BOLD = {"bold": True}
 
 
-def finding_lines(findings: Sequence[Finding], verbose: bool) -> Iterator[Line]:
-    for group in by_cause(finding for finding in findings if verbose or finding.severity > Severity.INFO):
-        yield headline(group[0]), _MARKUP.get(group[0].severity, PLAIN)
-        yield from ((line, PLAIN) for line in details(group, verbose))
+def lines(report: Report, verbose: bool, notices: Iterable[Line] = ()) -> Iterator[Line]:
+    """`notices` are what only the run itself, or the command, has to say."""
+    causes = by_cause(finding for finding in report.findings if verbose or finding.severity > Severity.INFO)
+    if causes:
+        yield from ((line, _BOLD) for line in opening(causes))
         yield "", PLAIN
+    for group in causes:
+        yield cause_headline(group), _MARKUP.get(group[0].severity, PLAIN)
+        yield from ((line, PLAIN) for line in details(group, verbose, names_first_test=True))
+        yield "", PLAIN
+    sentence, setting = offered_setting(needing_action(causes), report.settings)
+    if setting:
+        yield from ((line, PLAIN) for line in (printable(sentence), *setting, ""))
+    yield from unchecked_lines(report.unchecked, verbose)
+    yield from ((printable(line), YELLOW) for line in first_few([f"stale: {each}" for each in report.stale], verbose))
+    yield from notices
+    if report.findings:
+        gravest = max({finding.severity for finding in report.findings})
+        hint = " (-v lists them all)" if sum(map(len, causes)) < len(report.findings) else ""
+        yield f"threadguard: {tally(report.findings)}{hint}", _MARKUP.get(gravest, PLAIN)
+
+
+def needing_action(causes: Sequence[Sequence[Finding]]) -> list[Finding]:
+    return [finding for group in causes if group[0].severity > Severity.INFO for finding in group]
+
+
+def opening(causes: Sequence[Sequence[Finding]]) -> list[str]:
+    """The counts of what is listed, and where to start."""
+    counts = f"{counted(sum(map(len, causes)), 'finding')}, {counted(len(causes), 'cause')}."
+    places = best_places(needing_action(causes) or [finding for group in causes for finding in group])
+    first = [f"Fixing {place} removes {place.findings}." for place in places[:1]]
+    others = [f"Fixing {place} removes {place.findings} more." for place in places[1:]]
+    return [printable(line) for line in (" ".join([counts, *first]), *others)]
 
 
 def unchecked_lines(unchecked: Sequence[Unchecked], verbose: bool) -> Iterator[Line]:
@@ -37,19 +65,9 @@ def unchecked_lines(unchecked: Sequence[Unchecked], verbose: bool) -> Iterator[L
     yield from ((printable(line), YELLOW) for line in first_few(lines, verbose))
 
 
-def first_few(lines: Sequence[str], verbose: bool) -> Sequence[str]:
-    if verbose or len(lines) <= _UNCHECKED_SHOWN:
-        return lines
-    return [*lines[:_UNCHECKED_SHOWN], f"... and {len(lines) - _UNCHECKED_SHOWN} more (-v lists them)"]
-
-
-def tally(findings: Sequence[Finding], verbose: bool) -> Iterator[Line]:
-    levels = [finding.severity for finding in findings if not finding.baselined]
-    known = len(findings) - len(levels)
-    errors, warnings, infos = (levels.count(level) for level in (Severity.ERROR, Severity.WARN, Severity.INFO))
+def tally(findings: Sequence[Finding]) -> str:
+    levels = Counter(None if finding.baselined else finding.severity for finding in findings)
+    errors, warnings, infos, known = (levels[each] for each in (Severity.ERROR, Severity.WARN, Severity.INFO, None))
     counts = {counted(errors, "error"): errors, counted(warnings, "warning"): warnings}
     counts |= {f"{infos} info": infos, f"{known} baselined": known}
-    if findings:
-        hint = " (-v lists them all)" if (infos or known) and not verbose else ""
-        text = ", ".join(label for label, count in counts.items() if count)
-        yield f"threadguard: {text}{hint}", RED if errors else YELLOW if warnings else PLAIN
+    return ", ".join(label for label, count in counts.items() if count)

@@ -1,13 +1,21 @@
 """Findings as lines of text, one entry a cause."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from ..model.findings import Finding, Frame, HoldingObject
 
-_UNPRINTABLE = "[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+Line = tuple[str, Mapping[str, bool]]
+"""With pytest's markup."""
+
+RED = {"red": True, "bold": True}
+YELLOW = {"yellow": True, "bold": True}
+PLAIN: Mapping[str, bool] = {}
+UNPRINTABLE = "[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 _LONGEST_LINE = 600
 _LABEL_WIDTH = 10
+_FEW = 10
 _USER_FRAMES_SHOWN = 4
 _WHOLE_STACK_KINDS = ("task",)
 _FIRST_LABELS = {"starvation": "put at", "blocked-loop": "running"}
@@ -15,25 +23,56 @@ _FIRST_LABELS = {"starvation": "put at", "blocked-loop": "running"}
 
 def printable(text: str) -> str:
     """Escape what could start a new line, move the cursor, break an encoder or forge a CI command."""
-    text = re.sub(_UNPRINTABLE, lambda match: match[0].encode("unicode_escape").decode(), text)
+    text = re.sub(UNPRINTABLE, lambda match: match[0].encode("unicode_escape").decode(), text)
     text = text.replace("##[", "##\\[").replace("##vso[", "##vso\\[")
     return text if len(text) <= _LONGEST_LINE else text[:_LONGEST_LINE] + "..."
 
 
 def by_cause(findings: Iterable[Finding]) -> list[list[Finding]]:
-    """The gravest first, and otherwise as they were found."""
+    """The gravest first, then the largest, and otherwise as they were found."""
     groups: dict[object, list[Finding]] = {}
     for finding in findings:
         groups.setdefault((finding.severity, finding.baselined, finding.cause), []).append(finding)
-    return sorted(groups.values(), key=lambda group: group[0].severity, reverse=True)
+    return sorted(groups.values(), key=lambda group: (group[0].severity, len(group)), reverse=True)
 
 
 def headline(finding: Finding) -> str:
     return printable(f"{'baselined' if finding.baselined else finding.severity}: {finding.message}")
 
 
-def details(group: Sequence[Finding], verbose: bool = False) -> list[str]:
-    """The rows under an entry's headline."""
+def cause_headline(group: Sequence[Finding]) -> str:
+    """For a cause in a whole run: its size in place of one test's name."""
+    first = group[0]
+    if len(group) == 1:
+        return headline(first)
+    tests = _tests_outlived(group)
+    if not tests:
+        return f"{headline(first)} ({len(group)} findings)"
+    is_one_fixture = first.owner.type == "fixture" and all(each.owner == first.owner for each in group)
+    message = f"{first.kind} '{first.name}' outlived {tests} tests"
+    message += f", through fixture {first.owner.name!r}" if is_one_fixture else ""
+    return headline(replace(first, message=message + (f" ({len(group)} findings)" if len(group) > tests else "")))
+
+
+def _tests_outlived(group: Sequence[Finding]) -> int:
+    """Zero unless the cause is a resource that outlived several tests, and nothing but tests."""
+    first, tests = group[0], {each.test for each in group}
+    is_left_over = first.message.startswith(f"{first.kind} '{first.name}' outlived ")
+    return len(tests) if is_left_over and len(tests) > 1 and None not in tests else 0
+
+
+def details(group: Sequence[Finding], verbose: bool = False, names_first_test: bool = False) -> list[str]:
+    """The lines under an entry's headline. `names_first_test` goes with `cause_headline`."""
+    return [
+        f"  {(label if number == 0 else '').ljust(_LABEL_WIDTH - 1)} {_not_a_command(printable(line))}"
+        for label, lines in rows(group, verbose, names_first_test)
+        for number, line in enumerate(lines)
+    ]
+
+
+def rows(
+    group: Sequence[Finding], verbose: bool = False, names_first_test: bool = False
+) -> list[tuple[str, Sequence[str]]]:
     first = group[0]
     rows: list[tuple[str, Sequence[str]]] = [
         ("object", [_holding_object(first.object)] if first.object else []),
@@ -50,13 +89,10 @@ def details(group: Sequence[Finding], verbose: bool = False) -> list[str]:
         rows.append(("during", [first.during]))
     rows.append(("fix", [first.fix] if first.fix else []))
     if first.allow and not first.baselined:
-        rows.append(("allow", [f"threadguard_ignore = {first.allow}"]))
-    rows += _other_findings(group, verbose)
-    return [
-        f"  {(label if number == 0 else '').ljust(_LABEL_WIDTH - 1)} {_not_a_command(printable(line))}"
-        for label, lines in rows
-        for number, line in enumerate(lines)
-    ]
+        rows.append(("allow", [first.allow]))
+    if names_first_test and _tests_outlived(group):
+        rows.append(("first in", [first.test or ""]))
+    return [*rows, *_other_findings(group, verbose)]
 
 
 def render(findings: Iterable[Finding], verbose: bool = False) -> str:
@@ -75,6 +111,12 @@ def frame_lines(frames: Sequence[Frame], everything: bool = False) -> list[str]:
     places = [f"{frame.file}:{frame.line} in {frame.function}" for frame in shown]
     width = max(map(len, places), default=0)
     return [f"{place.ljust(width)}    {frame.source}".rstrip() for place, frame in zip(places, shown, strict=True)]
+
+
+def first_few(lines: Sequence[str], verbose: bool) -> Sequence[str]:
+    if verbose or len(lines) <= _FEW:
+        return lines
+    return [*lines[:_FEW], f"... and {len(lines) - _FEW} more (-v lists them)"]
 
 
 def counted(number: int, noun: str) -> str:

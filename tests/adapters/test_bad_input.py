@@ -35,6 +35,8 @@ def test_a_bad_option_stops_the_run_before_any_test(suite, argument, message):
             "threadguard_kind_severity in *pytest.ini, in 'task': write one kind=level*",
         ),
         ("threadguard_kind_severity = tsk=warn", "*unknown kind 'tsk'. Did you mean 'task'?*"),
+        ("threadguard =", "threadguard in *pytest.ini: the value is empty. Allowed: off, info, warn, error."),
+        ("[threadguard]\nlevel = error", "?threadguard? in *pytest.ini is not read. Move its settings to ?pytest?*"),
         ("threadguard_github = maybe", "threadguard_github in *: unknown value 'maybe'. Allowed: true, false."),
         ("threadguard_grce = 2", "threadguard_grce in *: unknown setting*Did you mean 'threadguard_grace'?*"),
     ],
@@ -44,6 +46,14 @@ def test_a_bad_ini_value_names_its_file(suite, line, message):
     outcome = suite(TOUCHES)
     assert outcome.status == pytest.ExitCode.USAGE_ERROR
     outcome.result.stderr.fnmatch_lines([f"ERROR: {message}"])
+
+
+def test_a_table_of_our_own_is_pointed_out(suite):
+    suite.file("pytest.ini", "[pytest]")
+    suite.file("pyproject.toml", "[tool.threadguard]\nlevel = 'error'")
+    outcome = suite(TOUCHES)
+    assert outcome.status == pytest.ExitCode.USAGE_ERROR
+    assert "[tool.threadguard] in" in outcome.text
 
 
 def test_a_bad_marker_is_an_error_of_its_test(suite):

@@ -28,7 +28,7 @@ def test_a_leaked_thread_is_shown_with_both_stacks(suite):
             "  started   test_it.py:* in test_leaks    threading.Thread(target=poll*",
             "  now at    test_it.py:* in poll    NEVER.wait(60)",
             "  fix       signal it to stop*",
-            "  allow     threadguard_ignore = kind=thread target=test_it.poll",
+            "  allow     kind=thread target=test_it.poll",
         ]
     )
     (finding,) = outcome.findings

@@ -1,12 +1,14 @@
 """The baseline, and stale exemptions."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
 from harness import XDIST
 
-FORMAT_1 = (Path(__file__).parent.parent / "data" / "baseline-format-1.json").read_text()
+DATA = Path(__file__).parent.parent / "data"
+FORMAT_1 = (DATA / "baseline-format-1.json").read_text()
 """As the first release wrote it. Every later release must read it, so never regenerate it."""
 
 COUNTED = FORMAT_1.replace('"}', '", "count": 1}')
@@ -46,7 +48,7 @@ def test_the_whole_walk(suite, args):
     grown = suite(LEAKY + "\n        def test_new():\n            leak()\n", USE, *args)
     grown.assert_blames(("thread", "test_new"))
     assert "the baseline knows this cause under another owner" in grown.text
-    assert "threadguard_ignore = kind=thread" in grown.text
+    assert "allow     kind=thread" in grown.text
 
     fixed = suite(FIXED, USE, *args)
     assert fixed.status == 0
@@ -65,6 +67,74 @@ def test_format_1_opens_whole(suite, data):
     (suite.path / "known.json").write_bytes(data)
     outcome = suite(LEAKY, USE)
     assert (outcome.status, [each["baselined"] for each in outcome.findings]) == (0, [True] * 3)
+
+
+def owner_names(findings):
+    return sorted(each["owner"]["name"].split("::")[-1] for each in findings)
+
+
+@pytest.mark.parametrize("args", [(), XDIST], ids=["alone", "xdist"])
+def test_an_entry_follows_one_renamed_owner(suite, args):
+    suite.file("known.json", COUNTED)
+    renamed = LEAKY.replace("broker", "bus").replace("test_fixed_later", "test_fixed_much_later")
+    outcome = suite(renamed, USE, "--threadguard-fail-stale", *args)
+    assert (outcome.status, outcome.report["stale"]) == (0, [])
+    assert "renamed: test_it.py::broker is now test_it.py::bus" in outcome.text
+
+    suite.file("conftest.py", "def pytest_threadguard_finding(finding): print('told', finding.severity)")
+    with_rival = suite("\n        def test_new():\n            leak()\n" + renamed, USE, *args)
+    assert (with_rival.status, owner_names(with_rival.errors)) == (1, ["test_new"])
+    assert (with_rival.text.count("told error"), with_rival.text.count("told info")) == (1, 3)
+
+
+def test_a_test_that_runs_alone_takes_over_no_entry_that_is_in_use(suite):
+    suite.file("known.json", COUNTED)
+    suite.write(LEAKY)
+    suite.file("test_new.py", "import test_it\ndef test_fixed_later(): test_it.leak()")
+    assert suite.run(USE, "test_new.py").failed == {"test_fixed_later"}
+    suite.write(LEAKY.partition("        def test_fixed_later")[0])
+    assert suite.run(USE, "test_new.py").status == 0
+    suite.run(*WRITE, "test_new.py")
+    assert (suite.path / "known.json").read_text().count("test_new.py::test_fixed_later") == 1
+    assert owners(suite) == ["broker", "test_old", "test_fixed_later"]
+
+
+def test_growth_and_stale_entries_fail(suite):
+    suite.file("known.json", COUNTED)
+    grown = suite(FIXED.replace("pass", "[leak() for _ in range(9)]"), USE)
+    assert (grown.status, owner_names(grown.errors)) == (1, ["test_fixed_later"] * 9)
+    assert "a count of 1 for this leak, and it has grown to 9" in grown.text
+    stale = suite(FIXED, USE, "--threadguard-fail-stale")
+    assert (stale.status, stale.errors) == (1, [])
+    assert "threadguard failed this run: 1 stale exemption" in stale.text
+    assert any("stale: baseline entry" in "".join(case.itertext()) for case in stale.junit)
+
+
+def test_writing_waits_no_grace_and_still_records_what_a_later_test_ends(suite):
+    source = """
+        def test_leaks(): KEPT.append(leak())
+        def test_ends_it(): NEVER.set(), KEPT[0].join()
+    """
+    assert suite(source, *WRITE, grace="1000").status == 0
+    assert owners(suite) == ["test_leaks"]
+    assert suite.run(USE, "--threadguard-fail-stale", grace="1000").status == 0
+
+
+def test_writing_keeps_what_another_run_wrote_meanwhile(suite):
+    suite(f"def test_mine(): leak(), open('known.json', 'w').write({COUNTED!r})", *WRITE)
+    assert owners(suite) == ["broker", "test_fixed_later", "test_mine", "test_old"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="the suite runs shell scripts")
+def test_the_first_release_s_entries_match_origins_and_targets_that_have_improved(suite):
+    tests, tracing = (DATA / "released_suite.txt").read_text().split("# tracing.py\n")
+    suite.file("test_it.py", tests)
+    suite.file("tracing.py", tracing)
+    suite.file("known.json", (DATA / "baseline-of-released-suite.json").read_text())
+    outcome = suite.run(USE, "--threadguard-fail-stale")
+    assert (outcome.status, sum(each["baselined"] for each in outcome.findings)) == (0, 5)
+    suite.run(*WRITE)
+    assert (suite.path / "known.json").read_text().count('"count": 1') == len(owners(suite)) == 5
 
 
 def test_known_leaks_cost_no_grace(suite):

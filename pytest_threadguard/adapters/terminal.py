@@ -1,0 +1,62 @@
+"""Print the summary. A run with nothing to say does not import this."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from ..model.findings import Finding, Severity
+from ..model.report import Report
+from ..reports import summary
+from ..reports.text import PLAIN, RED, YELLOW, Line, by_cause, first_few, headline, printable
+from .stale import Review
+
+
+def write_summary(reporter: Any, report: Report, notices: Iterable[Line], verbose: bool, has_failed: bool) -> None:
+    if lines := list(summary.lines(report, verbose, notices)):
+        is_warning = any(finding.severity is Severity.WARN for finding in report.findings)
+        reporter.write_sep("=", "threadguard", **(RED if has_failed else YELLOW if is_warning else PLAIN))
+    for text, markup in lines:
+        reporter.write_line(text, **markup)
+
+
+def review_lines(review: Review, verbose: bool) -> Iterator[Line]:
+    if review.baseline:
+        followed = sorted({f"{old.owner} is now {new.owner}" for new, old in review.baseline.followed.items()})
+        yield from ((printable(line), PLAIN) for line in first_few([f"renamed: {each}" for each in followed], verbose))
+        if review.baseline.stale:
+            yield "drop the stale entries with --threadguard-write-baseline", PLAIN
+        elif followed:
+            yield "record the new names with --threadguard-write-baseline", PLAIN
+    if verbose:
+        yield from ((printable(f"ignore rule matched nothing: {rule}"), PLAIN) for rule in review.unused_rules)
+
+
+@contextlib.contextmanager
+def brief_errors(reporter: Any, errors: Sequence[Finding]) -> Iterator[None]:
+    """While pytest prints its errors, ours are a line each, since the summary has each cause in full.
+
+    JUnit XML, editors and other plugins get the whole text.
+    """
+    # A replay token belongs to one test, so the summary's does not stand for the others.
+    brief = (each for group in by_cause(errors) for each in group if each is group[0] or not _has_replay(each))
+    headlines = set(map(headline, brief))
+    whole = [(each, each.longrepr) for each in reporter.stats.get("error", ()) if isinstance(each.longrepr, str)]
+    for report, text in whole:
+        report.longrepr = "\n".join(_without_rows(text, headlines))
+    try:
+        yield
+    finally:
+        for report, text in whole:
+            report.longrepr = text
+
+
+def _has_replay(finding: Finding) -> bool:
+    return any(note.label == "replay" for note in finding.notes)
+
+
+def _without_rows(text: str, headlines: set[str]) -> Iterator[str]:
+    is_ours = False
+    for line in text.split("\n"):
+        if not (is_ours and line.startswith("  ")):
+            is_ours = line in headlines
+            yield line

@@ -1,0 +1,85 @@
+"""Everything that the reports say about a run, or about the shards of one."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .baseline import Entry, stale_line
+from .findings import Finding, SharedFindings, Unchecked
+
+PASSED, FAILED, FAILED_IN_TEARDOWN, SKIPPED, UNFINISHED = ".FEs?"
+
+
+class Span(NamedTuple):
+    """Something of this cause was alive from one test to another, given by their positions in a lane."""
+
+    cause: str
+    first: int
+    last: int
+
+
+class Lane(NamedTuple):
+    """The tests of one process, in the order in which they ran."""
+
+    process: str
+    tests: Sequence[str]
+    outcomes: str
+    """A character for each test."""
+    spans: Sequence[Span]
+
+
+class Checked(NamedTuple):
+    """Beside the tests, what tells a leak that is fixed from one that was not looked for."""
+
+    kinds: Sequence[str] = ()
+    fixtures: Sequence[str] = ()
+    """Those whose tests all ran to their end."""
+    entries_in_use: Sequence[Entry] = ()
+    """Of the baseline, though they have no finding."""
+
+
+class SettingsFile(NamedTuple):
+    name: str = ""
+    rules: Sequence[str] = ()
+
+
+class Report(NamedTuple):
+    findings: Sequence[Finding]
+    unchecked: Sequence[Unchecked] = ()
+    stale: Sequence[str] = ()
+    complete: bool | None = True
+    """None in a report of the first release, which did not say."""
+    timeline: Sequence[Lane] = ()
+    checked: Checked = Checked()
+    settings: SettingsFile = SettingsFile()
+
+
+def cause_name(finding: Finding) -> str:
+    """How a span refers to its cause."""
+    place = finding.origin or next(iter(finding.created), None)
+    what = f"{finding.kind} {finding.target if finding.origin else finding.target or finding.name}"
+    return f"{what} at {place.file}:{place.line}" if place else what
+
+
+def merged(shards: dict[str, Report]) -> Report:
+    """One report from several, each under its name."""
+    reports, shared = list(shards.values()), SharedFindings()
+    if len(reports) == 1:
+        return reports[0]
+    findings = [each for name, report in shards.items() for each in report.findings if not shared.is_repeat(name, each)]
+    stale = dict.fromkeys(line for report in reports for line in report.stale)
+    # A fixture may leak in one shard and not in another.
+    in_use = {Entry.of_finding(each) for each in findings if stale and each.baselined}
+    in_use.update(entry for report in reports for entry in report.checked.entries_in_use)
+    needed = set(map(stale_line, in_use))
+    return Report(
+        findings,
+        list(dict.fromkeys(each for report in reports for each in report.unchecked)),
+        [line for line in stale if line not in needed],
+        all(report.complete is not False for report in reports),
+        [
+            lane._replace(process=f"{name} {lane.process}".strip())
+            for name, report in shards.items()
+            for lane in report.timeline
+        ],
+        settings=max(report.settings for report in reports),
+    )

@@ -1,0 +1,39 @@
+import pytest
+
+from pytest_threadguard.runtime.definitions import Definitions
+
+SOURCE = """
+from base import Base, test_imported
+def test_here(): pass
+class TestPlain:
+    def test_own(self): pass
+class TestHeir(Base): pass
+"""
+
+
+@pytest.mark.parametrize(
+    ("owner", "is_gone"),
+    [
+        ("test_a.py::test_here", False),
+        ("test_a.py::test_imported", False),
+        ("test_a.py::test_her", True),
+        ("test_a.py::TestPlain::test_own", False),
+        ("test_a.py::TestPlain::test_here", True),
+        ("test_a.py::TestHeir::test_inherited", False),
+        ("test_a.py::TestGone::test_own", True),
+        ("test_a.py::_xunit_setup_class_fixture_TestPlain", False),
+        ("test_a.py::_unittest_setUpClass_fixture_TestGone", True),
+        ("test_a.py::_xunit_setup_module_fixture_test_a", False),
+        ("test_star.py::test_any", False),
+        ("cases.yaml::any", False),
+        ("_pytest/tmpdir.py::tmp_path", False),
+        ("session", False),
+        ("test_gone.py::test_here", True),
+        pytest.param("a" * 5000 + ".py::test_a", True, id="absurd"),
+    ],
+)
+def test_an_owner_is_gone_only_if_its_file_shows_it(tmp_path, owner, is_gone):
+    (tmp_path / "test_a.py").write_text(SOURCE)
+    (tmp_path / "test_star.py").write_text("from base import *")
+    (tmp_path / "cases.yaml").write_text("- other")
+    assert Definitions(tmp_path).lacks(owner) is is_gone

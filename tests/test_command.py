@@ -1,0 +1,125 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from sample_findings import finding
+
+from pytest_threadguard import command
+from pytest_threadguard.model import baseline
+from pytest_threadguard.model.baseline import Entry
+from pytest_threadguard.model.report import Checked, Lane, Report
+from pytest_threadguard.reports import json_report
+
+RELEASED = Path(__file__).parent / "data" / "report-of-released-suite.json"
+"""As the first release wrote it, so never regenerate it."""
+GOOD = json_report.render(Report([finding()]))
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    return lambda *arguments: (command.main([str(each) for each in arguments]), *capsys.readouterr())
+
+
+def test_shards_give_the_summary_and_the_baseline_of_the_whole_run(suite):
+    suite.file(
+        "conftest.py", "import pytest, test_a\n@pytest.fixture(scope='session')\ndef wide(): test_a.leak('wide')"
+    )
+    for name in "ab":
+        suite.write(f"def test_{name}(wide): leak()", f"test_{name}.py")
+    for name in "ab":
+        suite.run(f"test_{name}.py")
+        (suite.path / "report.json").rename(suite.path / f"{name}.json")
+    whole = suite.run()
+
+    def tool(*arguments):
+        return subprocess.check_output([sys.executable, "-m", "pytest_threadguard", *arguments], text=True)
+
+    shown = tool("show", "a.json", "b.json")
+    assert shown.startswith("3 findings, 2 causes.")
+    assert shown.splitlines()[-1] in whole.text
+    assert tool("show", "report.json") in whole.text
+    tool("baseline", "a.json", "b.json", "--write", "known.json")
+    assert suite.run("--threadguard-baseline=known.json", "--threadguard-fail-stale").status == 0
+
+
+def test_a_report_of_the_first_release(run):
+    status, out, _ = run("show", RELEASED, "--html", "page.html")
+    assert (status, out.partition(".")[0]) == (0, "5 findings, 5 causes")
+    assert "test_wrapped_job" in Path("page.html").read_text()
+    assert run("baseline", RELEASED, "--write", "known.json")[0] == 0
+    assert Path("known.json").read_text() == RELEASED.with_name("baseline-of-released-suite.json").read_text()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_report_saved_on_windows_or_by_a_later_release(run, encoding):
+    Path("a.json").write_text(GOOD)
+    Path("b.json").write_text(GOOD.replace('"kind"', '"novel": {"line": 1}, "kind"'), encoding, newline="\r\n")
+    assert run("show", "b.json") == run("show", "a.json")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (None, "No such file"),
+        ("", "empty"),
+        (GOOD[:200], "not valid JSON"),
+        ("[" * 100_000, "nesting"),
+        ('{"results": [{"severity": "high", "line": 3}]}', 'no "format"'),
+        (baseline.render({}), "is a baseline"),
+        (GOOD.replace('"format": 1', '"format": 2'), "newer format"),
+        (GOOD.replace('"complete": true', '"complete": "no"'), "true or false"),
+        (GOOD.replace('"owner"', '"onwer"'), "item 1: 'owner' is missing"),
+        (GOOD.replace('"line": 6', '"line": "6"'), "wrong type"),
+        (GOOD.replace('"join it"', "3"), "wrong type"),
+        (GOOD.replace('"timeline": []', '"timeline": [3]'), '"timeline"'),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_report_is_refused_by_name_and_nothing_is_written(run, text, cause):
+    Path("good.json").write_text(GOOD)
+    if text is not None:
+        Path("bad.json").write_text(text)
+    for arguments in (("show", "--html"), ("baseline", "--write")):
+        status, out, error = run(*arguments, "out", "good.json", "bad.json")
+        assert (status, out, Path("out").exists()) == (2, "", False)
+        assert "bad.json" in error
+        assert cause in error
+
+
+def test_no_other_file_is_overwritten(run):
+    for name in ("a.json", "b.json"):
+        Path(name).write_text(GOOD)
+    assert run("show", "a.json", "--html", "./a.json")[0] == run("baseline", "a.json", "--write", "b.json")[0] == 2
+    assert Path("a.json").read_text() == Path("b.json").read_text() == GOOD
+
+
+@pytest.mark.parametrize(
+    ("change", "removed"),
+    [
+        ({}, {"test_fixed", "test_deleted", "mended"}),
+        ({"complete": False}, set()),
+        ({"checked": Checked(["task"], ["mended"])}, {"test_deleted"}),
+    ],
+    ids=["complete", "cut short", "threads not checked"],
+)
+def test_an_entry_goes_only_on_evidence(run, change, removed):
+    tests = {
+        name: f"test_a.py::test_{name}" for name in ("leaks", "fixed", "failed", "skipped", "other_shard", "deleted")
+    }
+    Path("test_a.py").write_text("".join(f"def test_{name}(): pass\n" for name in list(tests)[:-1]))
+    Path("tests").mkdir()
+    Path("tests/conftest.py").write_text("def mended(): pass\ndef unused(): pass")
+    before = [*map(finding, tests.values()), finding(fixture="mended"), finding(fixture="unused")]
+    Path("known.json").write_text(baseline.render(dict.fromkeys(map(Entry.of_finding, before), 1)))
+    lane = Lane("", list(tests.values())[:4], "E.Fs", [])
+    report = Report(before[:1] * 3, timeline=[lane], checked=Checked(["thread"], ["mended"]))._replace(**change)
+    Path("a.json").write_text(json_report.render(report))
+    status, out, _ = run("baseline", "a.json", "--write", "known.json")
+    counts = {
+        each["owner"].split("::")[1]: each["count"] for each in json.loads(Path("known.json").read_text())["entries"]
+    }
+    assert {each.owner.name.split("::")[-1] for each in before} - counts.keys() == removed
+    assert (status, counts["test_leaks"], "a.json is incomplete" in out) == (0, 3, not report.complete)
