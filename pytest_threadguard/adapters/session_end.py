@@ -9,8 +9,7 @@ from ..core.inventory import Inventory
 from ..core.leak_checker import LeakChecker
 from ..core.rating import Rater
 from ..model.findings import Severity
-from ..reports.summary import PLAIN, RED, YELLOW, first_few
-from ..reports.text import counted
+from ..reports.text import PLAIN, RED, YELLOW, counted, first_few
 from . import pytest_private
 from .loader import Loader
 from .markers import Policies

@@ -9,7 +9,6 @@ from .offered_rules import offered_setting
 from .places import best_places
 from .text import PLAIN, RED, YELLOW, Line, by_cause, cause_headline, counted, details, first_few, printable
 
-__all__ = ["PLAIN", "RED", "YELLOW", "first_few"]
 _MARKUP = {Severity.ERROR: RED, Severity.WARN: YELLOW}
 _BOLD = {"bold": True}
 
