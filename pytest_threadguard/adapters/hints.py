@@ -5,8 +5,8 @@ or ran meanwhile from those that stayed idle.
 """
 
 import itertools
+import os
 import shlex
-from typing import Any
 
 import pytest
 
@@ -95,14 +95,20 @@ class Hints:
 
 
 def _command(victim: pytest.Item, suspect: Record) -> list[str]:
-    config: Any = victim.config
-    creation = suspect.creation
+    config, creation = victim.config, suspect.creation
     culprit = creation.owner.lifetime.test or creation.during
     if culprit is None or culprit == victim.nodeid:
         return []
-    tests = [config.cwd_relative_nodeid(each) for each in (culprit, victim.nodeid)]
+    tests = [_as_argument(config, each) for each in (culprit, victim.nodeid)]
     if config.getoption("loadgroup", False):  # pytest-xdist then appends "@group"
         tests = [each.rpartition("@")[0] if each.rfind("@") > each.rfind("]") else each for each in tests]
     in_order = ["-p", "no:randomly"] if config.pluginmanager.has_plugin("randomly") else []
     in_order += ["-n0"] if hasattr(config, "workerinput") else []
     return [f"to run the two together: {shlex.join(['pytest', *in_order, *tests])}"]
+
+
+def _as_argument(config: pytest.Config, nodeid: str) -> str:
+    """An id is relative to the rootdir, and an argument to where pytest was started."""
+    path, separator, rest = nodeid.partition("::")
+    start, file = config.invocation_params.dir, config.rootpath / path
+    return (os.path.relpath(file, start) if start.drive == file.drive else str(file)) + separator + rest

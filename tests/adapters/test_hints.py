@@ -94,10 +94,11 @@ def test_tasks_and_what_has_gone(suite):
     async def test_fails_by_itself():
         assert False
     """
-    found = hints(suite(source, *ASYNCIO))
+    suite.write(source, "project/test_it.py")
+    found = hints(suite.run("--rootdir=project", "project", *ASYNCIO))
     assert [line.partition(" left by")[0] for line in found["test_wakes_one"]] == [
         "ran during this test: task 'busy'",
         "idle: task 'quiet'",
-        "to run the two together: pytest test_it.py::test_leaks test_it.py::test_wakes_one",
+        "to run the two together: pytest project/test_it.py::test_leaks project/test_it.py::test_wakes_one",
     ]
     assert found["test_fails_by_itself"] == []
