@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from .adapters import markers, stash
+from .adapters import markers, pytest_private, stash
 from .adapters.collection import Collection
 from .adapters.extensions import Extensions
 from .adapters.hints import Hints
@@ -17,6 +17,7 @@ from .adapters.session_end import SessionEnd
 from .adapters.settings import Settings, read_settings
 from .adapters.stale import StaleExemptions
 from .core.finding_queue import FindHolders, FindingQueue
+from .core.holders import Holders
 from .core.inventory import Inventory
 from .core.leak_checker import LeakChecker
 from .core.ownership import Ownership
@@ -40,13 +41,15 @@ def configure(config: pytest.Config) -> None:
     is_dry_run = any(config.getoption(name, False) for name in ("collectonly", "setuponly", "setupplan"))
     keep[stash.POLICIES] = policies = markers.Policies(settings.policy, kinds, is_dry_run)
 
+    is_embedded = not hasattr(config, "workerinput") and not pytest_private.is_command_line_run()
     keep[stash.STACKS] = stacks = Stacks(str(config.rootpath))
     keep[stash.PATCHER] = patcher = Patcher()
-    keep[stash.RATER] = rater = Rater(stacks, settings.rules, _known_leaks(settings))
+    keep[stash.RATER] = rater = Rater(stacks, settings.rules, _known_leaks(settings), is_embedded)
     keep[stash.OWNERSHIP] = ownership = Ownership(policies.base, stacks)
     keep[stash.QUEUE] = queue = FindingQueue(ownership, rater, stacks, _holder_search(settings))
     keep[stash.INVENTORY] = inventory = Inventory(queue)
-    keep[stash.CHECKER] = checker = LeakChecker(ownership, queue, inventory, rater, stacks)
+    holders = Holders(ownership, queue, inventory, stacks, lambda owner: pytest_private.fixture_functions(owner.body))
+    keep[stash.CHECKER] = checker = LeakChecker(ownership, queue, inventory, rater, stacks, holders)
     keep[stash.LOADER] = loader = Loader(config, policies, ownership, queue, inventory, rater, stacks, patcher)
     rater.add_library_rules(extensions.new_rules(kinds))
     for detector in detectors:

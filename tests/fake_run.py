@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from pytest_threadguard.core.finding_queue import FindingQueue
+from pytest_threadguard.core.holders import Holders
 from pytest_threadguard.core.inventory import Inventory
 from pytest_threadguard.core.leak_checker import LeakChecker
 from pytest_threadguard.core.ownership import Ownership
@@ -52,8 +53,9 @@ class FakeRun:
         self.ownership = Ownership(self.policy, self.stacks)
         self.queue = FindingQueue(self.ownership, self.rater, self.stacks)
         self.inventory = Inventory(self.queue)
+        holders = Holders(self.ownership, self.queue, self.inventory, self.stacks)
         clock = Clock(lambda: self.time, self.advance)
-        self.checker = LeakChecker(self.ownership, self.queue, self.inventory, self.rater, self.stacks, clock)
+        self.checker = LeakChecker(self.ownership, self.queue, self.inventory, self.rater, self.stacks, holders, clock)
 
     def advance(self, seconds):
         self.time += seconds

@@ -1,6 +1,7 @@
 """Start detectors and opt-in checks, each only when the run has a use for it."""
 
 import functools
+import gc
 import importlib
 from typing import Any
 
@@ -66,6 +67,7 @@ class Loader:
             return
         self.started = True
         self._patcher.import_own_modules_plainly()
+        gc.callbacks.append(self._ownership.on_collection)
         leaked_exit = LeakedExit(self._config, self._ownership, self._queue, self._inventory, self._stacks)
         self._config.pluginmanager.register(leaked_exit, "threadguard-leaked-exit")
         for kind in BUILT_IN:
@@ -80,6 +82,7 @@ class Loader:
 
     def stop(self) -> None:
         self._inventory.release()
+        gc.callbacks[:] = [each for each in gc.callbacks if each is not self._ownership.on_collection]
         self._patcher.undo()
         self.started = False
 

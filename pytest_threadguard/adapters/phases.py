@@ -141,6 +141,10 @@ class Phases:
             assigned = [new for name, new in dict(namespace).items() if before.get(name) is not new]
             with self._queue.guard("the record of fixtures"):
                 self._ownership.adopt(owner, [value, *assigned])
+                # One that returns nothing works by its effect on the process, such as sentry_sdk.init().
+                is_users = owner.code is not None and self._stacks.is_users(owner.code.co_filename)
+                if is_users and (value is None or request.scope == "session"):
+                    self._checker.note_shared_setup()
             return value
         finally:
             leave()

@@ -87,3 +87,9 @@ def stop_capturing(config: pytest.Config) -> None:
     manager: Any = config.pluginmanager.get_plugin("capturemanager")
     if manager is not None:
         manager.suspend()
+
+
+def fixture_functions(item: object) -> list[object]:
+    """Of the fixtures that a test uses."""
+    by_name = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
+    return [definitions[-1].func for definitions in by_name.values() if definitions]

@@ -3,6 +3,7 @@
 - An event of an owner that still lives is held until the owner ends, so that it fails the right test.
 - What could not be checked is queued too, since silence would read as a pass.
 - A crash in a detector or check never reaches the user's code. Its `CrashGuard` reports it once, as unchecked.
+  An exception that a signal handler raises while our code happens to run is the test's, and passes.
 """
 
 import contextlib
@@ -13,6 +14,7 @@ from types import TracebackType
 from typing import TypeVar
 
 from ..model.findings import Finding, Link, Note, Severity, Unchecked
+from ..runtime import cpython
 from ..runtime.names import describe_error
 from ..runtime.stacks import Stacks
 from .ownership import Ownership
@@ -43,6 +45,8 @@ class CrashGuard:
 
     def caught(self, error: Exception) -> None:
         """For hot code, where `try` is cheaper than `with`."""
+        if cpython.came_from_outside(error):
+            raise error
         # Code that runs close to the recursion limit is no fault of the detector's.
         if not self.broken and not isinstance(error, RecursionError):
             self.broken = True

@@ -71,7 +71,10 @@ class FixtureObjects:
                 return None
             self._familiar.add(info)
         receiver = cpython.first_argument(frame)
+        is_unreadable = not cpython.can_read_locals(info.code)
         for owner, held in self._everything_held():
+            if is_unreadable and info.class_name in self._marks_of_methods(held) and _may_adopt(held):
+                return owner  # it may be that very object, and a doubt must not blame the test
             if held is receiver and receiver is not None and self._is_method(info, held) and _may_adopt(held):
                 return owner
             if code_of(held) is info.code and _is_this_function(held, frame):

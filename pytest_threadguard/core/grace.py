@@ -15,9 +15,10 @@ from ..model.findings import Finding, Severity
 from ..runtime.real import Clock
 from ..runtime.stacks import Stacks
 from .finding_queue import FindingQueue
+from .holders import Holders
 from .inventory import Inventory
 from .rating import Rater
-from .records import Lifetime, Rating, Record, State
+from .records import Creation, Lifetime, Rating, Record, State
 
 Waiting = Callable[[], AbstractContextManager[object]]
 _FEWEST_LOOKS = 3
@@ -47,8 +48,16 @@ class GracePeriod:
     """Resources that share one grace period."""
 
     def __init__(
-        self, inventory: Inventory, rater: Rater, clock: Clock, candidates: Callable[[], Iterable[Record]], grace: float
+        self,
+        inventory: Inventory,
+        rater: Rater,
+        holders: Holders,
+        clock: Clock,
+        candidates: Callable[[], Iterable[Record]],
+        grace: float,
+        has_ended: bool = True,
     ) -> None:
+        """`has_ended` is false for a check in the middle of a test, when a holder may yet let go."""
         self.grace = grace
         self.deadline = clock.now() + grace
         self.ratings: dict[Record, Rating] = {}
@@ -59,6 +68,10 @@ class GracePeriod:
         self._clock = clock
         self._candidates = candidates
         self._ignored: dict[Record, bool] = {}
+        self._holders = holders
+        self._has_ended = has_ended
+        self._searched: set[Record] = set()
+        self._kept: set[Creation] = set()
 
     def pauses(self) -> Iterator[float]:
         """How long to sleep before each further look."""
@@ -77,6 +90,8 @@ class GracePeriod:
             if not fresh or all(states[each] is not State.GONE for each in fresh):
                 break
         alive = {each.creation.serial: each for each, state in states.items() if state is not State.GONE}
+        if alive:
+            alive = self._without_kept(alive)
         groups: dict[Record, LeakGroup] = {}
         for record in alive.values():
             root = self._root(record, alive)
@@ -87,6 +102,16 @@ class GracePeriod:
             if root is not record and states[record] is not State.EXCUSED:
                 group.parts.append(record)
         return list(groups.values())
+
+    def _without_kept(self, alive: dict[int, Record]) -> dict[int, Record]:
+        kept = self._holders.kept_by_older(each for each in alive.values() if each not in self._searched)
+        self._searched.update(alive.values())
+        self._kept.update(each.creation for each in kept)
+        if kept and self._has_ended:
+            self._holders.give_to_session(kept, alive.values())
+        return {
+            key: each for key, each in alive.items() if self._kept.isdisjoint((each.creation, each.creation.thread))
+        }
 
     def _root(self, record: Record, alive: dict[int, Record]) -> Record:
         while True:
@@ -109,7 +134,7 @@ class GracePeriod:
 
     def finding(self, group: LeakGroup, rating: Rating, outlived: str = "") -> Finding:
         waited = State.RUNNING in group.states and self.grace and group.root.creation.owner.type != "session"
-        description = self._inventory.describe(group.root, group.parts)
+        description = self._holders.explain(group.root, self._inventory.describe(group.root, group.parts))
         late = f" by over {self.grace:.1f} s" if self.grace == round(self.grace, 1) else f" by over {self.grace:g} s"
         return self._rater.finding(group.root, rating, description, late if waited else "", outlived)
 
@@ -122,11 +147,14 @@ def need_grace(groups: Sequence[LeakGroup], everything: Sequence[LeakGroup]) -> 
 
 
 class GraceWaiter:
-    def __init__(self, queue: FindingQueue, inventory: Inventory, rater: Rater, stacks: Stacks, clock: Clock) -> None:
+    def __init__(
+        self, queue: FindingQueue, inventory: Inventory, rater: Rater, holders: Holders, stacks: Stacks, clock: Clock
+    ) -> None:
         self.deferred: dict[Lifetime, GracePeriod] = {}
         self._queue = queue
         self._inventory = inventory
         self._rater = rater
+        self._holders = holders
         self._stacks = stacks
         self._clock = clock
         self._watched_closely: set[Lifetime] = set()
@@ -136,7 +164,7 @@ class GraceWaiter:
         """Judge owners that have just ended. The run blocks only for a group that could fail it."""
         for lifetime in lifetimes:
             self.deferred[lifetime] = GracePeriod(
-                self._inventory, self._rater, self._clock, lifetime.resources.copy, lifetime.policy.grace
+                self._inventory, self._rater, self._holders, self._clock, lifetime.resources.copy, lifetime.policy.grace
             )
         for lifetime in lifetimes:
             period = self.deferred[lifetime]
@@ -225,7 +253,11 @@ class GraceWaiter:
 
     def _worth_waiting_for(self, groups: list[LeakGroup]) -> list[LeakGroup]:
         # What the session owns is expected to be there, unless it would hang the exit.
-        return [each for each in groups if each.root.creation.owner.type != "session" or each.root.blocks_exit()]
+        return [
+            each
+            for each in groups
+            if each.root.creation.owner.type != "session" or self._rater.holds_up_exit(each.root)
+        ]
 
     def _must_block(self, period: GracePeriod, groups: list[LeakGroup]) -> bool:
         grave = [group for group in groups if period.ratings[group.root].severity is Severity.ERROR]

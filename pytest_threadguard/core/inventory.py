@@ -23,6 +23,7 @@ Boundary = Literal[
     "before_judging",  # (lifetime): an owner that has resources has ended
     "leaked",  # (record): it was first seen alive after its owner's end; told in the foreground
     "flush",  # (last): report what happened since the last test boundary
+    "forked",  # this process is now a forked child that runs tests
     "release",  # undo whatever the Patcher does not
 ]
 _Listeners = Sequence[tuple[CrashGuard, Callable[..., object]]]
@@ -116,6 +117,12 @@ class Inventory:
                     listener(*arguments)
             except Exception as error:
                 guard.caught(error)
+
+    def continue_in_fork(self) -> None:
+        """What the parent process had is still the parent's to judge."""
+        for record in list(self.records()):
+            record.forget()
+        self.notify("forked")
 
     def release(self) -> None:
         self.notify("release")

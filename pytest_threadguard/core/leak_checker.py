@@ -7,6 +7,7 @@
 """
 
 import contextlib
+import sys
 
 from ..model.findings import Severity
 from ..model.policy import Policy
@@ -14,6 +15,7 @@ from ..runtime.real import REAL_CLOCK, Clock
 from ..runtime.stacks import Stacks
 from .finding_queue import FindingQueue
 from .grace import GracePeriod, GraceWaiter, Waiting
+from .holders import Holders
 from .inventory import Inventory
 from .ownership import Ownership
 from .rating import Rater
@@ -29,20 +31,25 @@ class LeakChecker:
         inventory: Inventory,
         rater: Rater,
         stacks: Stacks,
+        holders: Holders,
         clock: Clock = REAL_CLOCK,
     ) -> None:
         self._ownership = ownership
         self._queue = queue
         self._inventory = inventory
         self._rater = rater
+        self._holders = holders
         self._clock = clock
-        self._waiter = GraceWaiter(queue, inventory, rater, stacks, clock)
+        self._waiter = GraceWaiter(queue, inventory, rater, holders, stacks, clock)
         self._ended: list[Lifetime] = []
 
     def begin_test(self, name: str, policy: Policy, body: object) -> None:
         if self._ownership.test is not None:
             self.abandon(self._ownership.test)
         self._inventory.notify("sweep_between_tests")
+        if len(sys.modules) != self._holders.ages.module_count and policy.strictest is not Severity.OFF:
+            with self._queue.guard("the list of older objects"):
+                self._holders.ages.list_new_modules()
         lifetime = Lifetime(policy, name)
         self._ownership.set_test(Owner("test", name, lifetime, body))
         if policy.must_stop:
@@ -62,6 +69,15 @@ class LeakChecker:
             self._waiter.look_again()
         if inventory.listeners["flush"]:
             inventory.notify("flush", False)
+
+    def note_shared_setup(self) -> None:
+        """A wider fixture may have set something up for the whole process."""
+        if self._holders.ages.module_count:
+            self._holders.ages.list_again()
+
+    def end_grace(self) -> None:
+        """Wait out every open grace period now."""
+        self._waiter.finish()
 
     def end(self, owner: Owner) -> None:
         """It is judged at the next boundary, when all that is torn down with it has had its turn."""
@@ -86,6 +102,8 @@ class LeakChecker:
         self._inventory.notify("sweep")
         # A pool may start its first worker after its maker was found clean.
         self._ended += [lifetime for lifetime in self._inventory.lifetimes() if lifetime.settled]
+        self._judge_ended(contextlib.nullcontext)
+        self._holders.find_dropped()
         self.end(self._ownership.session)
         self._judge_ended(contextlib.nullcontext)
         self._waiter.finish()
@@ -104,7 +122,13 @@ class LeakChecker:
         caller = self._ownership.current
         seconds = caller.lifetime.policy.grace if grace is None else grace
         period = GracePeriod(
-            self._inventory, self._rater, self._clock, lambda: moment.later(self._inventory.records(), caller), seconds
+            self._inventory,
+            self._rater,
+            self._holders,
+            self._clock,
+            lambda: moment.later(self._inventory.records(), caller),
+            seconds,
+            has_ended=False,
         )
         return LeaksSince(period, self._rater, severity)
 

@@ -2,14 +2,18 @@
 
 The first rule that applies gives the owner:
 1. A pool's workers and helpers are the pool's.
-2. What an import or a `functools.cache` function starts is the session's.
+2. What an import or a `functools.cache` function starts is the session's. So is what a finalizer starts during a
+   garbage collection, which may run in any test.
 3. What a wider fixture's object starts is that fixture's (fixture_objects.py). Of 2 and 3, the outermost import or
    cache wins, and otherwise the innermost fixture.
 4. What a background thread, task, job or callback starts has the same owner as that.
 5. Otherwise it is the fixture's that is being set up or torn down, or else the running test's, or else the session's.
+
+One more rule waits until something has leaked: older_objects.py.
 """
 
 import itertools
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from inspect import CO_VARARGS
 from types import FrameType
@@ -20,6 +24,7 @@ from ..runtime import cpython
 from ..runtime.names import code_of
 from ..runtime.real import Real, current_ident
 from ..runtime.stacks import MAX_DEPTH, RawFrame, RawStack, Role, Stacks
+from .callers import callers_of
 from .fixture_objects import FixtureObjects
 from .records import Creation, Lifetime, Owner, Record
 from .stack_cache import StackCache
@@ -50,6 +55,9 @@ class Ownership:
         self._stacks = stacks
         self._main_thread = (Real.getpid(), Real.native_ident())
         self._foreign = Creation(self.session, (), None, 0)
+        self._phases = OrderedDict.fromkeys(("start", "stop"))
+        self.on_collection: Any = self._phases.move_to_end
+        """For gc.callbacks. It is C code, since an exception from a signal handler would be lost in a callback."""
 
     @property
     def current(self) -> Owner:
@@ -71,6 +79,10 @@ class Ownership:
         else:
             self._foreground[1:] = (test,)
             self._fixture_objects.forget_unrelated_code()
+
+    def continue_in_fork(self) -> None:
+        """This process is a forked child that runs tests itself."""
+        self._main_thread = (Real.getpid(), Real.native_ident())
 
     def adopt(self, fixture: Owner, values: Iterable[object]) -> None:
         """From now on, what is started through these objects is the fixture's."""
@@ -112,12 +124,12 @@ class Ownership:
     ) -> Creation:
         """Apply the ownership rules to the call in `frame`, which starts `subject`.
 
-        With `held`, the call is a method of the subject, so a fixture that returned it adopts it.
+        With `held`, the subject is a thread, process, pool or handle, which a fixture or an older object may hold.
         `reach` is how many frames are searched beyond the recorded ones. `task` is the running one, if known.
         """
         stack_cache = self._stack_cache
         stack = stack_cache.recognise(frame) if stack_cache.known else None
-        owner, has_origin = None, True
+        owner, has_origin, is_repeat = None, True, stack is not None
         if stack is None:
             stack, owner, has_origin = self._walk(frame, subject, reach, held)
             if owner is not None:
@@ -127,15 +139,23 @@ class Ownership:
         if held and owner is None and subject is not None and self._fixture_objects.adopters:
             owner = self._fixture_objects.holder_of(subject)
         actor = self.running() if task is None or task.creation.stands_in else task.creation
-        if owner is None:
+        if next(reversed(self._phases)) == "start":
+            owner = self.session
+        elif owner is None:
             owner = self._foreground[-1]
             if actor is not None and actor.owner is not owner:
                 owner = self._owner_acting(actor, stack)
         creation = Creation(owner, stack, self.test.name if self.test else None, self.next_serial())
+        creation.has_origin = has_origin
+        if held:
+            is_plain_repeat = is_repeat and not any(info.class_name for info, _ in stack)
+            creation.callers = () if is_plain_repeat or owner is self.session else callers_of(frame, self._stacks)
         if actor is not None:
             if not has_origin:
                 creation.stack = [*stack, *actor.stack[-_FRAMES_INHERITED:]]
             if actor.owner is owner:
+                creation.test_stack = actor.test_stack or (actor.stack if actor.has_origin else ())
+                creation.thread = actor.thread or (None if actor.callers is None else actor)
                 creation.parent, creation.maker, creation.rating = actor.serial, actor.maker, actor.rating
         if self.find_maker is not None:
             creation.maker = self.find_maker(frame, subject) or creation.maker
@@ -144,7 +164,7 @@ class Ownership:
     def worker_creation(self, frame: FrameType, subject: object) -> Creation:
         """Like creation(), for a thread or process, which may be a pool's worker or helper."""
         pool = self.pools_at_work.get(current_ident())
-        if pool is None and self._stacks.of(frame).module.startswith(_POOL_PACKAGES):
+        if pool is None and self._stacks.of(self._stacks.first_shown(frame)).module.startswith(_POOL_PACKAGES):
             actor = self.running()
             pool = actor.pool if actor else None
         if pool is None:

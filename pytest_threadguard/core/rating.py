@@ -2,22 +2,22 @@
 
 The first rule that applies gives the rating:
 1. An ignore rule or `allow_leak` marker matches, or the kind is off: no finding.
-2. It is harmless, or it is the session's and does not hold up the exit: info.
+2. It is harmless, or it is the session's and neither holds up the exit nor was dropped by its holder: info.
 3. The baseline has it: info, marked as baselined.
 4. The level that the check asked for, or else the marker's, the kind's or the run's. The session's is at most warn.
 """
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from ..model.baseline import Entry, Leak
-from ..model.findings import Finding, Frame, OwnerName, Severity
+from ..model.findings import Finding, Frame, OwnerName, Severity, without_parameters
 from ..model.policy import Allowance
 from ..model.rules import Facts, Rule, spellings_of_test
 from ..runtime.names import code_of
 from ..runtime.stacks import Stacks
-from .records import Description, Event, Owner, Rating, Record
+from .records import Creation, Description, Event, Owner, Rating, Record
 
 if TYPE_CHECKING:
     from .known_leaks import KnownLeaks
@@ -29,7 +29,11 @@ _UNCHECKED = Rating(Severity.OFF)
 
 
 class Rater:
-    def __init__(self, stacks: Stacks, rules: Iterable[Rule] = (), known: "KnownLeaks | None" = None) -> None:
+    def __init__(
+        self, stacks: Stacks, rules: Iterable[Rule] = (), known: "KnownLeaks | None" = None, is_embedded: bool = False
+    ) -> None:
+        """`is_embedded`: another program called pytest.main(), so its threads and its exit are not ours to judge."""
+        self._is_embedded = is_embedded
         self._rules = list(rules)
         self._library_rules: list[Rule] = []
         """From plugins, the built-in ones included."""
@@ -49,7 +53,9 @@ class Rater:
             return _UNCHECKED
         if isinstance(problem, Record):
             is_sessions = owner.type == "session"
-            if problem.is_harmless() or (is_sessions and not problem.blocks_exit()):
+            if problem.is_harmless() or (
+                is_sessions and not self.holds_up_exit(problem) and not problem.creation.was_dropped
+            ):
                 return Rating(Severity.INFO)
             if is_sessions:
                 severity = min(severity, Severity.WARN)
@@ -65,16 +71,21 @@ class Rater:
         self.used_rules.update(rules)
         return bool(allowances or rules)
 
+    def holds_up_exit(self, problem: Record) -> bool:
+        return not self._is_embedded and problem.blocks_exit()
+
     def is_by_design(self, problem: Record) -> bool:
+        if self._is_embedded and problem.creation.owner.type == "session":
+            return True
         facts = self._facts(problem)
         return any(rule.matches(facts) for rule in self._library_rules)
 
     def leak(self, problem: Record | Event) -> Leak:
         """As the baseline sees it."""
         creation = problem.creation
-        created = self._stacks.resolve(creation.stack)
-        entry = Entry.of(problem.kind, self.owner_name(creation.owner), created, problem.target)
-        return Leak(entry, problem.name, created, creation.owner.lifetime.test or creation.during)
+        created = self._created(creation)
+        entry = Entry.of(problem.kind, self.owner_name(creation.owner), created, _masked(problem.target))
+        return Leak(entry, _masked(problem.name), created, creation.owner.lifetime.test or creation.during)
 
     def finding(
         self,
@@ -94,9 +105,9 @@ class Rater:
             problem_text = f"{description.problem or 'outlived'} {outlived} in {creation.owner}{late}"
         else:
             problem_text = f"{description.problem or 'outlived'} {creation.owner}{late}"
-        created = tuple(_masked(frame, description.secrets) for frame in self._stacks.resolve(creation.stack))
+        created = self._created(creation)
         known = self.known.notes_on_new(self.leak(problem)) if self.known and not rating.baselined else ()
-        return Finding(
+        finding = Finding(
             kind=problem.kind,
             severity=rating.severity,
             baselined=rating.baselined,
@@ -113,7 +124,20 @@ class Rater:
             message=description.message or f"{problem.kind} '{problem.name}' {problem_text}",
             fix=description.fix,
             allow=str(self._narrow_rule(problem)),
+            object=description.object,
         )
+        from ..model.masking import masked_finding
+
+        return masked_finding(finding, description.secrets)
+
+    def _created(self, creation: Creation) -> tuple[Frame, ...]:
+        """Behind a blocking wrapper the starting stack ends at a task or thread, so the test's own line is added."""
+        stack, body = creation.stack, creation.owner.code
+        if any(info.code is body for info, _ in creation.test_stack) and all(
+            info.code is not body for info, _ in stack
+        ):
+            stack = [*stack, *(raw for raw in creation.test_stack if raw[0].user and raw not in stack)]
+        return self._stacks.resolve(stack)
 
     def owner_name(self, owner: Owner) -> OwnerName:
         is_fixture = owner.type == "fixture"
@@ -139,19 +163,22 @@ class Rater:
 
     def _narrow_rule(self, problem: Record | Event) -> Rule:
         """A rule for this cause that hides little else."""
-        pairs = [
-            ("kind", problem.kind),
-            ("target", problem.target) if problem.target else ("name", problem.name),
-        ]
-        starters = [info for info, _ in problem.creation.stack if not info.hidden]
-        is_generic = problem.target.partition(".")[0] in _STANDARD_MODULES or problem.kind == "process"
-        if is_generic and starters:
-            starter = next((info for info in starters if info.module.partition(".")[0] not in _STANDARD_MODULES), None)
-            pairs += [("started_by", starter.dotted)] if starter else []
+        target = problem.target
+        pairs = [("kind", problem.kind), ("target", _masked(target)) if target else ("name", _masked(problem.name))]
+        if not target or problem.kind == "process" or target.partition(".")[0] in _STANDARD_MODULES:
+            starters = [info for info, _ in problem.creation.stack if not info.hidden and not info.standard]
+            # A library's way of running commands starts any program, so there only the user's line tells.
+            users = [info for info in starters if info.user and problem.kind == "process"]
+            if starters:
+                pairs.append(("started_by", (users or starters)[0].dotted))
+            elif target and problem.kind == "process":
+                pairs.append(("name", _masked(problem.name)))
+            elif target and problem.creation.owner.lifetime.test:
+                pairs.append(("test", without_parameters(problem.creation.owner.lifetime.test)))
         return Rule(tuple(pairs))
 
 
-def _masked(frame: Frame, secrets: Sequence[str]) -> Frame:
-    for secret in secrets:
-        frame = frame._replace(source=frame.source.replace(secret, "***"))
-    return frame
+def _masked(name: str) -> str:
+    from ..model.masking import masked_name  # its patterns take longer to compile than the rest of the plugin to import
+
+    return masked_name(name)

@@ -9,11 +9,12 @@ import enum
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from ..model.findings import Finding, Note, OwnerName, Severity
+from ..model.findings import Finding, HoldingObject, Note, OwnerName, Severity
 from ..model.policy import Policy
 from ..runtime.names import code_of
 from ..runtime.real import Real
 from ..runtime.stacks import RawStack
+from .callers import Caller
 
 
 class Lifetime:
@@ -88,7 +89,23 @@ class Rating(NamedTuple):
 class Creation:
     """Who made something, where and when. What a thread, task or callback starts inherits from its creation."""
 
-    __slots__ = ("during", "maker", "owner", "parent", "pool", "rating", "serial", "stack", "stands_in")
+    __slots__ = (
+        "callers",
+        "during",
+        "has_origin",
+        "kept_by",
+        "maker",
+        "owner",
+        "parent",
+        "pool",
+        "rating",
+        "serial",
+        "stack",
+        "stands_in",
+        "test_stack",
+        "thread",
+        "was_dropped",
+    )
 
     def __init__(self, owner: Owner, stack: RawStack, during: str | None, serial: int) -> None:
         self.owner = owner
@@ -104,6 +121,17 @@ class Creation:
         self.stands_in = False
         """True for what runs other owners' code, such as a test runner's task. It is not background."""
         self.rating: Rating | None = None
+        self.has_origin = False
+        """Whether the user's code was on the stack."""
+        self.callers: Sequence[Caller] | None = None
+        """For what an older object may hold, which is never a job or task."""
+        self.thread: Creation | None = None
+        """Of the outermost background thread from which it descends."""
+        self.test_stack: RawStack = ()
+        """For what background work starts: where the user's code first began that work."""
+        self.kept_by = ""
+        """The older holder for whose sake it became the session's."""
+        self.was_dropped = False
 
     @property
     def seconds_since_owner_ended(self) -> float | None:
@@ -134,6 +162,7 @@ class Description(NamedTuple):
     """Replaces that whole sentence."""
     secrets: Sequence[str] = ()
     """Text to mask wherever it shows in a source line."""
+    object: HoldingObject | None = None
 
 
 class Record:
@@ -145,6 +174,8 @@ class Record:
     target = ""
     asked_severity: Severity | None = None
     """Set when the test asked for this very check."""
+    may_have_holder = False
+    """True if the stop method of an object on its starting stack is better advice than its own."""
 
     def __init__(self, creation: Creation) -> None:
         self.creation = creation
@@ -159,6 +190,13 @@ class Record:
 
     def subject(self) -> object:
         """The user's object, while it exists."""
+        return None
+
+    def starting_calls(self) -> Sequence[Caller]:
+        return self.creation.callers or ()
+
+    def runs_method_of(self) -> Any:
+        """The object that it works for, such as the server of a thread in `serve_forever`."""
         return None
 
     def part_of(self, alive: Mapping[int, "Record"]) -> "Record | None":

@@ -1,6 +1,7 @@
 """Log records from a thread or task whose owner has ended."""
 
 import logging
+from collections.abc import Generator
 from typing import NamedTuple
 
 from ..core.monitor import BuiltInDetector
@@ -37,11 +38,16 @@ class LateLogs(BuiltInDetector):
         self._reported: set[Owner] = set()
 
     def start_monitoring(self, monitor: Monitor) -> None:
-        # Below filters and above handlers: it sees loggers that do not propagate, and adds no handler.
-        monitor.observe("logging:Logger.callHandlers", self._on_record)
+        # Handlers and filters may walk the stack for their caller, so no frame of ours may be under them.
+        monitor.observe("logging:LogRecord.__init__", self._on_record)
 
-    def _on_record(self, logger: logging.Logger, /, record: logging.LogRecord) -> None:
-        if not self.inventory.is_empty() and (actor := self.ownership.running()) is not None:
+    def _on_record(self, record: logging.LogRecord, /, *args: object, **kwargs: object) -> object:
+        actor = None if self.inventory.is_empty() else self.ownership.running()
+        return None if actor is None or actor.owner.lifetime.ended_at is None else self._once_made(actor, record)
+
+    def _once_made(self, actor: Creation, record: logging.LogRecord) -> Generator[None, object]:
+        yield
+        if record.name is not None:  # makeLogRecord only rebuilds one
             self._notice(actor, record)
 
     def _notice(self, actor: Creation, record: logging.LogRecord) -> None:
@@ -59,7 +65,7 @@ class LateLogs(BuiltInDetector):
             test = self.ownership.test
             stack = [raw for raw in self.stacks.capture(cpython.get_frame()) if raw[0].module != "logging"]
             task = getattr(record, "taskName", None)
-            source = f"task '{task}'" if task else f"thread '{record.threadName}'"
+            source = _masked(f"task '{task}'" if task else f"thread '{record.threadName}'")
             running = test.name if test else None
             records[actor] = LateRecord(actor, str(record.name), source, _message(record), delay, running, stack)
 
@@ -98,8 +104,14 @@ def _severity_of_resource(record: LateRecord) -> Severity:
     return Severity.INFO if rating is None else rating.severity
 
 
+def _masked(text: str) -> str:
+    from ..model.masking import masked_name  # not imported in a clean run
+
+    return masked_name(text)
+
+
 def _message(record: logging.LogRecord) -> str:
     try:
-        return record.getMessage()[:_LONGEST_MESSAGE]
+        return _masked(record.getMessage()[: 2 * _LONGEST_MESSAGE])[:_LONGEST_MESSAGE]
     except Exception as error:
         return f"(could not be formatted: {describe_error(error)})"

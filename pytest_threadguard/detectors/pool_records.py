@@ -3,11 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ..core.callers import Caller
 from ..core.inventory import Inventory
 from ..core.records import Creation, Description, Record, State
 from ..model.findings import Note
 from ..runtime import cpython
 from ..runtime.identity import Entry
+from ..runtime.instrumentation import unwrapped
 from ..runtime.names import dotted_name
 from ..runtime.real import pause
 from ..runtime.stacks import RawStack, Stacks
@@ -15,6 +17,7 @@ from .aio.loops import LoopRecord
 
 
 class PoolRecord(Record):
+    may_have_holder = True
     ref: Entry["PoolRecord"]
 
     def __init__(
@@ -52,6 +55,12 @@ class PoolRecord(Record):
 
     def subject(self) -> object:
         return self.ref()
+
+    def starting_calls(self) -> Sequence[Caller]:
+        return (self.loop or self).creation.callers or ()
+
+    def runs_method_of(self) -> object:
+        return self.loop and self.loop.ref()
 
     def created_after(self, serial: int) -> bool:
         return (self.loop or self).creation.serial > serial
@@ -119,7 +128,7 @@ class JobRecord(Record):
     ) -> None:
         super().__init__(creation)
         self.pool = pool
-        self.target = dotted_name(function)
+        self.target = dotted_name(unwrapped(function, creation.stack))
         self.worker: int | None = None
         self._is_pending = is_pending
         self._stacks = stacks

@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 from types import FrameType, ModuleType
 from typing import Any
 
+from ..core.finding_queue import drain
 from ..core.monitor import BuiltInDetector
-from ..core.records import Creation
+from ..core.records import Creation, State
 from ..model.detector import Monitor
 from ..runtime import cpython
 from ..runtime.identity import IdentityMap
+from ..runtime.instrumentation import hide_wrappers
 from ..runtime.patching import Function
 from ..runtime.real import current_ident
 from .aio.loops import LoopRecord, Loops
@@ -22,7 +24,9 @@ class Pools(BuiltInDetector):
     kind = "job"
 
     def __init__(self) -> None:
-        self._pools: IdentityMap[PoolRecord] = IdentityMap()
+        self._pools: IdentityMap[PoolRecord] = IdentityMap(lambda _, pool: self._collected.append(pool))
+        self._collected: list[PoolRecord] = []
+        self._next_pruning = 0
         self._jobs: IdentityMap[JobRecord] = IdentityMap(lambda _, job: job.forget())
 
     def start_monitoring(self, monitor: Monitor) -> None:
@@ -38,8 +42,8 @@ class Pools(BuiltInDetector):
 
     def _patch_thread_executor(self, module: ModuleType) -> None:
         executor, work_item = module.ThreadPoolExecutor, getattr(module, cpython.WORK_ITEM, None)
-        self._patch_pool(executor, ["submit", cpython.ADD_POOL_WORKER], ["shutdown"])
-        self.patcher.wrap(work_item, "__init__", self._watch_work_item)
+        self._patch_pool(executor, [cpython.ADD_POOL_WORKER], ["shutdown"])
+        self.patcher.wrap(work_item, "__init__", functools.partial(self._watch_work_item, executor))
         self.patcher.wrap(work_item, "run", self._watch_work_item_run)
 
     def _patch_process_executor(self, module: ModuleType) -> None:
@@ -64,7 +68,9 @@ class Pools(BuiltInDetector):
         record = self._pools.get(pool)
         if record is None:
             ownership = self.ownership
-            creation = ownership.creation(made_in) if made_in else ownership.creation_for(ownership.session)
+            if len(self._collected) > self._next_pruning:
+                self._forget_ended()
+            creation = ownership.creation(made_in, held=True) if made_in else ownership.creation_for(ownership.session)
             uses_threads = any(cls.__name__ in ("ThreadPoolExecutor", "ThreadPool") for cls in type(pool).__mro__)
             record = PoolRecord(
                 self.inventory, ownership.running_thread, creation, pool, "thread" if uses_threads else "process"
@@ -73,6 +79,15 @@ class Pools(BuiltInDetector):
             if made_in and (loop := self._loops.handing_off.get(current_ident())):
                 self._give_to_loop(pool, loop)
         return record
+
+    def _forget_ended(self) -> None:
+        """The workers of a pool that was collected may run on, so its record goes only when they have ended."""
+        for record in drain(self._collected):
+            if record.state() is State.GONE:
+                record.forget()
+            else:
+                self._collected.append(record)
+        self._next_pruning = 2 * len(self._collected)
 
     def _give_to_loop(self, pool: object, loop: LoopRecord) -> None:
         record = self._record_of(pool)
@@ -105,16 +120,16 @@ class Pools(BuiltInDetector):
             record.shut_down = True
             record.terminated |= name == "terminate"
 
-    def _watch_work_item(self, original: Function) -> Function:
+    def _watch_work_item(self, executor: type, original: Function) -> Function:
         def make_work_item(item: object, /, *args: Any, **kwargs: Any) -> None:
             original(item, *args, **kwargs)
             with self.guard:
-                ownership = self.ownership
-                pool = ownership.pools_at_work.get(current_ident())
-                if isinstance(pool, PoolRecord) and len(args) > 1:
+                submit = self.stacks.first_shown(cpython.get_frame(1))
+                if issubclass(type(pool := cpython.first_argument(submit)), executor) and len(args) > 1:
+                    hide_wrappers(self.stacks, submit, vars(executor).get("submit"))
+                    record, creation = self._record_of(pool), self.ownership.creation(submit)
                     function = cpython.work_item_function(args[1])
-                    creation = ownership.creation(cpython.get_frame(1))
-                    self._track(JobRecord(self.stacks, creation, pool, function, _work_item_is_pending), item)
+                    self._track(JobRecord(self.stacks, creation, record, function, _work_item_is_pending), item)
 
         return make_work_item
 
@@ -135,6 +150,7 @@ class Pools(BuiltInDetector):
             __tracebackhide__ = True
             job = None
             with self.guard:
+                hide_wrappers(self.stacks, cpython.get_frame(1), getattr(type(pool), original.__name__))
                 record, creation = self._record_of(pool), self.ownership.creation(cpython.get_frame(1))
                 function = args[0] if args else kwargs.get("func")
                 job = JobRecord(self.stacks, creation, record, function, is_pending)

@@ -2,8 +2,8 @@
 
 import threading
 import weakref
-from collections.abc import Generator, Mapping, Sequence
-from types import FrameType
+from collections.abc import Mapping, Sequence
+from types import FrameType, MethodType
 from typing import Any
 
 from ..core.monitor import BuiltInDetector
@@ -12,6 +12,7 @@ from ..core.records import Creation, Description, Owner, Record, State
 from ..model.detector import Monitor
 from ..runtime import cpython
 from ..runtime.identity import Entry, IdentityMap
+from ..runtime.instrumentation import hide_wrappers, unwrapped
 from ..runtime.known_code import ANYIO_WORKER, REUSED_WORKERS
 from ..runtime.names import call_name, dotted_name
 from ..runtime.real import Real
@@ -22,14 +23,14 @@ _JOINED_WHEN_IDLE = ("concurrent.futures.thread._worker", "concurrent.futures.pr
 
 
 class ThreadRecord(Record):
-    __slots__ = ("_annotated", "_is_timer", "_name", "_stacks", "ref", "starting", "target")
+    __slots__ = ("_annotated", "_is_timer", "_name", "_stacks", "ref", "target")
     kind = "thread"
+    may_have_holder = True
     ref: Entry["ThreadRecord"]
 
     def __init__(self, creation: Creation, thread: threading.Thread, stacks: Stacks) -> None:
         super().__init__(creation)
-        self.target = _target_of(thread)  # the thread deletes it when it ends
-        self.starting = False
+        self.target = _target_of(thread, creation.stack)  # the thread deletes it when it ends
         self._name = cpython.thread_name(thread)
         self._is_timer = issubclass(type(thread), Real.Timer)
         self._annotated = False
@@ -43,9 +44,14 @@ class ThreadRecord(Record):
     def subject(self) -> object:
         return self.ref()
 
+    def runs_method_of(self) -> object:
+        thread = self.ref()
+        function = None if thread is None else unwrapped(cpython.target_and_arguments(thread)[0], self.creation.stack)
+        return function.__self__ if type(function) is MethodType else None
+
     def state(self) -> State:
         thread = self.ref()
-        if thread is None or not (self.starting or cpython.is_running(thread)) or self._is_idle_worker():
+        if thread is None or not cpython.is_running(thread) or self._is_idle_worker():
             return State.GONE
         return State.RUNNING
 
@@ -89,11 +95,11 @@ class ThreadRecord(Record):
         return Description(stack=self.stack(), fix=fix)
 
 
-def _target_of(thread: threading.Thread) -> str:
+def _target_of(thread: threading.Thread, stack: RawStack) -> str:
     function, arguments = cpython.target_and_arguments(thread)
     if callable(function):
-        return call_name(function, arguments)
-    return dotted_name(vars(thread).get("run") or type(thread).run)
+        return call_name(unwrapped(function, stack), arguments)
+    return dotted_name(unwrapped(vars(thread).get("run"), stack) or unwrapped(type(thread).run, stack))
 
 
 class Threads(BuiltInDetector):
@@ -107,7 +113,8 @@ class Threads(BuiltInDetector):
     def start_monitoring(self, monitor: Monitor) -> None:
         self._loops = self.needs(Loops)
         self.ownership.running_thread = self._creation_of_running
-        self.observer.observe_attribute(Real.Thread, "start", self._on_start)  # eventlet replaces threading.Thread
+        # Not start() itself, which instrumentation wraps and unwraps, and would take our patch off with its own.
+        self.patcher.on_lookup(Real.Thread, cpython.THREAD_BODY, self._on_start)
         monitor.observe("multiprocessing.queues:Queue.__init__", self._on_new_queue)
         self.listen("sweep", self._sweep)
         self.listen("sweep_between_tests", self._sweep)
@@ -122,7 +129,9 @@ class Threads(BuiltInDetector):
 
     def _creation(self, thread: threading.Thread, frame: FrameType) -> Creation:
         ownership = self.ownership
+        hide_wrappers(self.stacks, frame, vars(Real.Thread)["start"])
         creation = ownership.worker_creation(frame, thread)
+        frame = self.stacks.first_shown(frame)
         if creation.pool is None and self.stacks.of(frame).module == "multiprocessing.queues":
             # Like a pool's worker, a queue's feeder is started by whoever uses it first.
             maker = self._queue_owners.get(cpython.first_argument(frame)) or ownership.session
@@ -146,21 +155,14 @@ class Threads(BuiltInDetector):
         record = self._records.get(cpython.running_threads().get(ident))
         return None if record is None else record.creation
 
-    def _on_start(self, thread: threading.Thread, /, *args: object, **kwargs: object) -> Generator[None, object]:
-        if issubclass(type(thread), Real.Thread) and self._is_unstarted(thread):
-            record = self._record(thread, self._creation(thread, observed_caller()))
-            try:
-                yield
-            finally:
-                record.starting = False
-
-    @staticmethod
-    def _is_unstarted(thread: threading.Thread) -> bool:
-        return cpython.thread_ident(thread) is None
+    def _on_start(self, thread: threading.Thread) -> None:
+        with self.guard:
+            if self.patcher.is_active and cpython.is_starting(thread):
+                start = self.stacks.first_shown(cpython.get_frame(2))
+                self._record(thread, self._creation(thread, start.f_back or start))
 
     def _record(self, thread: threading.Thread, creation: Creation) -> ThreadRecord:
         record = ThreadRecord(creation, thread, self.stacks)
-        record.starting = self._is_unstarted(thread)
         if record.target in REUSED_WORKERS:
             creation.owner = self._loops.owner_of_running_loop() or creation.owner
             creation.stands_in = not creation.owner.is_wide_fixture

@@ -8,16 +8,21 @@ import functools
 import gc
 import itertools
 import operator
+import signal
 import sys
 import threading
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Sequence
 from inspect import CO_VARARGS
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from .real import Real
 
 _threading: Any = threading
+
+_OUR_ERRORS = frozenset({*sys.stdlib_module_names, "pytest_threadguard"})
+_USE_LOCALS = frozenset({"locals", "vars", "exec", "eval", "f_locals"})
 
 get_frame = sys._getframe
 run_exit_handlers = atexit._run_exitfuncs
@@ -41,6 +46,7 @@ RUNNING_FRAMES = frozenset(
 )
 
 # Names that detectors wrap or recognise.
+THREAD_BODY = "_bootstrap"
 WORK_ITEM = "_WorkItem"
 ADD_POOL_WORKER = "_adjust_thread_count"
 MAP_ASYNC = "_map_async"
@@ -73,8 +79,15 @@ def first_argument(frame: FrameType) -> object:
     return arguments[0] if type(arguments) is tuple and arguments else None
 
 
+def can_read_locals(code: CodeType) -> bool:
+    """Up to 3.12, reading them refreshes the very dict that locals() gave the function."""
+    return sys.version_info >= (3, 13) or _USE_LOCALS.isdisjoint(code.co_names)
+
+
 def frame_values(frame: FrameType, names: tuple[str, ...]) -> list[object]:
-    """Read some locals without keeping the others alive."""
+    """Read some locals without keeping the others alive. Each is None where that would be noticed."""
+    if not can_read_locals(frame.f_code):
+        return [None] * len(names)
     variables = frame.f_locals
     values = [variables.get(name) for name in names]
     # Up to 3.12 this is a copy that the frame keeps. Its holders are the frame, `variables` and the call.
@@ -85,22 +98,42 @@ def frame_values(frame: FrameType, names: tuple[str, ...]) -> list[object]:
     return values
 
 
+def came_from_outside(error: BaseException) -> bool:
+    """Whether a signal handler raised it, or another thread threw it into this one, in the middle of our code."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    ours = [str(frame.f_globals.get("__name__")).startswith("pytest_threadguard.") for frame in frames]
+    for (interrupted, handler), is_ours in zip(itertools.pairwise(frames), ours[1:], strict=True):
+        # Only a handler is given the frame that it interrupts. It may have reused or deleted that argument.
+        arguments = [] if is_ours else list(handler.f_locals.values())
+        arguments += [each for argument in arguments if type(argument) is tuple for each in argument]
+        if any(each is interrupted for each in arguments) or (not is_ours and handler.f_code in _signal_handlers()):
+            return True
+    return all(ours) and type(error).__module__.partition(".")[0] not in _OUR_ERRORS
+
+
+def _signal_handlers() -> list[object]:
+    return [getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()]
+
+
 def running_threads() -> dict[int, threading.Thread]:
     """The live table behind threading.enumerate()."""
     table: dict[int, threading.Thread] = _threading._active
     return table
 
 
+def is_starting(thread: threading.Thread) -> bool:
+    return any(starting is thread for starting in _threading._limbo.copy().values())
+
+
 def is_running(thread: threading.Thread) -> bool:
     # A starting thread enters the second table before it leaves the first.
-    if _threading._limbo and any(starting is thread for starting in _threading._limbo.copy().values()):
-        return True
-    return _threading._active.get(thread_ident(thread)) is thread
+    return bool(_threading._limbo and is_starting(thread)) or _threading._active.get(thread_ident(thread)) is thread
 
 
 def is_foreign(thread: threading.Thread) -> bool:
     """A placeholder for a thread that C code started. It looks alive for ever and cannot be joined."""
-    return issubclass(type(thread), (_threading._DummyThread, _threading._MainThread))
+    # By name, since eventlet has its own copy of threading.
+    return any(cls.__name__ in ("_DummyThread", "_MainThread") for cls in type(thread).__mro__)
 
 
 def thread_ident(thread: threading.Thread) -> int | None:
@@ -142,6 +175,11 @@ def note_uncaught_exception(thread: threading.Thread, note: str) -> None:
 def before_joining_threads(callback: Callable[[], object]) -> None:
     """Call back when the interpreter starts to wait for its threads, which is before `atexit`."""
     _threading._register_atexit(callback)
+
+
+def uses_shell(arguments: Sequence[object]) -> bool:
+    """From the arguments of Popen's EXECUTE_CHILD."""
+    return any(arguments[9:10])
 
 
 def work_item_function(call: object) -> object:

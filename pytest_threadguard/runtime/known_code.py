@@ -23,10 +23,17 @@ BY_DESIGN = {
     "kind=thread target=gevent.threadpool.*": "the hub's workers live as long as the hub",
     "kind=thread target=gevent._monitor.*": "the hub's monitor lives as long as the hub",
     "kind=thread target=anyio._core._asyncio_selector_thread.*": "one selector serves every loop until exit",
-    'kind=process name="* -m anyio.to_process"': "anyio keeps its workers for the next call, and ends them itself",
+    "kind=thread target=*.resource_sharer._ResourceSharer._serve": "serves every connection that is sent to a process",
     "kind=loop-timer target=aiohttp.*._send_heartbeat": "a closed websocket may leave its private timer armed",
     "kind=thread target=asyncio.unix_events.*._do_waitpid": "ends with its child, which is judged itself",
     "kind=task target=anyio._backends._asyncio._shutdown_process_pool_on_exit": "waits to be cancelled at loop close",
+}
+
+# Patterns for the command lines of helper processes. Libraries have their own copies of multiprocessing's.
+HELPER_COMMANDS = {
+    r"from [\w.]*\b(resource|semaphore)_tracker import main": "cleans up after the whole process",
+    r"from [\w.]*\bforkserver import main": "starts every later worker",
+    r" -m anyio\.to_process$": "anyio keeps its workers for the next call, and ends them itself",
 }
 
 ANYIO_WORKER = "anyio._backends._asyncio.WorkerThread.run"
@@ -81,6 +88,18 @@ TESTING_PACKAGES = {
     "pluggy": "calls pytest's hooks",
     "pytest_threadguard": "our own code",
 }
+PYTESTS_LIBRARIES = {"iniconfig": "reads its settings", "packaging": "compares versions", "pygments": "colours output"}
+STARTS_FOR_OTHERS = (
+    "threading",
+    "subprocess",
+    "asyncio",
+    "uvloop",
+    "concurrent",
+    "contextlib",
+    "unittest",
+    "multiprocessing.process",
+)
+"""Beginnings of module names. Their objects are the resource itself, or only pass on a call, so they hold nothing."""
 # Beginnings of module names. Their threads and alarms have nothing to do with a test.
 TOOLS = {
     "pytest_timeout": "times the test",

@@ -4,7 +4,7 @@ import functools
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, Self
 
 from .unrewritten import OwnModules
@@ -33,6 +33,19 @@ class Patcher:
         original = getattr(holder, name, None)
         if original is not None:
             self.replace(holder, name, functools.wraps(original)(make_wrapper(original)))
+
+    def on_lookup(self, cls: type, name: str, callback: Callable[[Any], object]) -> None:
+        """Call back when an instance's method is looked up. No frame of ours is then under the method."""
+        self.replace(cls, name, _Lookup(vars(cls)[name], callback))
+
+    def removed(self) -> list[str]:
+        """The patches that someone took off, by putting back what was there before them."""
+        now = (
+            (holder, name, vars(holder).get(name, _INHERITED), previous) for holder, name, previous, _ in self._patches
+        )
+        return sorted(
+            {f"{holder.__name__}.{name}" for holder, name, value, previous in now if _is_within(value, previous)}
+        )
 
     def wrap_descriptor(self, cls: object, name: str, found: Any, make_wrapper: Callable[[Function], Function]) -> None:
         """The same for a staticmethod or classmethod."""
@@ -70,6 +83,24 @@ class Patcher:
                 (type.__delattr__ if is_class else delattr)(holder, name)
             else:
                 (type.__setattr__ if is_class else setattr)(holder, name, previous)
+
+
+def _is_within(value: object, previous: Any) -> bool:
+    while value is not previous and type(previous) is FunctionType and "__wrapped__" in vars(previous):
+        previous = vars(previous)["__wrapped__"]
+    return value is previous
+
+
+class _Lookup:
+    def __init__(self, method: Any, callback: Callable[[Any], object]) -> None:
+        self._method = method
+        self._callback = callback
+
+    def __get__(self, instance: object, cls: type | None = None) -> Any:
+        __tracebackhide__ = True
+        if instance is not None:
+            self._callback(instance)
+        return self._method.__get__(instance, cls)
 
 
 class _ImportWatcher:

@@ -21,8 +21,9 @@ class Real:
     waitid: Any = getattr(os, "waitid", None)
     urandom = os.urandom
     listdir = os.listdir
+    access = os.access
     open = os.open
-    read_only = os.O_RDONLY
+    read_only = os.O_RDONLY | getattr(os, "O_BINARY", 0)
     read = os.read
     close = os.close
     Thread = threading.Thread
@@ -33,17 +34,29 @@ def read_file(path: str) -> bytes | None:
     """For /proc, whose files come and go. None if it cannot be read."""
     try:
         descriptor = Real.open(path, Real.read_only)
-    except OSError:
+    except OSError as error:
+        reraise_alarm(error)
         return None
     try:
         data = b""
         while chunk := Real.read(descriptor, 4096):
             data += chunk
         return data
-    except OSError:
+    except OSError as error:
+        reraise_alarm(error)
         return None
     finally:
         Real.close(descriptor)
+
+
+def exists(path: str) -> bool:
+    return Real.access(path, 0)
+
+
+def reraise_alarm(error: OSError) -> None:
+    """A test's alarm handler may raise TimeoutError in our code. Unlike a system call's error, it has no number."""
+    if error.errno is None:
+        raise error
 
 
 def pause(seconds: float) -> None:

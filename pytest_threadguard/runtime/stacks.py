@@ -4,11 +4,13 @@ import contextlib
 import enum
 import linecache
 import os
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType, FrameType
 
 from ..model.findings import Frame
 from . import cpython, known_code, singletons
+from .project import Project
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
@@ -37,7 +39,20 @@ class Role(enum.IntEnum):
 class CodeInfo:
     """What we know about one code object."""
 
-    __slots__ = ("cached_callees", "class_name", "code", "dotted", "hidden", "module", "role", "user")
+    __slots__ = (
+        "cached_callees",
+        "class_name",
+        "code",
+        "dotted",
+        "hidden",
+        "in_project",
+        "is_ours",
+        "is_wrapper",
+        "module",
+        "role",
+        "standard",
+        "user",
+    )
 
     def __init__(self, frame: FrameType, user: bool) -> None:
         self.code = code = frame.f_code
@@ -45,11 +60,18 @@ class CodeInfo:
         self.module = module if type(module) is str else ""
         self.dotted = f"{self.module}.{code.co_qualname}"
         self.hidden = self.module.partition(".")[0] in known_code.TESTING_PACKAGES
-        self.user = user and not self.hidden
+        self.user = self.in_project = user and not self.hidden
+        self.standard = not user and self.module.partition(".")[0] in sys.stdlib_module_names
+        self.is_ours = self.module.startswith("pytest_threadguard.")
+        self.is_wrapper = False
         holder = code.co_qualname.rpartition(".")[0]
         self.class_name = "" if holder.endswith(">") or not code.co_argcount else holder.rpartition(".")[2]
         self.cached_callees = frozenset() if self.hidden else singletons.cached_callees(code, frame.f_globals)
         self.role = self._role(frame)
+
+    def hide_as_wrapper(self) -> None:
+        """It is instrumentation, which every caller passes through."""
+        self.is_wrapper, self.hidden, self.user = True, True, False
 
     def _role(self, frame: FrameType) -> Role:
         if self.module in _TEST_RUNNING_MODULES or self.dotted in _RUNNING_FRAMES:
@@ -86,15 +108,22 @@ class Stacks:
         self.aliases: dict[str, tuple[str, int]] = {}
         """For code compiled from part of a file, such as a doctest: the file and the lines before it."""
         self._root = root.rstrip(os.sep) + os.sep
+        self._project = Project(root)
         self._thread_frames: dict[int, FrameType] | None = None
         self._resolved: dict[RawFrame, Frame] = {}
 
     def of(self, frame: FrameType) -> CodeInfo:
         return self.known.get(id(frame.f_code)) or self.learn(frame)
 
+    def first_shown(self, frame: FrameType) -> FrameType:
+        """Past our own wrappers and those of instrumentation."""
+        while frame.f_back is not None and ((info := self.of(frame)).is_wrapper or info.is_ours):
+            frame = frame.f_back
+        return frame
+
     def learn(self, frame: FrameType) -> CodeInfo:
         if len(self.known) > _MOST_CODE_KNOWN:
-            self.known.clear()
+            self.known = {key: each for key, each in self.known.copy().items() if each.is_wrapper}
         info = self.known[id(frame.f_code)] = CodeInfo(frame, self.is_users(frame.f_code.co_filename))
         return info
 
@@ -103,11 +132,24 @@ class Stacks:
             return file in self.aliases
         if file.startswith(_PACKAGE):
             return False
+        if self._inside_install(file) is not None:
+            return self._source_of(file) is not None
         if file.startswith(self._root) and not _STANDARD_LIBRARY.startswith(self._root):
-            return not any(folder in file[len(self._root) - 1 :] for folder in _INSTALLED)
-        if any(folder in file for folder in _INSTALLED):
-            return False
+            return True
         return not file.startswith(_STANDARD_LIBRARY) or self._root == _STANDARD_LIBRARY
+
+    def _inside_install(self, file: str) -> str | None:
+        """Its path from site-packages. A rootdir may itself be in there."""
+        if file.startswith(self._root) and not _STANDARD_LIBRARY.startswith(self._root):
+            file = file[len(self._root) - 1 :]
+        return next((file.rpartition(folder)[2] for folder in _INSTALLED if folder in file), None)
+
+    def _source_of(self, file: str) -> str | None:
+        """For an installed file of the project under test: its place in the checkout."""
+        inside = self._inside_install(file)
+        if inside is None or inside.partition(os.sep)[0] in known_code.TESTING_PACKAGES:
+            return None
+        return self._project.source_of(file, inside)
 
     def capture(self, frame: FrameType | None, limit: int = 40) -> list[RawFrame]:
         """The stack from `frame` out to whatever runs it."""
@@ -148,11 +190,14 @@ class Stacks:
         """What `started_by` may match: each frame from the start call out to the user's first."""
         names = []
         for info, _ in stack:
-            if info.hidden:
+            if info.hidden and not info.is_wrapper:
                 continue
             file = info.code.co_filename
             names += [info.module, info.dotted, self.display_path(file), file.replace(os.sep, "/")]
-            if info.user:
+            # Stored rules may name a wrapper, or look past an installed project as they would past a library.
+            if self._source_of(file):
+                names.append(str(self._inside_install(file)).replace(os.sep, "/"))
+            elif info.user:
                 break
         return names
 
@@ -160,6 +205,7 @@ class Stacks:
         """Relative to the rootdir for the user's files, and to the install folder for others."""
         if file.startswith("<"):
             return self.display_path(self.aliases[file][0]) if file in self.aliases else file
+        file = self._source_of(file) or file
         if not self.is_users(file):
             for folder in (*_INSTALLED, _STANDARD_LIBRARY):
                 file = file.rpartition(folder)[2]

@@ -8,8 +8,8 @@ import psutil
 import pytest
 from harness import ASYNCIO, PATIENT, needs
 
-from pytest_threadguard.detectors.processes import masking
 from pytest_threadguard.detectors.processes import table as process_table
+from pytest_threadguard.model import masking
 
 CHILD = """
         import multiprocessing, os

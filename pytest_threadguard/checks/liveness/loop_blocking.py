@@ -120,7 +120,7 @@ class LoopBlockingCheck:
 
     def _patch_uvloop(self, uvloop: ModuleType) -> None:
         with self._guard:
-            self._admit_blindness(uvloop.Loop, "run_forever", "uvloop loops")
+            self._admit_blindness(getattr(uvloop, "Loop", None), "run_forever", "uvloop loops")
 
     def _patch_trio(self, core: ModuleType) -> None:
         # Every run goes through this: trio.run, guest mode, and one that a wider fixture keeps open.

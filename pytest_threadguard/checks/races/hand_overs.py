@@ -41,7 +41,7 @@ class HandOvers:
         self._patcher.when_imported("concurrent.futures", self._patch_future)
         self._patcher.when_imported("concurrent.futures.thread", self._patch_executor)
         self._patcher.when_imported("asyncio", lambda asyncio: self._patch_loop(asyncio.BaseEventLoop))
-        self._patcher.when_imported("uvloop", lambda uvloop: self._patch_loop(uvloop.Loop))
+        self._patcher.when_imported("uvloop", lambda uvloop: self._patch_loop(getattr(uvloop, "Loop", None)))
 
     def _patch_future(self, module: ModuleType) -> None:
         def watch(real: Function) -> Function:
@@ -105,7 +105,7 @@ class HandOvers:
 
         return run_job
 
-    def _patch_loop(self, cls: type) -> None:
+    def _patch_loop(self, cls: type | None) -> None:
         def watch_hand_over(real: Function) -> Function:
             def call_soon_threadsafe(loop: object, /, callback: Any, *args: Any, **kwargs: Any) -> Any:
                 __tracebackhide__ = True

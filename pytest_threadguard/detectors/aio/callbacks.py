@@ -55,7 +55,7 @@ class Callbacks(BuiltInDetector):
     def start_monitoring(self, monitor: Monitor) -> None:
         self._loops = self.needs(Loops)
         self.observer.when_imported("asyncio", self._patch_handles)
-        self.observer.when_imported("uvloop", self._patch_uvloop)
+        self._loops.for_each_loop_class(self._patch_uvloop)
 
     def _patch_handles(self, asyncio: ModuleType) -> None:
         # Saved, since a test may mock them.
@@ -92,7 +92,7 @@ class Callbacks(BuiltInDetector):
             self.on_timer(handle, callback, loop, creation)
         elif context is None:
             creation = ownership.creation(frame)
-            if any(info.code.co_name == "call_soon_threadsafe" for info, _ in creation.stack[:3]):
+            if any(info.code.co_name == "call_soon_threadsafe" and info.standard for info, _ in creation.stack[:3]):
                 self._hand_over(handle, callback, loop, creation)
         else:
             creation = self._creation_of_done_callback(callback, args, loop)
@@ -138,10 +138,12 @@ class Callbacks(BuiltInDetector):
 
         return run_callback
 
-    def _patch_uvloop(self, uvloop: ModuleType) -> None:
+    def _patch_uvloop(self, cls: type) -> None:
+        if cpython.lists_its_timers(cls):
+            return
         # Its handles are C objects, so the callback itself has to carry the owner.
         for name, position in (("call_soon", 0), ("call_soon_threadsafe", 0), ("call_later", 1)):
-            self.patcher.wrap(uvloop.Loop, name, functools.partial(self._carry_owner, name, position))
+            self.patcher.wrap(cls, name, functools.partial(self._carry_owner, name, position))
 
     def _carry_owner(self, name: str, position: int, original: Function) -> Function:
         ownership = self.ownership

@@ -14,13 +14,14 @@ from ...runtime.names import dotted_name
 from ...runtime.patching import Function
 from .callbacks import Callbacks
 from .loops import LoopRecord, Loops
-from .task_record import TaskRecord, awaits_cleanup
+from .task_record import TaskRecord, awaits_cleanup, in_leaked_thread
 from .tasks import Tasks
 
 
 class TimerRecord(Record):
     __slots__ = ("_cancels", "_stops_loop", "is_armed", "loop", "parent", "ref", "target")
     kind = "loop-timer"
+    may_have_holder = True
     ref: Entry["TimerRecord"]
 
     def __init__(self, creation: Creation, callback: object, loop: LoopRecord) -> None:
@@ -62,6 +63,8 @@ class TimerRecord(Record):
 
     def part_of(self, alive: Mapping[int, Record]) -> Record | None:
         """A library's timeout ends with the task that waits on it, and a timer that re-arms is one leak."""
+        if thread := in_leaked_thread(self.creation, self.loop, alive):
+            return thread
         parent = alive.get(self.creation.parent)
         if parent is None or parent.kind == self.kind:
             return parent

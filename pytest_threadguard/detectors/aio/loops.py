@@ -18,6 +18,9 @@ from ...runtime.identity import Entry, IdentityMap
 from ...runtime.known_code import LOOP_CLASSES
 from ...runtime.patching import Function
 from ...runtime.real import Real, current_ident
+from ...runtime.stacks import CodeInfo
+
+_LOOP_PACKAGES = {dotted.partition(":")[0] for dotted in LOOP_CLASSES}
 
 
 class LoopRecord:
@@ -52,6 +55,10 @@ class LoopRecord:
         return not self.closed and (self.is_managed or self.creation.owner.lifetime.ended_at is None)
 
 
+def _is_asyncios_getter(info: CodeInfo) -> bool:
+    return info.code.co_name == "get_event_loop" and info.module.partition(".")[0] in _LOOP_PACKAGES
+
+
 class Loops(BuiltInDetector):
     kind = "task"
 
@@ -68,7 +75,9 @@ class Loops(BuiltInDetector):
 
     def for_each_loop_class(self, patch: Callable[[type], None]) -> None:
         def patch_class(name: str, module: ModuleType) -> None:
-            patch(getattr(module, name))
+            cls = getattr(module, name, None)
+            if isinstance(cls, type) and hasattr(cls, "run_in_executor"):  # a suite may have stubbed the module
+                patch(cls)
 
         for dotted in LOOP_CLASSES:
             module, _, name = dotted.partition(":")
@@ -78,8 +87,8 @@ class Loops(BuiltInDetector):
         record = self._records.get(loop)
         if record is None:
             ownership = self.ownership
-            creation = ownership.creation(made_in) if made_in else ownership.creation_for(ownership.session)
-            if any(info.code.co_name == "get_event_loop" for info, _ in creation.stack[:6]):
+            creation = ownership.creation(made_in, held=True) if made_in else ownership.creation_for(ownership.session)
+            if any(_is_asyncios_getter(info) for info, _ in creation.stack[:6]):
                 creation.owner = ownership.session  # the thread's implicit loop is a singleton
             record = LoopRecord(creation, cpython.lists_its_timers(type(loop)))
             record.ref = self._records.add(loop, record)
@@ -158,7 +167,7 @@ class Loops(BuiltInDetector):
     def _is_loop_code(self, frame: FrameType) -> bool:
         info = self.stacks.of(frame)
         is_loop_module = info.module.startswith("asyncio.") and info.module.endswith("_events")
-        return is_loop_module or info.module == "contextlib" or info.module.startswith("pytest_threadguard.")
+        return is_loop_module or info.module == "contextlib" or info.is_ours
 
     def _watch_hand_off(self, original: Function) -> Function:
         def run_in_executor(loop: object, /, *args: Any, **kwargs: Any) -> Any:

@@ -25,6 +25,11 @@ def awaits_cleanup(parent: Entry["TaskRecord"] | None, creation: Creation, loop:
     return closing and any(info.code.co_flags & CO_ASYNC_GENERATOR for info, _ in creation.stack)
 
 
+def in_leaked_thread(creation: Creation, loop: LoopRecord, alive: Mapping[int, Record]) -> Record | None:
+    """What a leaked thread runs on its loop is that thread's own work, which the test cannot reach."""
+    return None if creation.thread is None or loop.running_in is None else alive.get(creation.thread.serial)
+
+
 class TaskRecord(Record):
     __slots__ = (
         "_stacks",
@@ -41,6 +46,7 @@ class TaskRecord(Record):
         "target",
     )
     kind = "task"
+    may_have_holder = True
     ref: Entry["TaskRecord"]
 
     def __init__(self, creation: Creation, target: str, loop: LoopRecord, stacks: Stacks) -> None:
@@ -131,7 +137,8 @@ class TaskRecord(Record):
         return came_round_again or (asleep_for is None and self.loop.shows_timers)
 
     def part_of(self, alive: Mapping[int, Record]) -> Record | None:
-        return None if self.starter is None else alive.get(self.starter.creation.serial)
+        starter = None if self.starter is None else alive.get(self.starter.creation.serial)
+        return starter or in_leaked_thread(self.creation, self.loop, alive)
 
     def can_interfere(self) -> bool:
         return not self.fate and not self.loop.closed

@@ -13,7 +13,7 @@ from ...runtime.identity import IdentityMap
 from ...runtime.known_code import RUNNER_TASKS, SUPERVISING_MODULES
 from ...runtime.patching import Function
 from ...runtime.real import Real, pause
-from ...runtime.stacks import RawStack
+from ...runtime.stacks import CodeInfo, RawStack
 from . import coroutines
 from .callbacks import Callbacks
 from .late_cancel import LateCancel
@@ -123,6 +123,8 @@ class Tasks(BuiltInDetector):
             record.parent = parent.ref
             if _is_supervised(creation.stack):
                 record.starter = parent
+                if (ended := parent.starter) is not None and ended.pending_task() is None:
+                    parent.starter = ended.starter  # or a chain of tasks would keep the record of each
         return record
 
     def _track(self, task: Any, record: TaskRecord) -> None:
@@ -143,7 +145,7 @@ class Tasks(BuiltInDetector):
         """`asyncio.Task(coro)` bypasses create_task, but schedules its first step."""
         if id(task) not in self._records.entries:
             creator = scheduling.f_back and scheduling.f_back.f_back
-            if creator is not None and creator.f_code.co_name != "create_task":
+            if creator is not None and not _is_loops_own(self.stacks.of(creator)):
                 self._record_unseen(task, self.ownership.creation(creator))
 
     def _record_unseen(self, task: Any, creation: Creation) -> TaskRecord:
@@ -244,6 +246,10 @@ class Tasks(BuiltInDetector):
             event_loop.run_forever()
             pause(0.001)
         return True
+
+
+def _is_loops_own(info: CodeInfo) -> bool:
+    return info.code.co_name == "create_task" and (info.standard or info.is_ours)
 
 
 def _is_supervised(stack: RawStack) -> bool:

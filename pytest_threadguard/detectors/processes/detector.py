@@ -1,23 +1,30 @@
 """See child processes being started."""
 
 import functools
+import math
 import os
+import sys
 import weakref
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from types import FrameType
 from typing import Any
 
 from ...core.monitor import BuiltInDetector
 from ...core.observing import observed_caller
-from ...core.records import Owner
+from ...core.records import Owner, Record, State
 from ...model.detector import Monitor
+from ...model.findings import Severity
 from ...runtime import cpython
+from ...runtime.attributes import instance_dict
+from ...runtime.instrumentation import hide_wrappers, unwrapped
 from ...runtime.names import call_name, dotted_name
 from ...runtime.patching import Function
 from ...runtime.real import Real, current_ident
 from .family import Family
 from .record import ProcessRecord
 from .table import open_table
+
+_RECORDS_BEFORE_PRUNING = 200
 
 
 class Processes(BuiltInDetector):
@@ -29,6 +36,9 @@ class Processes(BuiltInDetector):
         self._children_before_fork: dict[int, list[int]] = {}
         self._known_pids: dict[int, None] = {}
         self._children_at_last_sweep: list[int] = []
+        self._swept_at = -math.inf
+        self._is_tagged = False
+        self._next_pruning = _RECORDS_BEFORE_PRUNING
 
     def start_monitoring(self, monitor: Monitor) -> None:
         self._table = open_table()
@@ -41,18 +51,28 @@ class Processes(BuiltInDetector):
         )
         _listen_to_forks(self)
         self.listen("sweep", self._sweep)
+        self.listen("forked", self._continue_in_fork)
         self.listen("snapshot", self._snapshot)
         self.listen("release", lambda: _fork_listeners.discard(self))
         self._sweep(self.ownership.session)
 
     def _sweep(self, owner: Owner | None = None) -> None:
-        children = self._table.cheap_children()
+        now = Real.monotonic()
+        children, swept_at, self._swept_at = self._table.cheap_children(), self._swept_at, now
         if children != self._children_at_last_sweep:
             self._children_at_last_sweep = children
             ownership = self.ownership
             for pid in children:
                 if pid not in self._known_pids and not self._launching and self._family.is_active_here():
+                    if self._family.is_adopted(pid, Real.monotonic() - swept_at):
+                        self._known_pids[pid] = None
+                        continue
                     self._finish(ProcessRecord(ownership.creation_for(owner or ownership.current), self._family), pid)
+
+    def _continue_in_fork(self) -> None:
+        self._family.continue_in_fork()
+        self._launching.clear()
+        self._children_before_fork.clear()
 
     def _snapshot(self, alive: dict[str, object]) -> None:
         alive[self.kind] = tuple(
@@ -60,15 +80,17 @@ class Processes(BuiltInDetector):
         )
 
     def _begin(self, frame: FrameType, handle: object = None) -> ProcessRecord | None:
-        ident = current_ident()
-        if ident in self._launching or not self.patcher.is_active or not self._family.is_active_here():
+        if current_ident() in self._launching or not self.patcher.is_active or not self._family.is_active_here():
             return None
-        record = ProcessRecord(self.ownership.worker_creation(frame, handle), self._family)
-        self._launching[ident] = record
-        if self._family.tags is not None:
-            record.tag = self._family.tags.next()
+        return ProcessRecord(self.ownership.worker_creation(frame, handle), self._family)
+
+    def _tag(self, record: ProcessRecord) -> None:
+        self._launching[current_ident()] = record
+        policy = record.creation.owner.lifetime.policy
+        # Under a run's level of off, a block in the test may still ask.
+        if (policy.marker_level or policy.kind_levels.get(self.kind)) is not Severity.OFF and self._family.tags:
+            self._is_tagged, record.tag = True, self._family.tags.next()
             self._family.tags.put(record.tag)
-        return record
 
     def _end(self, record: ProcessRecord, pid: object) -> None:
         if not self._family.is_active_here():
@@ -78,7 +100,8 @@ class Processes(BuiltInDetector):
                 self._finish(record, pid)
         finally:
             self._launching.pop(current_ident(), None)
-            if self._family.tags is not None and not self._launching:
+            if self._is_tagged and self._family.tags is not None and not self._launching:
+                self._is_tagged = False
                 self._family.tags.remove()
 
     def _finish(self, record: ProcessRecord, pid: int) -> None:
@@ -90,15 +113,28 @@ class Processes(BuiltInDetector):
         if len(self._known_pids) > 2 * len(self._children_at_last_sweep) + 1000:
             self._known_pids = {known: None for known in list(self._known_pids) if self._table.info(known)}
         self.inventory.add(record)
+        if record.home is not None and len(record.home) > self._next_pruning:
+            self._forget_ended(list(record.home.copy()))
+            self._next_pruning = 2 * len(record.home) + _RECORDS_BEFORE_PRUNING
+
+    def _forget_ended(self, records: list[Record]) -> None:
+        """Memory must not grow with the children that one test has finished with."""
+        self.inventory.new_look()
+        for record in records:
+            if isinstance(record, ProcessRecord) and record.state() is State.GONE:
+                record.forget()
 
     def _on_launch(
         self, describe: Function, handle: Any, /, *args: object, **kwargs: object
     ) -> Generator[None, object]:
-        if record := self._begin(observed_caller(), handle):
+        caller = observed_caller()
+        hide_wrappers(self.stacks, caller, *_launchers(handle))
+        if record := self._begin(caller, handle):
             pid = None
             try:
+                self._tag(record)
                 record.handle = weakref.ref(handle)
-                describe(record, handle)
+                describe(record, handle, args)
                 yield
                 pid = handle.pid
             finally:
@@ -108,6 +144,7 @@ class Processes(BuiltInDetector):
         with self.guard:
             if record := self._begin(frame):
                 record.given_target = "os.fork"
+                self._tag(record)
                 self._children_before_fork[current_ident()] = self._table.children()
 
     def after_fork(self) -> None:
@@ -117,17 +154,29 @@ class Processes(BuiltInDetector):
                 self._end(self._launching[ident], max(set(self._table.children()) - set(before), default=None))
 
 
-def _describe_popen(record: ProcessRecord, popen: Any) -> None:
+def _launchers(handle: object) -> list[object]:
+    """What stands in the place of the functions that instrumentation wraps."""
+    standard = next(cls for cls in reversed(type(handle).__mro__) if cls.__name__ in ("Popen", "BaseProcess"))
+    module = instance_dict(sys.modules.get(standard.__module__))
+    return [*map(vars(standard).get, ("__init__", "start")), *map(module.get, ("Popen", "run", "call", "check_output"))]
+
+
+def _describe_popen(record: ProcessRecord, popen: Any, call: Sequence[object]) -> None:
     arguments = popen.args
+    record.is_command_line = cpython.uses_shell(call) or (sys.platform == "win32" and isinstance(arguments, str))
     # Anything but a list or tuple may be an iterator, which is Popen's to consume.
     listed = arguments if isinstance(arguments, list | tuple) else [arguments]
     record.given_command = [os.fsdecode(each) for each in listed if isinstance(each, str | bytes | os.PathLike)]
 
 
-def _describe_process(record: ProcessRecord, process: Any) -> None:
+def _describe_process(record: ProcessRecord, process: Any, call: Sequence[object]) -> None:
     function, arguments = cpython.target_and_arguments(process)
     record.given_name = str(process.name)
-    record.given_target = call_name(function, arguments) if callable(function) else dotted_name(type(process).run)
+    record.given_target = (
+        call_name(unwrapped(function, record.creation.stack), arguments)
+        if callable(function)
+        else dotted_name(type(process).run)
+    )
     # At exit a daemon is terminated, and a manager is asked to shut down.
     record.is_joined_at_exit = not process.daemon and not record.given_target.endswith(cpython.MANAGER_SERVER)
     record.is_terminated_at_exit = process.daemon

@@ -4,10 +4,12 @@ import functools
 import re
 
 from ...core.inventory import Inventory
+from ...runtime.known_code import HELPER_COMMANDS
 from ...runtime.real import Real
 from .table import PsutilTable, Tags, open_tags
 
-_SUPPORT_COMMAND = r"from [\w.]*\b(?P<role>resource_tracker|forkserver) import main"
+_SUPPORT_COMMAND = "|".join(HELPER_COMMANDS)
+_CLOCK_TICKS = 0.05
 
 
 class Family:
@@ -36,10 +38,20 @@ class Family:
         running = (pid for pid in self._scan[1].get(tag, ()) if (info := self.table.info(pid)) and not info.is_zombie)
         return [pid for pid in running if pid != self._pid and not self.is_support(pid)]
 
+    def is_adopted(self, pid: int, seconds: float) -> bool:
+        """Whether a new child is an orphan that the kernel gave us, as it does to process 1 or a subreaper.
+
+        It then carries the tag of a launch, or is older than the `seconds` since we last listed our children.
+        """
+        return (self.tags is not None and self.tags.is_on(pid)) or self.table.age(pid) > seconds + _CLOCK_TICKS
+
+    def continue_in_fork(self) -> None:
+        self._pid = Real.getpid()
+
     def is_support(self, pid: int) -> bool:
-        """multiprocessing's resource tracker and fork server, which live until exit by design."""
+        """A library's helper, which lives on by design. What it starts is not excused with it."""
         match = re.search(_SUPPORT_COMMAND, " ".join(self.table.command(pid)))
-        if match is None or match["role"] == "resource_tracker":
+        if match is None or "forkserver" not in match[0]:
             return match is not None
         info = self.table.info(pid)  # the server's children share its command line
         return info is not None and info.parent == self._pid

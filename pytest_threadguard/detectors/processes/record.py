@@ -7,7 +7,7 @@ from typing import Any
 
 from ...core.records import Creation, Description, Record, State
 from ...model.findings import Note
-from ...runtime.real import Real
+from ...runtime.real import Real, exists
 from .family import Family
 from .table import ProcessInfo
 
@@ -19,6 +19,7 @@ class ProcessRecord(Record):
     """One start of a child. It is a leak while the child, or anything that descends from it, runs."""
 
     kind = "process"
+    may_have_holder = True
 
     def __init__(self, creation: Creation, family: Family) -> None:
         super().__init__(creation)
@@ -27,6 +28,8 @@ class ProcessRecord(Record):
         self.started: float | None = None
         self.given_name = self.given_target = ""
         self.given_command: list[str] = []
+        self.is_command_line = False
+        """True if its first word is a whole line for a shell, or a title, rather than the path of a program."""
         self.is_joined_at_exit = self.is_terminated_at_exit = False
         self.handle: weakref.ref[Any] | None = None
         self._family = family
@@ -36,10 +39,10 @@ class ProcessRecord(Record):
     def name(self) -> str:  # type: ignore[override]
         if self.given_name:
             return self.given_name
-        from . import masking  # its patterns take longer to compile than the rest of the plugin to import
+        from ...model import masking  # its patterns take longer to compile than the rest of the plugin to import
 
         program, *arguments = self._command() or [self.given_target or "process"]
-        name = masking.masked([re.split(r"[/\\]", program)[-1] if " " not in program else program, *arguments])
+        name = masking.masked([program if self.is_command_line and " " in program else _file_name(program), *arguments])
         return name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 3] + "..."
 
     @property
@@ -47,12 +50,19 @@ class ProcessRecord(Record):
         """For a command, its program without folder or version, which is the same on every machine."""
         if self.given_target:
             return self.given_target
-        program = next((word for word in (self._command() or [""])[0].split() if "=" not in word), "")
-        return re.sub(r"(?<=python)[\d.]*t?$", "", re.split(r"[/\\]", program)[-1].removesuffix(".exe"))
+        from ...model import masking
+
+        program = (self._command() or [""])[0]
+        if self.is_command_line:
+            words = re.findall(r"""(?:"[^"]*"|'[^']*'|\S)+""", program)
+            program = next((word.strip("\"'") for word in words if "=" not in word), "")
+        program = re.sub(r"(?<=python)[\d.]*t?$", "", _file_name(program).removesuffix(".exe"))
+        return masking.without(program, masking.secrets_in(self._command()))
 
     def _command(self) -> list[str]:
         if not self.given_command and self.pid is not None:
             self.given_command = self._table.command(self.pid)
+            self.is_command_line = not any(map(exists, self.given_command[:1]))
         return self.given_command
 
     def subject(self) -> object:
@@ -69,7 +79,7 @@ class ProcessRecord(Record):
         child = self._child()
         if child is None or child.is_zombie or self.pid is None:
             return False
-        return self.handle is not None or not self._family.is_support(self.pid)
+        return not self._family.is_support(self.pid)
 
     def _survivors(self) -> list[int]:
         """Its descendants, orphaned or not."""
@@ -97,7 +107,7 @@ class ProcessRecord(Record):
         return may_linger and self.pid is not None and self._table.handles_sigterm(self.pid)
 
     def describe(self, parts: Sequence[Record]) -> Description:
-        from . import masking
+        from ...model import masking
 
         own = [self.pid] if self.pid is not None and self._is_running() else []
         others = [*(self._table.descendants(own[0]) if own else ()), *self._survivors()]
@@ -116,3 +126,7 @@ class ProcessRecord(Record):
             label, problem, lines = "exited", "exited, and was never waited for by", [f"pid {self.pid}"]
             fix = "wait for it or join it"
         return Description(notes=[Note(label, tuple(lines))], problem=problem, fix=fix, secrets=secrets)
+
+
+def _file_name(path: str) -> str:
+    return re.split(r"[/\\]", path)[-1]

@@ -1,13 +1,15 @@
 """Read-only questions about processes. Nothing here waits for a child or signals one."""
 
 import contextlib
+import functools
 import itertools
 import os
 import signal
 import sys
+import time
 from typing import Any, NamedTuple
 
-from ...runtime.real import Real, read_file
+from ...runtime.real import Real, read_file, reraise_alarm
 
 
 class ProcessInfo(NamedTuple):
@@ -50,6 +52,10 @@ class PsutilTable:
         """Like children(), or nothing where that would take a scan of the process table."""
         return []
 
+    def age(self, pid: int) -> float:
+        """In seconds, where it is cheap to tell."""
+        return 0
+
     def handles_sigterm(self, pid: int) -> bool:
         """Whether it catches or ignores that signal, where we can tell."""
         return False
@@ -68,6 +74,8 @@ class LinuxTable(PsutilTable):
 
     def __init__(self) -> None:
         self._lists_children = read_file("/proc/thread-self/children") is not None
+        self._ticks_a_second = os.sysconf("SC_CLK_TCK")
+        self._since_boot = functools.partial(time.clock_gettime, time.CLOCK_BOOTTIME)
         self._any_child_without_reaping = (os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
 
     def info(self, pid: int) -> ProcessInfo | None:
@@ -87,6 +95,10 @@ class LinuxTable(PsutilTable):
         for ancestor in found:
             found += [child for child, parent in parents.items() if parent == ancestor and child not in found]
         return found[1:]
+
+    def age(self, pid: int) -> float:
+        info = self.info(pid)
+        return self._since_boot() - info.started / self._ticks_a_second if info else 0
 
     def handles_sigterm(self, pid: int) -> bool:
         lines = (read_file(f"/proc/{pid}/status") or b"").splitlines()
@@ -130,12 +142,24 @@ class Tags:
         if self._own[1] != resource.RLIM_INFINITY:
             raise OSError("RLIMIT_LOCKS has a hard limit")
         # A random start keeps apart the runs that share a machine.
-        self.next = itertools.count((1 << 62) + (int.from_bytes(Real.urandom(4)) << 28)).__next__
+        self._first = (1 << 62) + (int.from_bytes(Real.urandom(4)) << 28)
+        self.next = itertools.count(self._first).__next__
 
     def put(self, tag: int, pid: int = 0) -> None:
         """On a process; by default this one, for the children that it starts next."""
-        with contextlib.suppress(OSError, ValueError):
+        try:
             self._prlimit(pid, self._RLIMIT_LOCKS, (tag, self._own[1]))
+        except OSError as error:
+            reraise_alarm(error)
+        except ValueError:  # the test has lowered the hard limit
+            pass
+
+    def is_on(self, pid: int) -> bool:
+        """Whether a process carries a tag of this run's, other than one that we inherited ourselves."""
+        with contextlib.suppress(OSError):
+            tag = self._prlimit(pid, self._RLIMIT_LOCKS)[0]
+            return bool(0 <= tag - self._first < 1 << 28 and tag != self._prlimit(0, self._RLIMIT_LOCKS)[0])
+        return False
 
     def remove(self) -> None:
         self.put(self._own[0])

@@ -1,0 +1,119 @@
+"""Tell whether an object was there before a test, at no cost for each test.
+
+Python does not know an object's age. So before the first test we list, weakly, the instances that modules lead to. The
+list grows only when a test has imported a module, or a wider fixture may have set something up for the whole process.
+An object that is not in it counts as new.
+"""
+
+import contextvars
+import gc
+import logging
+import sys
+import weakref
+from collections.abc import Callable, Iterable
+from types import CellType, MethodType
+from typing import Any
+
+from ..runtime.attributes import instance_dict
+from ..runtime.cpython import CACHE_WRAPPER, IMMUTABLE_TYPE
+from ..runtime.known_code import PYTESTS_LIBRARIES, TESTING_PACKAGES
+from ..runtime.references import package_of
+
+_NOT_SEARCHED = frozenset({*sys.stdlib_module_names, *TESTING_PACKAGES, *PYTESTS_LIBRARIES, "__main__"})
+_NOT_FOLLOWED = frozenset({*TESTING_PACKAGES, "importlib", "_frozen_importlib", "_frozen_importlib_external", "typing"})
+_CONTAINERS = (dict, list, tuple, set, frozenset)
+_SKIP, _CONTAINER, _FOLLOW, _INSTANCE, _CLASS, _CACHE = range(6)
+_DEEPEST = 8
+_LARGEST_CONTAINER = 1000
+_MOST_IN_A_LISTING = 200_000
+_MOST_BEFORE_FIXTURES_ARE_SKIPPED = 1_000_000
+
+
+class ObjectAges:
+    def __init__(self, next_serial: Callable[[], int]) -> None:
+        self.caches: weakref.WeakSet[Any] = weakref.WeakSet()
+        """The functools.cache functions that were seen."""
+        self.module_count = 0
+        """At the last listing."""
+        self._next_serial = next_serial
+        self._listed: dict[int, tuple[weakref.ref[Any], int]] = {}
+        self._modules: set[str] = set()
+        self._visited = 0
+
+    def list_new_modules(self) -> None:
+        self.module_count = len(sys.modules)
+        self._list(self._unlisted(), with_process_state=not self._modules)
+
+    def list_again(self) -> None:
+        if self._visited < _MOST_BEFORE_FIXTURES_ARE_SKIPPED:
+            self._list(self.namespaces(), with_process_state=True)
+
+    def is_older(self, obj: object, serial: int) -> bool:
+        """Than the creation with that serial. A global of a module that this test imported counts as older."""
+        ref, listed_at = self._listed.get(id(obj), (None, serial))
+        if ref is not None and ref() is obj:
+            return listed_at < serial
+        return bool(self._modules) and any(
+            each is obj for namespace in self._unlisted() for each in list(namespace.values())
+        )
+
+    def namespaces(self) -> list[dict[str, Any]]:
+        """Of the modules that may hold something."""
+        return _namespaces(sys.modules.copy())
+
+    def _unlisted(self) -> list[dict[str, Any]]:
+        return _namespaces(sys.modules.keys() - self._modules)
+
+    def _list(self, namespaces: list[dict[str, Any]], with_process_state: bool) -> None:
+        self._modules.update(sys.modules)
+        serial = self._next_serial()
+        level = gc.get_referents(*namespaces)
+        if with_process_state:
+            level += [logging.root, logging.root.manager, *contextvars.copy_context().values()]
+        seen, roles = {id(vars(sys.modules["builtins"]))}, dict[int, int]()
+        for _ in range(_DEEPEST):
+            followed = []
+            for obj in filter(gc.is_tracked, level):
+                role = roles.get(id(type(obj)))
+                if role is None:
+                    role = roles[id(type(obj))] = _role_of(type(obj))
+                if role and id(obj) not in seen:
+                    seen.add(id(obj))
+                    if self._note(obj, role, serial):
+                        followed.append(obj)
+            if not followed or len(seen) > _MOST_IN_A_LISTING:
+                break
+            level = gc.get_referents(*followed)
+        self._visited += len(seen)
+
+    def _note(self, obj: Any, role: int, serial: int) -> bool:
+        """Whether to look inside it."""
+        if role == _CONTAINER:
+            return len(obj) <= _LARGEST_CONTAINER
+        if role == _CLASS:
+            return package_of(obj) not in _NOT_SEARCHED
+        if role == _CACHE:
+            self.caches.add(obj)
+        elif role == _INSTANCE and ((entry := self._listed.get(id(obj))) is None or entry[0]() is not obj):
+            self._listed[id(obj)] = (weakref.ref(obj), serial)
+        return True
+
+
+def _namespaces(modules: Iterable[str]) -> list[dict[str, Any]]:
+    searched = sorted(name for name in map(str, modules) if name.partition(".")[0] not in _NOT_SEARCHED)
+    return [instance_dict(sys.modules.get(name)) for name in searched]
+
+
+def _role_of(cls: type) -> int:
+    if any(cls is each for each in _CONTAINERS):
+        return _CONTAINER
+    if issubclass(cls, type):
+        return _CLASS
+    if cls is CACHE_WRAPPER:
+        return _CACHE
+    if cls.__flags__ & IMMUTABLE_TYPE:
+        holds_state = cls is CellType or cls is MethodType or issubclass(cls, _CONTAINERS)
+        return _FOLLOW if holds_state or cls.__name__ in ("SimpleNamespace", "deque", "partial", "_local") else _SKIP
+    if package_of(cls) in _NOT_FOLLOWED or issubclass(cls, type(sys)):
+        return _SKIP
+    return _INSTANCE if cls.__weakrefoffset__ and package_of(cls) not in _NOT_SEARCHED else _FOLLOW
