@@ -1,7 +1,6 @@
 """Start detectors and opt-in checks, each only when the run has a use for it."""
 
 import functools
-import gc
 import importlib
 from typing import Any
 
@@ -67,7 +66,7 @@ class Loader:
             return
         self.started = True
         self._patcher.import_own_modules_plainly()
-        gc.callbacks.append(self._ownership.on_collection)
+        self._ownership.collector.start_watching()
         leaked_exit = LeakedExit(self._config, self._ownership, self._queue, self._inventory, self._stacks)
         self._config.pluginmanager.register(leaked_exit, "threadguard-leaked-exit")
         for kind in BUILT_IN:
@@ -82,7 +81,7 @@ class Loader:
 
     def stop(self) -> None:
         self._inventory.release()
-        gc.callbacks[:] = [each for each in gc.callbacks if each is not self._ownership.on_collection]
+        self._ownership.collector.stop_watching()
         self._patcher.undo()
         self.started = False
 

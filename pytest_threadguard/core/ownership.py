@@ -13,7 +13,6 @@ One more rule waits until something has leaked: older_objects.py.
 """
 
 import itertools
-from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from inspect import CO_VARARGS
 from types import FrameType
@@ -21,6 +20,7 @@ from typing import Any
 
 from ..model.policy import Policy
 from ..runtime import cpython
+from ..runtime.collector import Collector
 from ..runtime.names import code_of
 from ..runtime.real import Real, current_ident
 from ..runtime.stacks import MAX_DEPTH, RawFrame, RawStack, Role, Stacks
@@ -55,9 +55,7 @@ class Ownership:
         self._stacks = stacks
         self._main_thread = (Real.getpid(), Real.native_ident())
         self._foreign = Creation(self.session, (), None, 0)
-        self._phases = OrderedDict.fromkeys(("start", "stop"))
-        self.on_collection: Any = self._phases.move_to_end
-        """For gc.callbacks. It is C code, since an exception from a signal handler would be lost in a callback."""
+        self.collector = Collector()
 
     @property
     def current(self) -> Owner:
@@ -139,7 +137,7 @@ class Ownership:
         if held and owner is None and subject is not None and self._fixture_objects.adopters:
             owner = self._fixture_objects.holder_of(subject)
         actor = self.running() if task is None or task.creation.stands_in else task.creation
-        if next(reversed(self._phases)) == "start":
+        if self.collector.runs_in_this_thread():
             owner = self.session
         elif owner is None:
             owner = self._foreground[-1]

@@ -84,7 +84,7 @@ def test_the_nearest_setting_wins(suite):
 def test_off_patches_nothing_unless_a_test_asks(suite):
     source = """
         def test_patched():
-            assert hasattr(threading.Thread.start, "__wrapped__") == {}
+            assert hasattr(subprocess.Popen._execute_child, "__wrapped__") == {}
     """
     suite(source.format(False), level="off").assert_clean()
     suite.write("@pytest.mark.threadguard\ndef test_asks(): pass", "test_later.py")

@@ -101,7 +101,9 @@ def test_a_threads_own_methods_are_never_called(suite):
 def test_a_start_that_bypasses_the_patch_is_still_found(suite):
     outcome = suite("""
         def test_leaks():
-            threading.Thread.start.__wrapped__(threading.Thread(target=NEVER.wait, daemon=True))
+            thread = threading.Thread(target=NEVER.wait, daemon=True)
+            thread._bootstrap = thread._bootstrap
+            thread.start()
 
         def test_bystander():
             pass
