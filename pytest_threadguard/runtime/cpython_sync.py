@@ -23,6 +23,8 @@ count_threads = _thread._count
 
 RUN_THREAD = "_bootstrap_inner"
 RUN_LOOP_TURN = "_run_once"
+CHECK_LOOP_OPEN = "_check_closed"
+"""create_task calls it first. A wrapper there puts no frame between the user and create_task."""
 RELEASE_FULLY = "_release_save"
 ACQUIRE_AGAIN = "_acquire_restore"
 BOUND_BY_CONDITION = ("acquire", "release", RELEASE_FULLY, ACQUIRE_AGAIN)

@@ -110,6 +110,10 @@ def test_the_fields_of_a_loop():
         runner.run(look())
 
 
+def test_create_task_first_checks_that_its_loop_is_open():
+    assert cpython.CHECK_LOOP_OPEN in inspect.unwrap(asyncio.BaseEventLoop.create_task).__code__.co_names
+
+
 def test_the_fields_of_pytest(request):
     item, key = request.node, pytest.StashKey()
     item.stash[key] = 1

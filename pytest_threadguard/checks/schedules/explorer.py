@@ -1,23 +1,28 @@
 """Search for a schedule that fails, make sure that the schedule is to blame, and cut it down."""
 
+import contextlib
 import functools
 import gc
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ...model.findings import Severity
 from ...runtime.interrupter import Interrupter
 from ...runtime.patching import Patcher
 from ...runtime.real import Real
+from .first_use import FirstUse
 from .interception import intercept
 from .loops import Loops
 from .other_threads import OtherThreads
-from .plans import Chooser, Plan, Token
+from .plans import PARK, Chooser, Plan, Token
 from .scheduler import Scheduler
+from .stalls import Outcome, is_to_blame
 from .strategy import Strategy
 from .supervisor import Setting, Supervisor
 from .switch_points import SwitchPoints
-from .trials import Failure, Subject, Trial, run_trial
+from .trials import CYCLE, ENDLESS, Failure, Subject, Trial, run_trial
 
 _SHORTEST_LIMIT = 5.0
 _SLOWDOWN = 100
@@ -25,6 +30,9 @@ _SLOWDOWN = 100
 _FROZEN_AT_START = 1000
 """3.12 starts with a few hundred. More, and the user has frozen objects, which we must not thaw."""
 _WITNESS_SEARCH = 30
+_FEWEST_STEPS_ALLOWED, _STEPS_FACTOR = 20_000, 30
+"""A schedule may take this many steps, or this many times those of the longest that passed."""
+NO_CHOICE = "no schedule had a choice, since nothing ran side by side"
 _UNREPEATABLE = "the test cannot be repeated"
 
 
@@ -44,6 +52,13 @@ class Result:
     schedules: int
     failed: Trial | None = None
     doubt: str | None = None
+    remark: str = ""
+
+
+class NormalRun(NamedTuple):
+    seconds: float
+    thread_failures: Collection[str]
+    first_use: FirstUse | None
 
 
 class Inconclusive(Exception):
@@ -57,10 +72,14 @@ class Explorer:
         options: Options,
         setting: Setting,
         interrupter: Interrupter,
-        normal_seconds: float,
-        expected: Collection[str],
+        points: SwitchPoints,
+        normal: NormalRun,
     ) -> None:
-        self.points = SwitchPoints(setting.stacks, options.include, options.granularity == "opcode")
+        normal_seconds, expected, first_use = normal
+        self._points = points
+        self._first_use = first_use if first_use and first_use.changes else None
+        self._always_first_use = False
+        self._most_steps = math.inf
         self._options = options
         self._setting = setting
         self._other_threads = OtherThreads(setting.stacks)
@@ -69,8 +88,9 @@ class Explorer:
         self._trial = functools.partial(run_trial, subject, interrupter=interrupter, seconds=seconds, expected=expected)
         self._paced = False
         self._schedules = 0
-        self._witness: Plan | None = None
-        """A schedule that passes, which shows that the scheduler alone does not break the test."""
+        self._witnesses: dict[bool, Plan] = {}
+        """A schedule that passes, with and without first use: the scheduler alone does not break the test."""
+        self._remark = ""
 
     def explore(self, token: Token | None = None) -> Result:
         patcher = Patcher()
@@ -82,7 +102,7 @@ class Explorer:
             intercept(patcher)
             Loops(patcher, self._options.reorder_tasks)
             failed = self._search() if token is None else self._replay(token)
-            return Result(self._schedules, failed)
+            return Result(self._schedules, failed, remark=self._remark)
         except Inconclusive as doubt:
             return Result(self._schedules, doubt=str(doubt))
         finally:
@@ -90,16 +110,22 @@ class Explorer:
             if freezes:
                 gc.unfreeze()
 
-    def _run(self, chooser: Chooser) -> Trial:
-        chooser.plan = replace(chooser.plan, paced=self._paced)
-        trial = self._trial(lambda: Scheduler(self._setting, self.points, chooser, self._other_threads))
+    def _run(self, chooser: Chooser, is_confirming: bool = False) -> Trial:
+        plan = chooser.plan
+        chooser.plan = plan = replace(plan, paced=self._paced, first_use=plan.first_use or self._always_first_use)
+        arguments = (self._setting, self._points, chooser, self._other_threads, self._most_steps, is_confirming)
+        with self._first_use.undone() if self._first_use and plan.first_use else contextlib.nullcontext():
+            trial = self._trial(lambda: Scheduler(*arguments))
+        if trial.passed:
+            allowed = max(_FEWEST_STEPS_ALLOWED, trial.steps * _STEPS_FACTOR)
+            self._most_steps = allowed if self._most_steps == math.inf else max(self._most_steps, allowed)
         if self._other_threads.involved is not None:
             raise Inconclusive(f"the test works with thread '{self._other_threads.involved}', which it did not start")
         return trial
 
     def _replay(self, token: Token) -> Trial:
         self._paced, self._schedules = token.plan.paced, 1
-        trial = self._run(Chooser(token.plan))
+        trial = self._run(Chooser(token.plan), is_confirming=True)
         if trial.doubt is not None:
             raise Inconclusive(trial.doubt)
         if trial.plan != token.plan or (trial.failure is None and trial.code != token.code):
@@ -109,50 +135,77 @@ class Explorer:
         return trial
 
     def _search(self) -> Trial | None:
-        strategy = Strategy(self._options.seed)
-        group: Trial | None = None
+        strategy = Strategy(self._options.seed, self._first_use is not None and not self._always_first_use)
+        suspect: Trial | None = None
         began = Real.monotonic()
-        while (self._schedules < self._options.count or group) and (chooser := strategy.next()) is not None:
-            now = Real.monotonic()
-            if now + (now - began) / max(self._schedules, 1) > self._deadline:
-                limit, count = self._options.time_limit, self._options.count
-                raise Inconclusive(
-                    f"its time limit of {limit:g} s ended it after {self._schedules} of {count} schedules"
-                )
+        while (self._schedules < self._options.count or suspect) and (chooser := strategy.next()) is not None:
+            self._check_time(began)
             trial = self._run(chooser)
             self._schedules += 1
-            strategy.learn(chooser, trial.started_threads)
-            if trial.failure is not None and group is None:
+            first_use = trial.plan.first_use
+            if first_use and first_use not in self._witnesses and not trial.passed and not self._always_first_use:
+                self._remark = "; what the normal run set up on first use could not be set up again"
+                continue
+            if trial.plan.stall is not None and not trial.passed:
+                trial = self._without_excuses(trial, strategy)
+            else:
+                strategy.learn(chooser, trial)
+            if trial.failure is not None and suspect is None:
                 trial = self._on_a_clock_we_trust(trial)
-                group = trial if trial.failure else None
+                suspect = trial if trial.failure else None
             if trial.doubt is not None:
                 raise Inconclusive(trial.doubt)
-            if trial.passed and self._witness is None:
-                self._witness = trial.plan
-            if group is not None and self._witness is not None:
-                return self._convict(group, self._witness)
-            if group is not None and self._schedules >= _WITNESS_SEARCH:
+            if trial.passed:
+                self._witnesses.setdefault(first_use, trial.plan)
+            if suspect is not None and (witness := self._witnesses.get(suspect.plan.first_use)):
+                return self._convict(suspect, witness)
+            if suspect is not None and self._schedules >= (2 if _is_endless(trial) else _WITNESS_SEARCH):
                 break
-        if group is not None and group.failure is not None:
-            return self._search_in_real_time(group.failure)
-        if self._witness is None:
+        if suspect is not None and suspect.failure is not None:
+            return self._search_again(suspect.failure)
+        if not self._witnesses:
             raise Inconclusive(f"{_UNREPEATABLE}: it is skipped when it runs again")
         self._check_alone()
         if not strategy.has_choices:
-            hint = (
-                ""
-                if self._options.reorder_tasks
-                else "; for tasks that only yield to each other, try reorder_tasks=True"
-            )
-            raise Inconclusive(f"no schedule had a choice, since nothing ran side by side{hint}")
+            hint = "; for tasks that only yield to each other, try reorder_tasks=True"
+            raise Inconclusive(NO_CHOICE + ("" if self._options.reorder_tasks else hint))
         return None
+
+    def _check_time(self, began: float) -> None:
+        now, limit, count = Real.monotonic(), self._options.time_limit, self._options.count
+        if now + (now - began) / max(self._schedules, 1) > self._deadline:
+            raise Inconclusive(f"its time limit of {limit:g} s ended it after {self._schedules} of {count} schedules")
+
+    def _without_excuses(self, stalled: Trial, strategy: Strategy) -> Trial:
+        """The trial if its timer shows a race, and otherwise the same schedule with no time lost."""
+        plan, record, failure = stalled.plan, stalled.stall, stalled.failure
+        assert plan.stall is not None and record is not None
+        if failure is not None and failure.what == CYCLE:
+            return stalled
+        held = self._run(Chooser(replace(plan, stall=None, deviations={**plan.deviations, plan.stall.step: PARK})))
+        if failure is None or not held.passed:
+            return held
+        is_verdict = failure.raised_in is not None and self._points.is_in_test_file(failure.raised_in)
+        if is_to_blame(plan, record, is_verdict, self._outcome):
+            return stalled
+        strategy.excuse(plan.stall)
+        return held
+
+    def _outcome(self, plan: Plan) -> Outcome:
+        trial = self._run(Chooser(plan))
+        return Outcome(trial.passed, trial.stall)
 
     def _check_alone(self) -> None:
         if other := self._other_threads.restless({}, running_user_code=True):
             raise Inconclusive(f"thread '{other}', which it did not start, ran beside every schedule")
 
-    def _search_in_real_time(self, failure: Failure) -> Trial | None:
-        """Every schedule failed. Either the test cannot run twice, or it cannot bear our clock, or us."""
+    def _search_again(self, failure: Failure) -> Trial | None:
+        """Every schedule failed. The test needs first use, or cannot run twice, or cannot bear our clock, or us."""
+        if True in self._witnesses and not self._always_first_use:
+            self._always_first_use, self._schedules = True, 0
+            return self._search()
+        if failure.what == ENDLESS:
+            raise Inconclusive("it passes normally, but no schedule ended within its time limit")
         self._check_repeatable()
         self._check_alone()
         if not self._paced:
@@ -186,20 +239,23 @@ class Explorer:
         summary = failed.failure.summary
         failed = self._shrink(failed)
         # No regular pattern, so that a test that fails every second or third time does not fit it by chance.
-        for must_fail in (False, True, True, False, False, True, False, True):
-            if must_fail and not any(self._stack_cache(failed.plan, failed) for _ in range(self._attempts(failed))):
+        for must_fail in (False, True, True, False, False, True, False):
+            if must_fail and not any(self._fail_again(failed.plan, failed) for _ in range(self._attempts(failed))):
                 raise Inconclusive(f"once {summary}, but the same schedule did not do that again")
             if not must_fail and not self._run(Chooser(witness)).passed:
                 raise Inconclusive(f"{_UNREPEATABLE}: after some runs {summary}, whatever the schedule")
-        return failed
+        for _ in range(self._attempts(failed)):
+            if (confirmed := self._fail_again(failed.plan, failed, is_confirming=True)) is not None:
+                return confirmed
+        raise Inconclusive(f"once {summary}, but the same schedule did not do that again")
 
     @staticmethod
     def _attempts(failed: Trial) -> int:
         """Real I/O makes a schedule less than exact."""
         return 1 if failed.trusts_its_clock else 3
 
-    def _stack_cache(self, plan: Plan, failed: Trial) -> Trial | None:
-        trial = self._run(Chooser(plan))
+    def _fail_again(self, plan: Plan, failed: Trial, is_confirming: bool = False) -> Trial | None:
+        trial = self._run(Chooser(plan), is_confirming)
         is_same = trial.failure and failed.failure and trial.failure.what == failed.failure.what
         return trial if is_same else None
 
@@ -207,7 +263,11 @@ class Explorer:
         for step in reversed(list(failed.plan.deviations)):
             if step in failed.plan.deviations and Real.monotonic() < self._deadline:
                 fewer = {other: choice for other, choice in failed.plan.deviations.items() if other != step}
-                smaller = self._stack_cache(replace(failed.plan, deviations=fewer), failed)
+                smaller = self._fail_again(replace(failed.plan, deviations=fewer), failed)
                 if smaller is not None and (smaller.trusts_its_clock or not failed.trusts_its_clock):
                     failed = smaller
         return failed
+
+
+def _is_endless(trial: Trial) -> bool:
+    return trial.failure is not None and trial.failure.what == ENDLESS

@@ -1,15 +1,17 @@
-"""The arguments of `@pytest.mark.explore_schedules`."""
+"""The arguments of `@pytest.mark.explore_schedules` and of `--threadguard-explore`."""
 
 import importlib.util
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
 import pytest
 
 from ...adapters import markers
-from ...model.parsing import BadValue, not_one_of, parse_boolean, parse_duration, parse_severity
+from ...adapters.settings import blaming
+from ...model.parsing import BadValue, not_one_of, parse_boolean, parse_duration, parse_severity, unquote
 from .explorer import Options
 
 _GRANULARITIES = ("line", "opcode")
@@ -64,11 +66,26 @@ _PARSERS: Mapping[str, Callable[[Any], Any]] = {
 }
 
 
-def options_of(item: pytest.Item) -> Options | None:
+def options_of(item: pytest.Item, default: Options) -> Options | None:
     """None without the marker. For each argument the nearest marker wins."""
     given: dict[str, Any] | None = None
     for node, mark in reversed(markers.markers_of(item)):
         if mark.name == "explore_schedules":
             with markers.blaming(node, mark):
                 given = (given or {}) | markers.arguments(mark, _PARSERS, positional=1)
-    return None if given is None else Options(**given)
+    return None if given is None else replace(default, **given)
+
+
+def options_of_flag(config: pytest.Config) -> Options | None:
+    """None without the flag."""
+    given = config.getoption("threadguard_explore")
+    if given is None or given is True:
+        return given and Options()
+    text = unquote(given)
+    if text and not text.isdecimal() and (config.invocation_params.dir / given.partition("::")[0]).exists():
+        # In `--threadguard-explore tests/`, the parser took the path for the count.
+        others = config.args if config.args_source is pytest.Config.ArgsSource.ARGS else []
+        config.args = list(dict.fromkeys([given, *others]))
+        return Options()
+    with blaming("--threadguard-explore"):
+        return Options(count=_count(int(text) if text.isdecimal() else given))

@@ -136,7 +136,7 @@ def tracer_for(scheduler: Scheduler) -> Trace:
         if Hooks.controller is not scheduler:
             sys.settrace(None)  # in a thread that outlived the run, or a forked child
             return None
-        if not points.is_explored(frame):
+        if not points.is_traced(frame):
             return None
         if points.by_opcode:
             frame.f_trace = on_step  # 3.13 heeds the next line only if this is set

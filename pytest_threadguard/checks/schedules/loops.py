@@ -7,7 +7,7 @@ import types
 from collections import deque
 from collections.abc import Generator, Sequence
 from types import FrameType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...model.findings import Note
 from ...runtime import cpython_sync
@@ -17,8 +17,10 @@ from ...runtime.patching import Function, Patcher
 from ..sync.wait_graph import Wait, telling
 from .interception import controlled
 from .own_threads import OwnThread
+from .plans import Control
 from .schedule_log import Action
-from .scheduler import Scheduler
+from .scheduler import FOR_EVER, Scheduler
+from .stalls import SHORT, Timer
 from .switch_points import PointType, SwitchPoint
 
 _SELECTORS = ("SelectSelector", "PollSelector", "EpollSelector", "DevpollSelector", "KqueueSelector")
@@ -26,16 +28,25 @@ _LONGEST_HOLD = 1000
 """In loop turns, for a task that polls with sleep(0) for one that is held."""
 _TASKS_SHOWN = 6
 _WRAPPERS_AT_MOST = 5
+_TIMERS_OFFERED = 4
 _UNTIL_IDLE, _ONE_TURN = 1, 2
-_STALLED, _OVERTAKEN = 1, 2
+_DELAYED, _OVERTAKEN = 1, 2
 
 
 def _lateness(choice: int, delay: float) -> float:
     """Small against the delay, so that a test that leaves itself a margin still passes.
 
-    A stalled loop is later, but keeps its timers in order.
+    A delayed loop is later, but keeps its timers in order.
     """
     return min(delay * 0.22, 0.005) if choice == _OVERTAKEN else min(delay * 0.6 + 0.0011, 0.02)
+
+
+class _ShortTimer(NamedTuple):
+    timer: Timer
+    handle: Any
+    when: float
+    task: Any
+    """The one that it will cancel."""
 
 
 class _LoopState:
@@ -45,7 +56,8 @@ class _LoopState:
         """The turn at which each handle is let go at the latest, the handle, its task's name, and where that is."""
         self.to_hold: set[int] = set()
         self.held_files: dict[int, int] = {}
-        self.stalls: dict[float, float] = {}
+        self.delays: dict[float, float] = {}
+        self.timers: list[_ShortTimer] = []
 
 
 class Loops:
@@ -96,6 +108,8 @@ class Loops:
                 scheduler.point(me, scheduler.points.fixed(PointType.SYNC))
                 if self._reorder_tasks:
                     self._reorder(scheduler, me, loop, state)
+                if state.timers:
+                    self._vary_turn(scheduler, me, loop, state)
                 real(loop)
                 goes_on = scheduler.in_control and not cpython_sync.is_stopping(loop)
             finally:
@@ -103,6 +117,29 @@ class Loops:
                     cpython_sync.ready_handles(loop).appendleft(state.held.pop()[1])
 
         return run_turn
+
+    def _vary_turn(self, scheduler: Scheduler, me: OwnThread, loop: Any, state: _LoopState) -> None:
+        """The loop may stall until a timer is due, which then ends before work that would have been in time."""
+        now = loop.time()
+        state.timers = [each for each in state.timers if each.when > now and not each.handle.cancelled()]
+        first = 0 if cpython_sync.ready_handles(loop) else min((each.when for each in state.timers), default=0)
+        early = [each for each in state.timers if each.when > first]
+        for timer, _, when, task in sorted(early, key=lambda each: not each.timer.cancels)[:_TIMERS_OFFERED]:
+            point = scheduler.points.turn(timer.key, _awaiting(task))
+            if scheduler.stall_loop(me, point, timer, scheduler.timeline.now + when - now):
+                remark = f"runs out, as the loop stalls for {(when - now) * 1000:.0f} ms"
+                scheduler.tell(me, _name_of(task) if task else me.name, Action.DEVIATES, timer.point, remark)
+                if task is not None:
+                    loop.call_at(when - 1e-9, self._tell_cancel, scheduler, me, task)
+                return
+
+    def _tell_cancel(self, scheduler: Scheduler, me: OwnThread, task: Any) -> None:
+        frames = _frames_of(task)
+        if explored := [frame for frame in frames if scheduler.points.is_explored(frame)]:
+            point = scheduler.points.call(PointType.TASK, explored[-1])
+            scheduler.tell(me, _name_of(task), Action.RESUMES, point, "is cancelled here")
+            if scheduler.stall is not None:
+                scheduler.stall.cancelled = (_name_of(task), point)
 
     def _reorder(self, scheduler: Scheduler, me: OwnThread, loop: Any, state: _LoopState) -> None:
         ready = cpython_sync.ready_handles(loop)
@@ -157,24 +194,47 @@ class Loops:
         def call_at(loop: Any, /, when: Any, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
             control = controlled()
-            if control is not None and type(when) is float and loop is self._running_loop():
-                when = self._vary_timer(*control, loop, when, get_frame(1))
-            return real(loop, when, *args, **kwargs)
+            if control is None or type(when) is not float or loop is not self._running_loop():
+                return real(loop, when, *args, **kwargs)
+            scheduler, me = control
+            when = self._vary_timer(scheduler, me, loop, when, get_frame(1))
+            if not 0 < when - loop.time() < SHORT:
+                return real(loop, when, *args, **kwargs)
+            timer, task = self._describe_timer(scheduler, me, get_frame(1), args[0] if args else None)
+            stall = scheduler.stall.plan if scheduler.stall and scheduler.stall.plan.timer == timer.key else None
+            if stall is not None and stall.control is Control.AT_ONCE:
+                raise TimeoutError
+            is_postponed = stall is not None and stall.control is Control.POSTPONED
+            handle = real(loop, when + (when - loop.time()) * is_postponed, *args, **kwargs)
+            self._state(loop).timers.append(_ShortTimer(timer, handle, when, task))
+            scheduler.note_timer(timer)
+            return handle
 
         return call_at
+
+    def _describe_timer(
+        self, scheduler: Scheduler, me: OwnThread, frame: FrameType, callback: Any
+    ) -> tuple[Timer, Any]:
+        point, task = scheduler.points.call(PointType.TIMER, frame), getattr(callback, "__self__", None)
+        callers = [each for each, _ in itertools.islice(traceback.walk_stack(frame), _WRAPPERS_AT_MOST)]
+        if not isinstance(task, self._asyncio.Task):
+            is_deadline = not _is_in_sleep(frame) and any(map(_sets_deadlines, callers))
+            task = self._asyncio.current_task() if is_deadline else None
+        is_for_test = any(scheduler.points.is_in_test_file(info.code) for info, _ in scheduler.stacks.capture(frame))
+        return Timer(point.key ^ me.key, point, task is not None, task is None or not is_for_test), task
 
     def _vary_timer(self, scheduler: Scheduler, me: OwnThread, loop: Any, when: float, frame: FrameType) -> float:
         point, delay = scheduler.points.call(PointType.TIMER, frame), when - loop.time()
         has_rivals = cpython_sync.ready_handles(loop) or cpython_sync.timer_deadlines(loop)
         # A sleep stands for work of about that length. Other timers are promised their order.
-        options = _OVERTAKEN if _is_in_sleep(frame) else _STALLED
+        options = _OVERTAKEN if _is_in_sleep(frame) else _DELAYED
         if delay <= 0 or not has_rivals or not (choice := scheduler.vary(me, point, options)):
             return when
         late = _lateness(choice, delay)
         scheduler.tell(me, self._task_name() or me.name, Action.DEVIATES, point, f"wakes {late * 1000:.1f} ms late")
         if choice == _OVERTAKEN:
             return when + late
-        self._state(loop).stalls[when] = late
+        self._state(loop).delays[when] = late
         return when
 
     def _watch_select(self, real: Function) -> Function:
@@ -186,6 +246,7 @@ class Loops:
             loop = self._running_loop()
             state = self._states.get(loop) if loop and cpython_sync.selector_of(loop) is selector else None
             events: list[Any] = []
+            timer = None
 
             def attempt(seconds: float) -> bool:
                 events[:] = real(selector, None if seconds < 0 else seconds)
@@ -202,9 +263,17 @@ class Loops:
             wait = Wait("I/O" if is_external else "something to wake its event loop", is_over, is_external=is_external)
             if state is not None:
                 wait.details = functools.partial(self._describe_tasks, scheduler, loop)
-                if timeout and state.stalls:
-                    timeout += state.stalls.get(min(cpython_sync.timer_deadlines(loop), default=0), 0)
-            scheduler.wait(me, wait, attempt, -1 if timeout is None else max(timeout, 0))
+                if timeout and state.delays:
+                    timeout += state.delays.get(min(cpython_sync.timer_deadlines(loop), default=0), 0)
+                if (
+                    timeout
+                    and timeout >= SHORT
+                    and min(cpython_sync.timer_deadlines(loop), default=0) > loop.time() + FOR_EVER
+                ):
+                    timeout = None  # asyncio looks once a day at a timer that never comes
+                if timeout and timeout < SHORT and state.timers:
+                    timer = min(state.timers, key=lambda each: each.when).timer
+            scheduler.wait(me, wait, attempt, -1 if timeout is None else max(timeout, 0), timer)
             return self._vary_io(scheduler, me, loop, state, events) if state and is_external else events
 
         return select
@@ -241,6 +310,17 @@ def _is_in_sleep(frame: FrameType) -> bool:
     return any(
         (each.f_globals.get("__name__"), each.f_code.co_name) == ("asyncio.tasks", "sleep") for each, _ in callers
     )
+
+
+def _sets_deadlines(frame: FrameType) -> bool:
+    name = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}".lower()
+    return name == "asyncio.tasks.wait_for" or ("timeout" in name and not frame.f_code.co_name.startswith("test"))
+
+
+def _awaiting(task: Any) -> FrameType | None:
+    """The innermost frame that is not asyncio's."""
+    frames = reversed(_frames_of(task)) if task else ()
+    return next((each for each in frames if not str(each.f_globals.get("__name__")).startswith("asyncio.")), None)
 
 
 def _frames_of(task: Any) -> list[FrameType]:

@@ -23,6 +23,10 @@ class OwnThread:
         self.parent = parent
         self.path: str = "" if parent is None else f"{parent.path}.{parent.children}"
         self.key = checksum(self.path) & 0xFFFF
+        self.actor = self.key
+        """Differs for each job of a pool, whichever worker runs it."""
+        self.has_new_job = False
+        self.locks = 0
         self.children: int = 0
         self.objects_made = 0
         self.ident = self.native_id = 0
@@ -47,6 +51,9 @@ class OwnThread:
     def is_blocked(self) -> bool:
         """With no timeout, and nothing yet that ends its wait."""
         return (wait := self.wait) is not None and wait.deadline is None and not wait.is_over()
+
+    def is_idle(self) -> bool:
+        return (wait := self.wait) is not None and wait.what == "a job"
 
     def bind(self) -> None:
         self.ident, self.native_id = threading.get_ident(), threading.get_native_id()

@@ -1,7 +1,8 @@
-"""`@pytest.mark.explore_schedules`: supervise a test's normal run, then repeat it under the scheduler."""
+"""`explore_schedules` and `--threadguard-explore`: supervise a test's normal run, then repeat it under the scheduler."""
 
 import contextlib
 import functools
+import math
 import os
 import shlex
 import sys
@@ -12,32 +13,36 @@ from typing import Any
 import pytest
 
 from ...adapters import markers, pytest_private
-from ...adapters.stash import INVENTORY, OWNERSHIP, PATCHER, QUEUE, RESULTS, STACKS
+from ...adapters.stash import INVENTORY, OWNERSHIP, PATCHER, POLICIES, QUEUE, RESULTS, STACKS
 from ...core.records import Description, Event, Owner
 from ...model.findings import Note, Severity, without_parameters
 from ...model.parsing import BadValue
 from ...reports.text import counted, frame_lines
-from ...runtime.cpython_sync import why_untested
+from ...runtime.cpython import get_frame
+from ...runtime.cpython_sync import CHECK_LOOP_OPEN, why_untested
 from ...runtime.interrupter import Interrupter
 from ...runtime.known_code import DEBUGGERS
 from ...runtime.names import code_of
-from ...runtime.patching import Patcher
+from ...runtime.patching import Function, Patcher
 from ...runtime.real import Real, uses_green_threads
 from ...runtime.stacks import RawStack
 from ..sync.hooks import Hooks
 from ..sync.primitives import Instrumentation
-from .explorer import Explorer, Options, Result
-from .exploring_options import options_of
+from . import progress
+from .explorer import NO_CHOICE, Explorer, NormalRun, Options, Result
+from .exploring_options import options_of, options_of_flag
+from .first_use import FirstUse
 from .hashing import StableHashes
 from .plans import Token
 from .repeating import Repeater
 from .supervisor import Setting, Supervisor
-from .switch_points import checksum
+from .switch_points import SwitchPoints, checksum
 from .trials import Failure, deadlock_of, thread_failures
 
 _CHECK_NAME = "the schedule check"
 _FIXES = {
     "interleaving": "make the steps that were split one step, under one lock, or make one side wait for the other",
+    "cancelled": "a task can be cancelled at any await: undo what it has begun in a finally that covers them all",
     "deadlock": "take locks in one order everywhere, and wait in a loop on a condition that the other side sets",
 }
 
@@ -55,14 +60,28 @@ def _test_key(item: pytest.Item) -> int:
     return checksum(f"{without_parameters(item.nodeid)} {item.name}")
 
 
+def _why_unexplorable(item: pytest.Item) -> str:
+    if not isinstance(item, pytest.Function):
+        return "only test functions and methods can be repeated"
+    if uses_green_threads():
+        return "gevent or eventlet has replaced threads"
+    if Hooks.controller is not None:
+        return "it runs inside another test that is being explored"
+    return why_untested()
+
+
 class Exploring:
     def __init__(self, config: pytest.Config) -> None:
         self._ownership = config.stash[OWNERSHIP]
         self._queue = config.stash[QUEUE]
         self._results = config.stash[RESULTS]
-        self._test: MarkedTest | None = None
+        self._test: ExploredTest | None = None
         self._token: Token | None = None
         self._problem: str | None = None
+        self._for_all = options_of_flag(config)
+        self._progress = progress.Progress(config)
+        if self._for_all is not None and not config.stash[POLICIES].is_dry_run:
+            config.pluginmanager.register(self._progress, "threadguard-schedules-progress")
         StableHashes(config.stash[PATCHER])
         if text := config.getoption("threadguard_replay"):
             try:
@@ -84,25 +103,23 @@ class Exploring:
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         self._close()
         try:
-            options = options_of(item)
+            marked = options_of(item, self._for_all or Options())
         except markers.MarkerError as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
-        owner = self._ownership.test
+        # A token is enough to replay what the flag found.
+        options, owner = marked or self._for_all or (self._token and Options()), self._ownership.test
         if options is None or options.severity is Severity.OFF or owner is None or self._problem:
             return
         if self._token is not None and self._token.test != _test_key(item):
             return
-        if not isinstance(item, pytest.Function):
-            self._queue.cannot_check("inconclusive: only test functions and methods can be repeated")
-        elif reason := why_untested():
+        if marked is None and not isinstance(item, pytest.Function):
+            return
+        if reason := _why_unexplorable(item):
             self._queue.cannot_check(f"inconclusive: {reason}")
-        elif uses_green_threads():
-            self._queue.cannot_check("inconclusive: gevent or eventlet has replaced threads")
-        elif Hooks.controller is not None:
-            self._queue.cannot_check("inconclusive: it runs inside another test that is being explored")
-        else:
+            self._progress.tell(progress.INCONCLUSIVE, f"inconclusive: {reason}")
+        elif isinstance(item, pytest.Function):
             with self._queue.guard(_CHECK_NAME):
-                self._test = MarkedTest(item, owner, options, self._token)
+                self._test = ExploredTest(item, owner, options, self._token, marked is not None, self._progress.tell)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self) -> Generator[None, object, object]:
@@ -150,8 +167,17 @@ class Exploring:
                 test.close()
 
 
-class MarkedTest:
-    def __init__(self, item: pytest.Function, owner: Owner, options: Options, token: Token | None) -> None:
+class ExploredTest:
+    def __init__(
+        self,
+        item: pytest.Function,
+        owner: Owner,
+        options: Options,
+        token: Token | None,
+        is_marked: bool,
+        tell: Callable[[str, str], None],
+    ) -> None:
+        self._is_marked, self._tell = is_marked, tell
         self.is_worth_exploring = True
         self._ownership = item.config.stash[OWNERSHIP]
         self._queue = item.config.stash[QUEUE]
@@ -171,6 +197,11 @@ class MarkedTest:
         )
         self.normal = Supervisor(self._setting)
         self._raised: list[Failure] = []
+        by_opcode = options.granularity == "opcode"
+        self._points = SwitchPoints(self._setting.stacks, options.include, by_opcode, code_of(item.function))
+        self._first_use: FirstUse | None = None
+        self.normal.on_first_start = self._on_first_start
+        self._watch_tasks()
         self._normal_run.callback(self._end_normal_run)
         self.normal.open()
         self._interrupter.watch(self.normal)
@@ -178,6 +209,25 @@ class MarkedTest:
 
     def close(self) -> None:
         self._whole.close()
+
+    def _watch_tasks(self) -> None:
+        def watch(real: Function) -> Function:
+            def check_open(loop: Any, /) -> Any:
+                __tracebackhide__ = True
+                # A task of a loop that is not running yet is the test itself.
+                if self._first_use is None and get_frame(1).f_code.co_name == "create_task" and loop.is_running():
+                    self._on_first_start()
+                return real(loop)
+
+            return check_open
+
+        patcher = Patcher()
+        self._normal_run.callback(patcher.undo)
+        patcher.when_imported("asyncio", lambda module: patcher.wrap(module.BaseEventLoop, CHECK_LOOP_OPEN, watch))
+
+    def _on_first_start(self) -> None:
+        with self._queue.guard(_CHECK_NAME):
+            self._first_use = self._first_use or FirstUse(self._points.is_explored_module)
 
     def _guard(self, step: Callable[[], None]) -> None:
         with self._queue.guard(_CHECK_NAME):
@@ -191,7 +241,8 @@ class MarkedTest:
         return error
 
     def _start_the_clock(self) -> None:
-        self.normal.limit_to(None if self._is_debugged else self._options.time_limit)
+        limit = self._options.time_limit if self._is_marked else math.inf  # nobody chose a limit for this test
+        self.normal.limit_to(None if self._is_debugged else limit)
 
     def leave_to_debugger(self) -> None:
         self._is_debugged = True
@@ -217,6 +268,7 @@ class MarkedTest:
         self._interrupter.watch(None)
         self.normal.close()
         if (failure := deadlock_of(self.normal)) is not None:
+            self._tell(progress.FOUND, "deadlock on its normal run")
             self._report(failure, "on its normal run", (), ())
 
     def around_teardown(self, patcher: Patcher, teardown: Callable[[Any], None]) -> Callable[[Any], None]:
@@ -229,7 +281,8 @@ class MarkedTest:
             try:
                 with self._normal_run, self.phase():
                     teardown(self._item.parent)
-                if self.is_worth_exploring and self.normal.stop_reason is None:
+                is_concurrent = self._is_marked or self._first_use is not None or self._token is not None
+                if self.is_worth_exploring and is_concurrent and self.normal.stop_reason is None:
                     self._explore(stash)
             finally:
                 self.close()
@@ -241,32 +294,42 @@ class MarkedTest:
         __tracebackhide__ = True
         item, seconds = self._item, Real.monotonic() - self._began
         if self._is_debugged and sys.gettrace() is not None:
-            self._queue.cannot_check("inconclusive: a debugger is attached")
+            self._conclude(Result(0, doubt="a debugger is attached"), [], 0)
             return
         if cancel_timeout := getattr(item.config.hook, "pytest_timeout_cancel_timer", None):
             cancel_timeout(item=item)  # it was meant for one run, and we have limits of our own
         self.normal.await_stragglers(self._owner.lifetime.policy.grace)
         repeater = Repeater(item, stash, self._owner)
         expected = {failure.what for failure in self._raised}
-        explorer = Explorer(repeater, self._options, self._setting, self._interrupter, seconds, expected)
         self._inventory.notify("before_repeat")
         try:
+            if self._first_use is not None:
+                self._first_use.compare()
+            normal = NormalRun(seconds, expected, self._first_use)
+            explorer = Explorer(repeater, self._options, self._setting, self._interrupter, self._points, normal)
             with repeater.unreported():
                 result = explorer.explore(self._token)
-            info = explorer.points.info_of(code_of(item.function))
-            self._conclude(result, [] if info is None else [(info, 0)])
+            info = self._points.info_of(self._points.test)
+            self._conclude(result, [] if info is None else [(info, 0)], Real.monotonic() - self._began - seconds)
         except pytest.exit.Exception:
             raise
         except Exception as error:
             self._queue.guard(_CHECK_NAME).caught(error)
 
-    def _conclude(self, result: Result, stack: RawStack) -> None:
+    def _conclude(self, result: Result, stack: RawStack, seconds: float) -> None:
         item, failed = self._item, result.failed
         if result.doubt is not None:
-            self._queue.cannot_check(f"inconclusive: {result.doubt}")
+            has_choice = not result.doubt.startswith(NO_CHOICE)
+            self._tell(progress.INCONCLUSIVE if has_choice else progress.NO_CHOICE, f"inconclusive: {result.doubt}")
+            if has_choice or self._is_marked:
+                self._queue.cannot_check(f"inconclusive: {result.doubt}")
         elif failed is None or failed.failure is None:
-            self._results.remarks.append(f"explored: {item.nodeid}: {counted(result.schedules, 'schedule')} passed")
+            passed = f"{counted(result.schedules, 'schedule')} passed"
+            self._tell(progress.PASSED, f"{passed} in {seconds:.1f} s{result.remark}")
+            if self._is_marked:
+                self._results.remarks.append(f"explored: {item.nodeid}: {passed}{result.remark}")
         else:
+            self._tell(progress.FOUND, f"{failed.failure.kind} under schedule {result.schedules}")
             token = Token(_test_key(item), failed.code, failed.plan)
             nodeid = item.nodeid if item.nodeid.endswith(item.name) else item.nodeid.rpartition("@")[0] or item.nodeid
             file = Path(os.path.relpath(item.path, item.config.invocation_params.dir)).as_posix()
@@ -274,13 +337,14 @@ class MarkedTest:
             command = f"pytest {shlex.quote(test)} --threadguard-replay={token}"
             notes = (Note("schedule", tuple(failed.log)), Note("replay", (command,)))
             when = "under the replayed schedule" if self._token else f"under schedule {result.schedules}"
-            self._report(failed.failure, when, notes, stack)
+            is_cancelled = failed.stall is not None and failed.stall.cancelled is not None
+            self._report(failed.failure, when, notes, stack, "cancelled" if is_cancelled else "")
 
-    def _report(self, failure: Failure, when: str, notes: tuple[Note, ...], stack: RawStack) -> None:
+    def _report(self, failure: Failure, when: str, notes: tuple[Note, ...], stack: RawStack, cause: str = "") -> None:
         item = self._item
         creation = self._ownership.creation_for(self._owner)
         creation.stack = stack
         target = f"{item.module.__name__}.{'.'.join(without_parameters(item.nodeid).split('::')[1:])}"
         message = f"{failure.kind} in {item.nodeid}, {when}: {failure.summary}"
-        description = Description(message=message, notes=(*failure.notes, *notes), fix=_FIXES[failure.kind])
+        description = Description(message=message, notes=(*failure.notes, *notes), fix=_FIXES[cause or failure.kind])
         self._queue.report(Event(failure.kind, item.name, creation, target, self._options.severity), description)

@@ -3,21 +3,26 @@
 from collections import deque
 from types import FrameType
 
+from ...model.findings import Note
 from ...runtime import cpython, cpython_sync
+from ...runtime.cpython import get_frame
 from ...runtime.interrupter import is_asleep
 from ...runtime.real import Real
 from ..sync.hooks import Attempt
 from ..sync.wait_graph import Wait, lock_cycle
 from .other_threads import OtherThreads
 from .own_threads import OwnThread
-from .plans import PARK, YIELD, Chooser, Start
+from .plans import PARK, YIELD, Chooser, Control, Start, Step, Visit
 from .schedule_log import Action, ScheduleLog
+from .stalls import SHORT, StallRecord, Timer
 from .supervisor import Setting, Supervisor
 from .switch_points import PointType, SwitchPoint, SwitchPoints
 from .timeline import Timeline
 
 _QUANTUM = 200
 """Steps in a row before another thread gets a turn, so that a spin loop lets what it waits for happen."""
+_FIRST_USE_QUANTUM = 5000
+"""Long enough for set-up to run undisturbed, which shows that it can be repeated."""
 _LONG_STRETCH = 3000
 """Steps before a parked thread is let go, or else before time moves on."""
 _LOOKS_AT_A_SLEEPER = 3
@@ -25,12 +30,26 @@ _BLIND_PATIENCE, _BUSY_PATIENCE, _WAKING_PATIENCE = 0.02, 0.5, 2.0
 _PATIENCE_WITH_OTHERS = 0.25
 _GRACE = 1.0
 _CHANGES_TOLD = 3
+_MOST_VISITS = 50_000
+_CYCLE_PATIENCE, _REAL_CYCLE_PATIENCE = 10.0, 0.25
+_REAL_TIME_TO_END = 2.0
+_TOO_LONG = "a schedule took far more steps than the others"
+FOR_EVER = 365 * 86400.0
 
 
 class Scheduler(Supervisor):
     tick_seconds = 0.002
 
-    def __init__(self, setting: Setting, points: SwitchPoints, chooser: Chooser, other_threads: OtherThreads) -> None:
+    def __init__(
+        self,
+        setting: Setting,
+        points: SwitchPoints,
+        chooser: Chooser,
+        other_threads: OtherThreads,
+        most_steps: float,
+        is_confirming: bool,
+    ) -> None:
+        """A run that confirms a failure also names the tasks, and gives an endless test real time in which to end."""
         super().__init__(setting)
         self.other_threads = other_threads
         self.points = points
@@ -38,10 +57,18 @@ class Scheduler(Supervisor):
         self.timeline = Timeline(
             chooser.plan.paced,
             others_can_run=lambda: bool(self._ready or self._away),
-            is_one_held=lambda: bool(self._parked),
+            is_one_held=lambda: bool(self._parked or self._stalled),
         )
         self.log = ScheduleLog()
         self.visited: set[int] = set()
+        self.visits: list[Visit] = []
+        """The steps that were taken beside other threads or tasks."""
+        self.holds: list[int] = []
+        """The visits at which the plan held a thread."""
+        self.preemptions: deque[int] = deque(maxlen=4)
+        """The last few at which a thread had used up its turn."""
+        self.stall = chooser.plan.stall and StallRecord(chooser.plan.stall)
+        self.is_endless = False
         self.in_control = True
         self.doubt: str | None = None
         """Why this run proves nothing."""
@@ -51,6 +78,13 @@ class Scheduler(Supervisor):
         self._blocked: list[OwnThread] = []
         self._away: list[OwnThread] = []
         """Blocked or busy where we cannot see, so they run beside whoever has the turn."""
+        self._stalled: OwnThread | None = None
+        self._timers: dict[OwnThread, Timer] = {}
+        """Of the threads that are in a short timed wait."""
+        self._last_parked: tuple[OwnThread, Step, SwitchPoint] | None = None
+        self._quantum = _FIRST_USE_QUANTUM if chooser.plan.first_use else _QUANTUM
+        self._most_steps = most_steps
+        self.is_confirming = is_confirming
         self._changed = self._thread_ended = False
         self._streak = self._stretch = self._sleepy_looks = 0
         self._stuck_since: float | None = None
@@ -93,6 +127,29 @@ class Scheduler(Supervisor):
         with self._mutex:
             return self.chooser.choose(self._visit(me, point), point, options) if self.in_control else 0
 
+    def stall_loop(self, me: OwnThread, point: SwitchPoint, timer: Timer, deadline: float) -> bool:
+        """Whether the plan has this turn of an event loop begin only at `deadline`."""
+        with self._mutex:
+            step, stall = self._visit(me, point), self.stall
+            self.chooser.offer_stall(step, point, timer.key)
+            if not self.in_control or stall is None or stall.plan.timer != timer.key:
+                return False
+            self.visits.append((me.actor, step, point, me.name, 0))
+            if step != stall.plan.step:
+                return False
+            self._begin_stall(stall)
+            stall.timer = timer
+            self.timeline.stall_until(deadline)
+            self._changed = True
+            return True
+
+    def _begin_stall(self, stall: StallRecord) -> None:
+        self.chooser.take_stall()
+        stall.stalled_at, stall.since = len(self.visits) - 1, self.timeline.now
+
+    def now(self) -> float:
+        return self.timeline.now
+
     def tell(self, me: OwnThread, actor: str, action: Action, point: SwitchPoint | None, remark: str) -> None:
         for changed, who in list(me.changes.items())[-_CHANGES_TOLD:]:
             self.log.add(who, Action.RUNS, changed.frame, "")
@@ -120,25 +177,48 @@ class Scheduler(Supervisor):
         self._streak += 1
         self._stretch += _QUANTUM if yields else 1
         step = self._visit(me, point)
+        if (len(self.living) > 1 or me.task_name) and len(self.visits) < _MOST_VISITS:
+            name = (self.is_confirming and me.task_name and me.task_name()) or me.name
+            self.visits.append((me.actor, step, point, name, me.locks))
         if self._stretch >= _LONG_STRETCH:
             self._end_stretch()
-        if self._changed or self._streak >= _QUANTUM:
+            if self._ends_here():
+                return False
+        if self._changed or self._streak >= self._quantum:
             self._wake_those_ready()
         if me.is_new:
             me.is_new = False
             if self.chooser.plan.start is not Start.CHILD_FIRST and me.parent in self._ready:
                 return self._let_parent_go_on(me)
-        choice = self.chooser.choose(step, point, YIELD) if self._ready or self._parked else 0
+        if me.has_new_job:
+            me.has_new_job = False
+            if self.chooser.plan.start is Start.LAST_JOB_FIRST and self._ready:
+                self._parked.appendleft(me)
+                self._dispatch()
+                return True
+        if self.stall is not None and step == self.stall.plan.step:
+            self._begin_stall(self.stall)
+            self.holds.append(len(self.visits) - 1)
+            self.tell(me, me.name, Action.DEVIATES, point, "is held here while time passes")
+            self._stalled, self._stretch = me, 0
+            self._dispatch()
+            return Action.DEVIATES
+        if self._timers:
+            self._offer_stalls(step, point)
+        choice = self.chooser.choose(step, point, YIELD) if self._ready or self._parked or self._stalled else 0
         if choice:
+            self.holds.append(len(self.visits) - 1)
+            self._last_parked = (me, step, point)
             inside = point.kind in (PointType.LOAD, PointType.STORE) or (
                 point.kind is PointType.SYNC and point.frame is not None
             )
             self.tell(me, me.name, Action.DEVIATES, point, f"is held {'within' if inside else 'before'} this line")
             (self._parked if choice == PARK or not self._ready else self._ready).append(me)
             self._stretch = 0
-        elif not yields and self._streak < _QUANTUM:
+        elif not yields and self._streak < self._quantum:
             return False
         elif self._ready:
+            self.preemptions.append(len(self.visits) - 1)
             self._ready.append(me)
         else:
             self._streak = 0
@@ -146,16 +226,68 @@ class Scheduler(Supervisor):
         self._dispatch()
         return Action.DEVIATES if choice else True
 
+    def _offer_stalls(self, step: Step, point: SwitchPoint) -> None:
+        for own_thread, timer in self._timers.items():
+            if own_thread in self._blocked:
+                self.chooser.offer_stall(step, point, timer.key)
+
+    def _pass_time_for_stall(self, stall: StallRecord) -> None:
+        """All the others are blocked. Their waits end in order, up to the one that the stall is for."""
+        while not self._ready:
+            timed = [
+                each for each in self._blocked if each in self._timers and self._timers[each].key == stall.plan.timer
+            ]
+            wait, first = timed[0].wait if timed else None, min(self._deadlines(), default=0.0)
+            if wait is None or wait.deadline is None or wait.deadline - stall.since > SHORT:
+                self._end_stall()
+                return
+            self.timeline.stall_until(first)
+            if wait.deadline <= self.timeline.now:
+                stall.timer = self._timers[timed[0]]
+                self._end_stall()
+                if stall.plan.control is Control.POSTPONED:
+                    wait.deadline += SHORT
+                self._wake_those_ready()
+                return
+            self._wake_those_ready()
+
+    def _end_stall(self) -> None:
+        if self._stalled is not None:
+            self._parked.appendleft(self._stalled)
+            self._stalled = None
+
+    def _ends_here(self) -> bool:
+        """Give up a run that still moves, but is deadlocked in part or has gone on for far too long."""
+        patience = _REAL_CYCLE_PATIENCE if self._away or self.timeline.is_paced else _CYCLE_PATIENCE
+        if self.age_of_cycle(self._blocked) > patience:
+            self.declare_deadlock(lock_cycle(self._blocked, self.holdings))
+        elif self.steps > self._most_steps:
+            self.is_endless = True
+            self.last_seen = self.describe_running()
+            if self.is_confirming:
+                self.let_go(_TOO_LONG)
+                self.limit_to(_REAL_TIME_TO_END)
+            else:
+                self.stop(_TOO_LONG)
+        return not self.in_control
+
+    def describe_running(self) -> list[Note]:
+        running = self._running
+        place = running and running.point and running.point.frame
+        return [*super().describe_running(), *([Note("repeats", (), (place,))] if place and not place.user else [])]
+
     def _let_parent_go_on(self, me: OwnThread) -> bool:
         assert me.parent is not None
         self._ready.remove(me.parent)
-        (self._ready.appendleft if self.chooser.plan.start is Start.NEWEST_FIRST else self._ready.append)(me)
+        (self._ready.append if self.chooser.plan.start is Start.OLDEST_FIRST else self._ready.appendleft)(me)
         self._ready.appendleft(me.parent)
         self._dispatch()
         return True
 
     def _end_stretch(self) -> None:
         self._stretch = 0
+        if not self._parked:
+            self._end_stall()
         if self._parked:
             self._ready.append(self._parked.popleft())
         else:
@@ -187,7 +319,12 @@ class Scheduler(Supervisor):
         self._running, self._streak = None, 0
         self._wake_those_ready()
         if not self._ready and not self._parked:
-            self._pass_time()
+            if self.stall is not None and self._stalled is not None:
+                self._pass_time_for_stall(self.stall)
+            elif not self._ends_here():
+                self._pass_time()
+        elif not self._ready and self._timers and self._last_parked and self._last_parked[0] is self._parked[0]:
+            self._offer_stalls(*self._last_parked[1:])  # these waits began only once it was held
         if self.in_control and (queue := self._ready or self._parked):
             self.steps += 1
             self.timeline.end_idling()
@@ -197,7 +334,7 @@ class Scheduler(Supervisor):
             own_thread.gate.open()
 
     def _pass_time(self) -> None:
-        """Only now may a timeout expire: none is ever blamed on a thread that we held back."""
+        """Outside a stall, only now may a timeout expire."""
         timeline, deadlines = self.timeline, self._deadlines()
         is_external = any(own_thread.wait and own_thread.wait.is_external for own_thread in self._blocked)
         has_other_threads = any(self.other_threads.alive(self.idents()))
@@ -225,23 +362,35 @@ class Scheduler(Supervisor):
             raise
         me.is_waking = False
 
-    def wait(self, me: OwnThread, wait: Wait, attempt: Attempt, timeout: float) -> bool:
+    def wait(self, me: OwnThread, wait: Wait, attempt: Attempt, timeout: float, timer: Timer | None = None) -> bool:
         __tracebackhide__ = True
-        deadline = None if timeout < 0 else self.timeline.now + timeout
+        wait.deadline = self.timeline.now + timeout if 0 <= timeout < FOR_EVER else None
         while self.in_control:
             if self._running is me:
                 if attempt(0):
                     return True
-                if deadline is not None and self.timeline.now >= deadline:
+                if wait.deadline is not None and self.timeline.now >= wait.deadline:
                     self._see_exits_through(me)
                     return False
-            wait.deadline = deadline
-            self._block(me, wait)
+            if timer is None and 0 < timeout < SHORT and wait.details is tuple:
+                self.note_timer(timer := self._timer_of(me, get_frame(1)))
+            self._block(me, wait, timer)
         if me.is_doomed and not me.was_unwound and not me.is_starting:
             self.unwind(me)
-        return super().wait(me, wait, attempt, -1 if deadline is None else max(deadline - self.timeline.now, 0))
+        left = -1 if wait.deadline is None else max(wait.deadline - self.timeline.now, 0)
+        return super().wait(me, wait, attempt, left)
 
-    def _block(self, me: OwnThread, wait: Wait) -> None:
+    def _timer_of(self, me: OwnThread, frame: FrameType) -> Timer:
+        while self.stacks.of(frame).hidden and frame.f_back is not None:
+            frame = frame.f_back
+        point = self.points.call(PointType.TIMER, frame)
+        return Timer(point.key ^ me.key, point, may_be_a_pause=me is self.main and self.points.is_called_by_test(frame))
+
+    def note_timer(self, timer: Timer) -> None:
+        if (stall := self.stall) is not None and stall.plan.timer == timer.key and stall.timer is None:
+            stall.timer_set_at = len(self.visits)
+
+    def _block(self, me: OwnThread, wait: Wait, timer: Timer | None) -> None:
         __tracebackhide__ = True
         me.inside = True
         try:
@@ -252,10 +401,15 @@ class Scheduler(Supervisor):
                     me.wait = wait
                     if not me.is_starting:
                         self.tell(me, me.name, Action.WAITS, me.point, f"waits for {wait.what}")
+                    if timer is not None:
+                        self._timers[me] = timer
                     self._blocked.append(me)
                     self._dispatch()
             self._await_turn(me)
         finally:
+            if timer is not None:
+                with self._mutex:
+                    self._timers.pop(me, None)
             me.wait, me.inside = None, False
 
     def _see_exits_through(self, me: OwnThread) -> None:
@@ -331,6 +485,7 @@ class Scheduler(Supervisor):
             self.let_go(f"a schedule reached its time limit of {seconds:.3g} s{waits}")
             self.limit_to(seconds / 2)
         else:
+            self.is_endless = self.stop_reason is None or self.is_endless
             super().out_of_time(seconds)
 
     def check_progress(self, idle: float) -> None:

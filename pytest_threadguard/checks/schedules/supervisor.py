@@ -1,12 +1,13 @@
 """Let a test's threads run freely, knowing what each waits for, so that a run that hangs can be unwound."""
 
 import functools
+import itertools
 import logging
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...core.ownership import Ownership
 from ...model.findings import Note
@@ -18,7 +19,7 @@ from ...runtime.real import Real
 from ...runtime.stacks import Stacks
 from ..sync.callers import Use, real_caller, use_in
 from ..sync.hooks import Attempt, Hooks
-from ..sync.wait_graph import Deadlock, Holding, Wait, describe_threads, lock_cycle
+from ..sync.wait_graph import Holding, Wait, describe_threads, lock_cycle
 from .other_threads import OtherThreads, native_code_may_act
 from .own_threads import OwnThread, Unwind, is_librarys_daemon
 
@@ -27,6 +28,12 @@ _CYCLE_PATIENCE, _SILENCE_PATIENCE = 0.5, 3.0
 _CLEANUP_PATIENCE = 0.2
 _UNWIND_PATIENCE = 2.0
 _SECONDS_BETWEEN_INTERRUPTS = 3.0
+
+
+class Deadlock(NamedTuple):
+    is_cycle: bool
+    summary: str
+    notes: Sequence[Note]
 
 
 @dataclass(frozen=True)
@@ -60,7 +67,10 @@ class Supervisor:
         """Where the threads were when time ran out."""
         self.spared: list[OwnThread] = []
         self.steps = 0
+        self.on_first_start: Callable[[], object] = tuple
         self._threads: IdentityMap[OwnThread] = IdentityMap()
+        self._jobs = itertools.count(-1, -1)
+        self._cycle: tuple[list[Wait | None], float] = ([], 0.0)
         self._mutex = Mutex()
         self._patcher = Patcher()
         self._closed = False
@@ -129,12 +139,15 @@ class Supervisor:
         if got and not is_signal:
             known = self.holdings.get(id(lock))
             if known is None or known.holder is not me:
+                me.locks += 1
                 self.holdings[id(lock)] = Holding(lock, me, (self.stacks.of(caller), caller.f_lasti))
         return got
 
     def released(self, lock: object, frame: FrameType) -> None:
         holding = self.holdings.get(id(lock))
         if type(lock) is cpython_sync.Lock or (holding and holding.holder is self.me() and not cpython_sync.owns(lock)):
+            if holding is not None:
+                holding.holder.locks -= 1
             self.holdings.pop(id(lock), None)
         self.after_change()
 
@@ -150,7 +163,10 @@ class Supervisor:
             return attempt(timeout)
         self.before_operation(me, frame)
         what = "a job" if use_in(frame) is Use.INCIDENTAL else "an item from a SimpleQueue"
-        return self.wait(me, Wait(what, lambda: not queue.empty()), attempt, timeout)
+        got = self.wait(me, Wait(what, lambda: not queue.empty()), attempt, timeout)
+        if got and use_in(frame) is Use.INCIDENTAL:
+            me.actor, me.has_new_job = next(self._jobs), True
+        return got
 
     def join(self, thread: Any, attempt: Attempt, timeout: float, frame: FrameType) -> None:
         __tracebackhide__ = True
@@ -172,7 +188,7 @@ class Supervisor:
                 me.is_waking = False
 
         self.before_operation(me, frame)
-        self.wait(me, Wait(f"{other.name} to end", lambda: other.ended), finish, timeout)
+        self.wait(me, Wait(f"{other.name} to end", lambda: other.ended, thread=other), finish, timeout)
 
     def start(self, thread: Any, action: Callable[[], object]) -> None:
         __tracebackhide__ = True
@@ -193,6 +209,8 @@ class Supervisor:
             me.is_starting = False
 
     def admit(self, parent: OwnThread, name: str) -> OwnThread:
+        if not self.main.children:
+            self.on_first_start()
         parent.children += 1
         child = OwnThread(name, parent)
         self.living.append(child)
@@ -289,13 +307,13 @@ class Supervisor:
 
     def declare_deadlock(self, own_threads: Sequence[OwnThread], main_too: bool = True) -> None:
         cycle = lock_cycle(own_threads, self.holdings)
-        busy = [
-            own_thread
-            for own_thread in own_threads
-            if own_thread not in cycle and not (own_thread.wait and own_thread.wait.what == "a job")
-        ]
-        self.deadlock = Deadlock(bool(cycle), describe_threads([*cycle, *busy], self.holdings, self.stacks))
-        self.stop("every thread is blocked for good", main_too)
+        busy = [own_thread for own_thread in own_threads if own_thread not in cycle and not own_thread.is_idle()]
+        summary = "every thread is blocked for good"
+        if cycle:
+            joins = any(own_thread.wait and own_thread.wait.thread for own_thread in cycle)
+            summary = "threads wait for each other" + ("" if joins else "'s locks")
+        self.deadlock = Deadlock(bool(cycle), summary, describe_threads([*cycle, *busy], self.holdings, self.stacks))
+        self.stop(self.deadlock.summary, main_too)
 
     def idents(self) -> set[int]:
         return {own_thread.ident for own_thread in self.living.copy()}
@@ -330,15 +348,31 @@ class Supervisor:
 
     def out_of_time(self, seconds: float) -> None:
         if self.stop_reason is None:
-            self.last_seen = describe_threads(self.living.copy(), self.holdings, self.stacks)
+            self.last_seen = self.describe_running()
             self.stop(f"the test did not finish within its time limit of {seconds:g} s")
+
+    def describe_running(self) -> list[Note]:
+        return describe_threads([each for each in self.living.copy() if not each.is_idle()], self.holdings, self.stacks)
 
     def check_progress(self, idle: float) -> None:
         own_threads = self.living.copy()
+        if self.age_of_cycle(own_threads) > _SILENCE_PATIENCE:
+            self.declare_deadlock(lock_cycle(own_threads, self.holdings))
+            return
         if idle < _CYCLE_PATIENCE or not all(map(OwnThread.is_blocked, own_threads)):
             return
         if lock_cycle(own_threads, self.holdings) or (idle > _SILENCE_PATIENCE and not self.help_may_come()):
             self.declare_deadlock(own_threads)
+
+    def age_of_cycle(self, own_threads: Sequence[OwnThread]) -> float:
+        """While others still run it needs some patience, since any thread may release a plain Lock."""
+        waits = [own_thread.wait for own_thread in lock_cycle(own_threads, self.holdings)]
+        if not waits or set(map(id, waits)) != set(map(id, self._cycle[0])):
+            self._cycle = (waits, self.now())
+        return self.now() - self._cycle[1] if waits else 0.0
+
+    def now(self) -> float:
+        return Real.monotonic()
 
     def help_may_come(self) -> bool:
         has_raw_threads = cpython_sync.count_threads() > self._threads_before + len(self.living) - 1

@@ -3,19 +3,22 @@
 import dis
 import enum
 import re
+import sys
 import zlib
 from collections.abc import Sequence
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 
 from ...model.findings import Frame
 from ...runtime.stacks import CodeInfo, Stacks
 from ..sync.callers import Use, use_in
+from .line_data import LineData, data_of
 
-_CHANGES_STATE = re.compile(
-    r"^[\w.]+(\.\w+|\[.*\])\s*([-+*/|&]?=)(?!=)|^del\s"
-    r"|\.(append|extend|insert|add|discard|remove|pop\w*|clear|update|setdefault|put\w*|set|notify\w*|close)\("
+_ITERATES = re.compile(r"\bfor .+ in ")
+_STANDARD_DATA_MODULES = frozenset(
+    {"copy", "collections", "collections.abc", "weakref", "_weakrefset", "dataclasses", "heapq", "json.encoder"}
+    | {"json", "pprint", "reprlib", "configparser", "shelve", "sched", "statistics", "http.cookiejar", "http.cookies"}
 )
-_ASSIGNS_NAME = re.compile(r"(\w+)\s+[-+*/|&]?=\s")
+"""Their Python code works on the data that it is given, so it is explored when explored code calls it."""
 _STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "STORE_GLOBAL", "STORE_DEREF", "DELETE_ATTR", "DELETE_SUBSCR")
 _LOADS = ("LOAD_ATTR", "BINARY_SUBSCR", "BINARY_OP", "CONTAINS_OP", "LOAD_GLOBAL", "LOAD_DEREF", "CALL", "CALL_KW")
 _STORE_CODES, _LOAD_CODES = ({dis.opmap[name] for name in names if name in dis.opmap} for names in (_STORES, _LOADS))
@@ -31,6 +34,7 @@ class PointType(enum.Enum):
     MOCK = enum.auto()
     TIMER = enum.auto()
     IO = enum.auto()
+    TURN = enum.auto()
 
 
 def checksum(text: str) -> int:
@@ -38,33 +42,67 @@ def checksum(text: str) -> int:
 
 
 class SwitchPoint:
-    __slots__ = ("changes_state", "frame", "key", "kind")
+    __slots__ = ("changes_state", "code", "data", "frame", "is_loop", "is_standard", "key", "kind")
 
-    def __init__(self, kind: PointType, name: str, frame: Frame | None, changes_state: bool) -> None:
+    def __init__(self, kind: PointType, name: str, frame: Frame | None, code: CodeType | None) -> None:
         self.kind = kind
         self.key = checksum(f"{kind.name} {name}")
         self.frame = frame
         """In the code that is explored; None if a library got here by itself."""
-        self.changes_state = changes_state
+        self.code = code
+        self.is_standard = False
+        """In the standard library, where the data goes by other names than in the caller."""
+        is_code = kind in (PointType.LINE, PointType.LOAD, PointType.STORE, PointType.SYNC)
+        self.data = data_of(code, frame.source) if is_code and code and frame else LineData()
+        self.changes_state = kind is PointType.STORE or (kind is PointType.LINE and bool(self.data.writes))
+        self.is_loop = bool(kind is PointType.LINE and frame and _ITERATES.search(frame.source))
 
 
 class SwitchPoints:
-    def __init__(self, stacks: Stacks, include: Sequence[str], by_opcode: bool) -> None:
+    def __init__(self, stacks: Stacks, include: Sequence[str], by_opcode: bool, test: object) -> None:
         self.by_opcode = by_opcode
         self.stacks = stacks
+        self.test = test
+        """The test function's code."""
         self._packages = tuple(f"{name}." for name in include)
-        self._code: dict[int, tuple[CodeInfo, bool]] = {}
+        self._code: dict[int, tuple[CodeInfo, bool, bool]] = {}
         self._known: dict[tuple[object, ...], SwitchPoint] = {}
 
+    def _classify(self, frame: FrameType) -> tuple[CodeInfo, bool, bool]:
+        info = self.stacks.of(frame)
+        wanted = info.user or (f"{info.module}.".startswith(self._packages) and not info.hidden)
+        # An import runs once, under a lock of its own.
+        wanted = wanted and info.code.co_name != "<module>" and use_in(frame) is not Use.BOOKKEEPING
+        entry = self._code[id(frame.f_code)] = (info, wanted, not wanted and info.module in _STANDARD_DATA_MODULES)
+        return entry
+
     def is_explored(self, frame: FrameType) -> bool:
-        entry = self._code.get(id(frame.f_code))
-        if entry is None:
+        return (self._code.get(id(frame.f_code)) or self._classify(frame))[1]
+
+    def is_traced(self, frame: FrameType) -> bool:
+        _, is_explored, works_on_data = self._code.get(id(frame.f_code)) or self._classify(frame)
+        return is_explored or (works_on_data and self._is_called_by_explored(frame))
+
+    def _is_called_by_explored(self, frame: FrameType | None) -> bool:
+        while frame is not None and (self._code.get(id(frame.f_code)) or self._classify(frame))[2]:
+            frame = frame.f_back
+        return frame is not None and self.is_explored(frame)
+
+    def is_explored_module(self, name: str, module: ModuleType) -> bool:
+        file = vars(module).get("__file__")
+        return f"{name}.".startswith(self._packages) or (type(file) is str and self.stacks.is_users(file))
+
+    def is_in_test_file(self, code: CodeType) -> bool:
+        return code.co_filename == getattr(self.test, "co_filename", None)
+
+    def is_called_by_test(self, frame: FrameType | None) -> bool:
+        """Whether only the standard library lies between `frame` and the test's file."""
+        while frame is not None and not self.is_in_test_file(frame.f_code):
             info = self.stacks.of(frame)
-            wanted = info.user or (f"{info.module}.".startswith(self._packages) and not info.hidden)
-            # An import runs once, under a lock of its own.
-            wanted = wanted and info.code.co_name != "<module>" and use_in(frame) is not Use.BOOKKEEPING
-            entry = self._code[id(frame.f_code)] = (info, wanted)
-        return entry[1]
+            if not info.hidden and info.module.partition(".")[0] not in sys.stdlib_module_names:
+                return False
+            frame = frame.f_back
+        return frame is not None
 
     def info_of(self, code: object) -> CodeInfo | None:
         entry = self._code.get(id(code))
@@ -101,22 +139,22 @@ class SwitchPoints:
     def fixed(self, kind: PointType) -> SwitchPoint:
         return self._known.get((kind,)) or self._learn((kind,), kind, None, "")
 
+    def turn(self, timer: int, awaiting: FrameType | None) -> SwitchPoint:
+        """A turn of an event loop before that timer ends, with its task at `awaiting`."""
+        if awaiting is not None:
+            self.is_explored(awaiting)  # keeps its code, and so its id, alive
+        key = (PointType.TURN, timer, awaiting and (id(awaiting.f_code), awaiting.f_lineno))
+        return self._known.get(key) or self._learn(key, PointType.TURN, awaiting, str(timer))
+
     def _learn(self, key: tuple[object, ...], kind: PointType, frame: FrameType | None, detail: str) -> SwitchPoint:
-        shown, changes_state = None, kind is PointType.STORE
+        shown = code = None
         if frame is not None:
             code, line = frame.f_code, frame.f_lineno or frame.f_code.co_firstlineno
             shown = self.stacks.frame_at(code, line)
             detail += f" {_name(code, line)} {shown.source}"
-            changes_state = changes_state or (kind is PointType.LINE and _changes_state(code, shown.source))
-        point = self._known[key] = SwitchPoint(kind, detail, shown, changes_state)
+        point = self._known[key] = SwitchPoint(kind, detail, shown, code)
+        point.is_standard = frame is not None and kind is PointType.LINE and not self.is_explored(frame)
         return point
-
-
-def _changes_state(code: CodeType, source: str) -> bool:
-    """A guess, good enough to try such lines first and to show them in a finding."""
-    if (assigned := _ASSIGNS_NAME.match(source)) and assigned[1] not in (*code.co_varnames, *code.co_cellvars):
-        return True
-    return code.co_name != "__init__" and bool(_CHANGES_STATE.search(source))
 
 
 def _name(code: CodeType, line: int | None) -> str:

@@ -55,6 +55,13 @@ class Timeline:
             self.has_skipped = True
         self.now = max(self.now, *(each for each in deadlines if each <= first + _TOGETHER)) + _OVERSHOOT
 
+    def stall_until(self, deadline: float) -> None:
+        if self.is_paced or self.has_children:
+            Real.sleep(max(deadline - self.now, 0))
+        else:
+            self.has_skipped = True
+        self.now = max(self.now, deadline) + _OVERSHOOT
+
     def end_idling(self) -> None:
         self._idle_since = None
 

@@ -8,6 +8,7 @@ import threading
 import traceback
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any, Protocol
 
 from ...model.findings import Frame, Note
@@ -17,13 +18,16 @@ from ...runtime.names import describe_error
 from ...runtime.patching import Patcher
 from ...runtime.stacks import Stacks
 from ..sync.wait_graph import telling
+from .explanation import data_conflict, early_end
 from .interception import tracer_for
 from .own_threads import Unwind
-from .plans import Plan
+from .plans import Plan, Visit
 from .scheduler import Scheduler
+from .stalls import StallRecord
 from .supervisor import Supervisor
 
 _MESSAGE_LINES = 8
+CYCLE, ENDLESS = "a cycle", "no end"
 
 
 class Subject(Protocol):
@@ -48,6 +52,8 @@ class Failure:
     """Two failures that agree in this are taken for the same."""
     summary: str
     notes: Sequence[Note]
+    raised_in: CodeType | None = None
+    """The innermost code outside the standard library."""
 
 
 @dataclass
@@ -61,6 +67,10 @@ class Trial:
     started_threads: bool = False
     code: int = 0
     log: Sequence[str] = ()
+    steps: int = 0
+    visits: Sequence[Visit] = ()
+    holds: Sequence[int] = ()
+    stall: StallRecord | None = None
 
     @property
     def passed(self) -> bool:
@@ -74,14 +84,17 @@ def failure_from(error: BaseException, stacks: Stacks, thread: str | None = None
     lines = [line for line in lines if line.strip()][:_MESSAGE_LINES]
     who = "the test fails with" if thread is None else f"thread '{thread}' raises"
     what = type(error).__name__ if thread is None else f"{type(error).__name__} in a thread"
-    return Failure("interleaving", what, f"{who} {lines[0]}", [Note("failure", tuple(lines), telling(frames))])
+    raisers = [
+        info for info, _ in stack if not info.hidden and info.module.partition(".")[0] not in sys.stdlib_module_names
+    ]
+    notes = [Note("failure", tuple(lines), telling(frames))]
+    return Failure("interleaving", what, f"{who} {lines[0]}", notes, raisers[-1].code if raisers else None)
 
 
 def deadlock_of(supervisor: Supervisor) -> Failure | None:
     if (deadlock := supervisor.deadlock) is None:
         return None
-    summary = "threads wait for each other's locks" if deadlock.is_cycle else "every thread is blocked for good"
-    return Failure("deadlock", "deadlock", summary, deadlock.notes)
+    return Failure("deadlock", CYCLE if deadlock.is_cycle else "deadlock", deadlock.summary, deadlock.notes)
 
 
 @contextlib.contextmanager
@@ -185,7 +198,18 @@ def _add_schedule(trial: Trial, scheduler: Scheduler) -> None:
     trial.trusts_its_clock = not (scheduler.timeline.is_doubtful and (scheduler.timeline.has_skipped or trial.failure))
     trial.started_threads = scheduler.main.children > 0
     trial.code = sum(scheduler.visited) & 0xFFFFFFFF
-    if scheduler.doubt is not None:
+    trial.steps, trial.visits, trial.stall = scheduler.steps, scheduler.visits, scheduler.stall
+    trial.holds = [index for index in scheduler.holds if index >= 0]
+    if scheduler.is_endless and scheduler.main.was_unwound:
+        summary = "the test never ends, though other schedules end at once"
+        trial.failure, trial.doubt = Failure("deadlock", ENDLESS, summary, scheduler.last_seen), None
+    elif scheduler.doubt is not None:
         trial.failure, trial.doubt = None, scheduler.doubt
-    elif trial.failure is not None:
-        trial.log = scheduler.log.lines()
+    if trial.failure is not None and trial.stall is not None:
+        trial.stall.find_other_places(scheduler.visits, scheduler.points.test)
+    if trial.failure is not None and scheduler.is_confirming:
+        holds = trial.holds or [index for index in reversed(scheduler.preemptions) if index >= 0]
+        cause = None if trial.failure.what == CYCLE else data_conflict(scheduler.visits, holds, trial.stall is None)
+        cause = early_end(scheduler.visits, trial.stall) if cause is None else cause
+        sentence = cause and f"{cause}, and then {trial.failure.summary.partition(': ')[0]}."
+        trial.log = [sentence, *scheduler.log.lines()] if sentence else scheduler.log.lines()

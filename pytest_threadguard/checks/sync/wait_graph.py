@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from ...model.findings import Frame, Note
 from ...runtime import cpython
@@ -33,6 +33,8 @@ class Wait:
     """Something outside the process may end it."""
     details: Callable[[], Sequence[Note]] = tuple
     deadline: float | None = None
+    thread: Any = None
+    """The Waiter whose end this is a wait for."""
 
 
 class Waiter(Protocol):
@@ -51,21 +53,18 @@ class Holding(NamedTuple, Generic[W]):
     taken_at: RawFrame
 
 
-class Deadlock(NamedTuple):
-    is_cycle: bool
-    notes: Sequence[Note]
-
-
 def lock_cycle(threads: Iterable[W], holdings: Mapping[int, Holding[W]]) -> list[W]:
-    """Two or more threads, each waiting with no timeout for a lock that the next one holds."""
+    """Two or more threads, each waiting with no timeout for the next one to end or to release a lock."""
     for first in threads:
         chain = [first]
-        while (wait := chain[-1].wait) and wait.deadline is None and (holding := holdings.get(wait.lock or 0)):
-            if holding.holder is first and len(chain) > 1:
+        while (wait := chain[-1].wait) and wait.deadline is None:
+            holding = holdings.get(wait.lock or 0)
+            awaited = holding.holder if holding else wait.thread
+            if awaited is first and len(chain) > 1:
                 return chain
-            if holding.holder in chain:
+            if awaited is None or awaited in chain:
                 break
-            chain.append(holding.holder)
+            chain.append(awaited)
     return []
 
 

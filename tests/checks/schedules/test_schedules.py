@@ -47,9 +47,14 @@ def test_a_finding_tells_the_story_and_its_command_replays_it(suite):
     notes = notes_of(outcome)
     assert list(notes) == ["failure", "schedule", "replay"]
     assert notes["failure"][0] == "AssertionError: assert 1 == 2"
-    assert len(notes["schedule"]) <= 6
+    assert len(notes["schedule"]) <= 7
     assert re.fullmatch(
-        r"\w+ +test_it.py:\d+ +self.value = seen \+ 1 +<- is held before this line", notes["schedule"][0]
+        r"(\w+) read `value` at test_it.py:\d+, \w+ changed it at (\S+) before \1 went on at \2, "
+        r"and then the test fails with AssertionError.",
+        notes["schedule"][0],
+    )
+    assert re.fullmatch(
+        r"\w+ +test_it.py:\d+ +self.value = seen \+ 1 +<- is held before this line", notes["schedule"][1]
     )
     program, *arguments = shlex.split(notes["replay"][0])
     assert program == "pytest"
