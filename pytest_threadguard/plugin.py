@@ -26,6 +26,8 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", line)
     if not (config.getoption("help", False) or config.getoption("markers", False)):
         wiring.configure(config)
+        if config.getoption("threadguard_explore") is not None:
+            config.stash[stash.LOADER].load("schedules")
 
 
 def pytest_threadguard_ignore_rules() -> list[str]:

@@ -10,7 +10,7 @@ import pytest_threadguard
 PACKAGE = Path(pytest_threadguard.__file__).parent
 FOLDERS = ["model", "runtime", "core", "detectors", "reports", "adapters", "checks"]
 LAYERS = [*FOLDERS, "fixture", "wiring", "hookspecs", "plugin", "_entry", "__init__", "command", "__main__"]
-PYTEST_IN_A_CHECK = {"plugin", "repeating", "exploring_options"}
+PYTEST_IN_A_CHECK = {"plugin", "repeating", "exploring_options", "progress"}
 FILES = {".".join(file.relative_to(PACKAGE).with_suffix("").parts): file for file in PACKAGE.rglob("*.py")}
 
 

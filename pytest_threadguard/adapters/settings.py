@@ -76,7 +76,14 @@ def add_options(parser: pytest.Parser) -> None:
     add("--threadguard-referrers", action="store_true", help="Say what still refers to a leaked object.")
     add("--threadguard-graphs", metavar="DIR", help="Draw those references in DIR, one graph a cause.")
     add("--threadguard-force-exit", action="store_true", help="End the process even if a leak would hang it.")
-    add("--threadguard-replay", metavar="TOKEN", help="Repeat one schedule of an explore_schedules test.")
+    add(
+        "--threadguard-explore",
+        metavar="COUNT",
+        nargs="?",
+        const=True,
+        help="Run each test that starts a thread or task under COUNT schedules (default 100).",
+    )
+    add("--threadguard-replay", metavar="TOKEN", help="Repeat one schedule of an explored test.")
     for name, text in _INI_VALUES.items():
         parser.addini(name, text)
     for name, text in _INI_LISTS.items():

@@ -40,6 +40,7 @@ BUILT_IN = (
     Kind("interleaving"),
     Kind("deadlock"),
     Kind("hang", until_named=Severity.WARN),  # a timeout names it
+    Kind("lock-order", until_named=Severity.OFF, check="lock_order"),
 )
 KINDS = tuple({kind.name: None for kind in BUILT_IN})
 NEWER = tuple({kind.name: None for kind in BUILT_IN if kind.until_named < Severity.ERROR})

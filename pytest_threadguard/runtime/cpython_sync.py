@@ -126,6 +126,10 @@ def lock_of_future(future: Any) -> object:
     return getattr(vars(future).get("_condition"), "_lock", None)
 
 
+def has_room(semaphore: Any) -> bool:
+    return bool(semaphore._value)
+
+
 def has_one_worker(executor: Any) -> bool:
     return bool(vars(executor).get("_max_workers") == 1)
 

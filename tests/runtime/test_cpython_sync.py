@@ -69,6 +69,7 @@ def test_the_fields_of_threading_objects():
     with rlock:
         assert cpython.owns(rlock)
     assert type(cpython.lock_of_event(event)) is cpython.Lock
+    assert [cpython.has_room(threading.Semaphore(room)) for room in (0, 1)] == [False, True]
 
 
 def test_the_fields_of_an_executor():

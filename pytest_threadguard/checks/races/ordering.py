@@ -12,7 +12,7 @@ from ...runtime.patching import Function, Patcher
 from ...runtime.raw_locks import Mutex
 from ...runtime.stacks import Stacks
 from ..sync.callers import Use, real_caller, use_in
-from ..sync.hooks import Hooks
+from ..sync.hooks import Hooks, Observer
 from ..sync.primitives import Instrumentation
 from .clocks import Clock, Slots, Strand, merge
 from .hand_overs import HandOvers
@@ -37,7 +37,7 @@ class _Current(threading.local):
     strand: Strand | None = None
 
 
-class Ordering:
+class Ordering(Observer):
     """Follows every thread from when it is made until `close`."""
 
     def __init__(self, stacks: Stacks) -> None:
@@ -53,11 +53,11 @@ class Ordering:
         self._open_blocks = open_lock_blocks()
         self._unseen_holders: dict[Strand, Block] = {}
         self._unseen_releases: Clock = {}
-        self._outer, Hooks.observer = Hooks.observer, self
+        Hooks.add(self)
         self.strand()
 
     def close(self) -> None:
-        Hooks.observer = self._outer
+        Hooks.remove(self)
         self._patcher.undo()
         self._instrumentation.close()
 
@@ -99,7 +99,7 @@ class Ordering:
             use = Use.EXCLUDES if use_in(frame) is Use.SLEEPS else Use.PUBLISHES
         return caller, use
 
-    def acquired(self, lock: object, frame: FrameType) -> None:
+    def acquired(self, lock: object, frame: FrameType, could_block: bool) -> None:
         caller, use = self._use(frame)
         if use is Use.BOOKKEEPING:
             return

@@ -1,4 +1,4 @@
-"""`explore_schedules` and `--threadguard-explore`: supervise a test's normal run, then repeat it under the scheduler."""
+"""`explore_schedules` and `--threadguard-explore`: supervise a normal run, then repeat it under the scheduler."""
 
 import contextlib
 import functools
@@ -78,9 +78,10 @@ class Exploring:
         self._test: ExploredTest | None = None
         self._token: Token | None = None
         self._problem: str | None = None
-        self._for_all = options_of_flag(config)
+        for_all = options_of_flag(config)
+        self._for_all = None if config.stash[POLICIES].is_dry_run else for_all
         self._progress = progress.Progress(config)
-        if self._for_all is not None and not config.stash[POLICIES].is_dry_run:
+        if self._for_all is not None:
             config.pluginmanager.register(self._progress, "threadguard-schedules-progress")
         StableHashes(config.stash[PATCHER])
         if text := config.getoption("threadguard_replay"):
@@ -107,7 +108,7 @@ class Exploring:
         except markers.MarkerError as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
         # A token is enough to replay what the flag found.
-        options, owner = marked or self._for_all or (self._token and Options()), self._ownership.test
+        options, owner = marked or self._for_all or (Options() if self._token else None), self._ownership.test
         if options is None or options.severity is Severity.OFF or owner is None or self._problem:
             return
         if self._token is not None and self._token.test != _test_key(item):

@@ -9,10 +9,10 @@ Attempt = Callable[[float], bool]
 """Does a blocking operation for real, waiting at most that many seconds; -1 is for ever."""
 
 
-class Observer(Protocol):
-    """Is told what happened, and changes nothing."""
+class Observer:
+    """Is told what happened, and changes nothing. A subclass overrides what it wants to hear of."""
 
-    def acquired(self, lock: object, frame: FrameType) -> None: ...
+    def acquired(self, lock: object, frame: FrameType, could_block: bool) -> None: ...
     def releasing(self, lock: object, frame: FrameType, fully: bool) -> None: ...
     def putting(self, queue: object, item: object, frame: FrameType) -> None: ...
     def got(self, queue: object, item: object, frame: FrameType) -> None: ...
@@ -36,12 +36,20 @@ class Controller(Protocol):
 class Hooks:
     """Process-wide, like the patches that read it."""
 
-    observer: Observer | None = None
+    observers: tuple[Observer, ...] = ()
     controller: Controller | None = None
+
+    @classmethod
+    def add(cls, observer: Observer) -> None:
+        cls.observers += (observer,)
+
+    @classmethod
+    def remove(cls, observer: Observer) -> None:
+        cls.observers = tuple(each for each in cls.observers if each is not observer)
 
 
 def _leave_child_alone() -> None:
-    Hooks.observer = Hooks.controller = None
+    Hooks.observers, Hooks.controller = (), None
 
 
 if hasattr(os, "register_at_fork"):

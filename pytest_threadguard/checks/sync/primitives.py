@@ -85,8 +85,8 @@ def _acquire(real: Function, replaced: Function) -> Function:
             got = controller.acquire(lock, functools.partial(real, lock, True), timeout if blocking else 0, _caller())
         else:
             got = real(lock, blocking, timeout)
-        if got and (observer := Hooks.observer) is not None:
-            observer.acquired(lock, _caller())
+        for observer in Hooks.observers if got else ():
+            observer.acquired(lock, _caller(), bool(blocking) and timeout == -1)
         return got
 
     return acquire
@@ -95,7 +95,7 @@ def _acquire(real: Function, replaced: Function) -> Function:
 def _release(fully: bool, real: Function) -> Function:
     def release(lock: object, /, *args: Any) -> Any:
         __tracebackhide__ = True
-        if (observer := Hooks.observer) is not None:
+        for observer in Hooks.observers:
             observer.releasing(lock, _caller(), fully)
         result = real(lock, *args)
         if (controller := Hooks.controller) is not None:
@@ -114,9 +114,9 @@ def _acquire_again(real: Function) -> Function:
             controller.acquire(lock, functools.partial(_acquire_rlock, lock, True), -1, _caller())
             for _ in range(state[0] - 1):
                 _acquire_rlock(lock)
-        if (observer := Hooks.observer) is not None:
+        for observer in Hooks.observers:
             for _ in range(state[0]):
-                observer.acquired(lock, _caller())
+                observer.acquired(lock, _caller(), True)
 
     return acquire_again
 
@@ -165,7 +165,7 @@ def get_nowait(simple_queue: object, /) -> Any:
 
 
 def _put_from(frame: FrameType, simple_queue: object, item: object) -> None:
-    if (observer := Hooks.observer) is not None:
+    for observer in Hooks.observers:
         observer.putting(simple_queue, item, frame)
     if (controller := Hooks.controller) is None:
         _put(simple_queue, item)
@@ -191,7 +191,7 @@ def _get_from(frame: FrameType, simple_queue: object, block: Any, timeout: Any) 
         if not controller.get(simple_queue, attempt, (-1 if timeout is None else timeout) if block else 0, frame):
             raise queue.Empty
         item = taken.pop()
-    if (observer := Hooks.observer) is not None:
+    for observer in Hooks.observers:
         observer.got(simple_queue, item, frame)
     return item
 
@@ -200,7 +200,7 @@ def _start(real: Function) -> Function:
     def start(thread: threading.Thread, /) -> None:
         __tracebackhide__ = True
         is_new = thread_ident(thread) is None
-        if is_new and (observer := Hooks.observer) is not None:
+        for observer in Hooks.observers if is_new else ():
             observer.starting(thread)
         if is_new and (controller := Hooks.controller) is not None:
             controller.start(thread, functools.partial(real, thread))
@@ -212,7 +212,7 @@ def _start(real: Function) -> Function:
 
 def _run(real: Function) -> Function:
     def run_thread(thread: threading.Thread, /) -> None:
-        if (observer := Hooks.observer) is not None:
+        for observer in Hooks.observers:
             observer.began(thread)
         if (controller := Hooks.controller) is None:
             real(thread)
@@ -244,7 +244,7 @@ def _join(real: Function) -> Function:
             controller.join(thread, _joiner(real, thread), -1 if timeout is None else timeout, _caller())
         else:
             real(thread, timeout)
-        if (observer := Hooks.observer) is not None and not is_running(thread):
+        for observer in () if is_running(thread) else Hooks.observers:
             observer.saw_end(thread)
 
     return join
@@ -256,7 +256,7 @@ def _is_alive(real: Function) -> Function:
         if (controller := Hooks.controller) is not None and _can_be_joined(thread):
             controller.join(thread, _joiner(_real_join, thread), 0, _caller())
         alive = real(thread)
-        if not alive and (observer := Hooks.observer) is not None:
+        for observer in Hooks.observers if not alive else ():
             observer.saw_end(thread)
         return alive
 

@@ -1,0 +1,1 @@
+"""`lock-order`: locks that threads take in opposite orders."""
