@@ -92,6 +92,8 @@ class Loader:
                 self.start()
             if mark.name in markers.CHECKS:
                 self.load(markers.CHECKS[mark.name])
+            if mark.name == "threadguard" and mark.kwargs.get("timeout"):
+                self.load("hang")
 
     def load(self, check: str) -> None:
         """Register the plugin.py of a folder of checks/. pytest then calls its pytest_configure."""

@@ -73,7 +73,7 @@ class Outcomes:
                 if call.excinfo is not None and isinstance(call.excinfo.value, LeakError):
                     self._count_as_reported(call.excinfo.value)
                 if hint := self._hints.for_failure(item, report):
-                    _add_section(report, *hint)
+                    add_section(report, *hint)
         if call.when == "teardown":
             self._raised.clear()
             if failures := self._teardown_failures.pop(item, None):
@@ -90,14 +90,14 @@ class Outcomes:
 
 def _fail(report: pytest.TestReport, text: str) -> None:
     if report.failed:
-        _add_section(report, "threadguard", text)
+        add_section(report, "threadguard", text)
         return
     report.outcome = "failed"
     report.longrepr = text
     vars(report).pop("wasxfail", None)
 
 
-def _add_section(report: pytest.TestReport, title: str, text: str) -> None:
+def add_section(report: pytest.TestReport, title: str, text: str) -> None:
     """Part of the failure itself, so that it shows in JUnit XML and with --show-capture=no."""
     add = getattr(report.longrepr, "addsection", None)
     if add is not None:

@@ -1,6 +1,9 @@
 """Every private pytest name that we use. tests/runtime/test_private_names.py pins them."""
 
+import os
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
+from types import FrameType
 from typing import Any
 
 import pytest
@@ -93,3 +96,36 @@ def fixture_functions(item: object) -> list[object]:
     """Of the fixtures that a test uses."""
     by_name = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
     return [definitions[-1].func for definitions in by_name.values() if definitions]
+
+
+def duplicate_stderr(config: pytest.Config) -> int:
+    """A descriptor that reaches the real stderr while output is captured."""
+    manager: Any = config.pluginmanager.get_plugin("capturemanager")
+    capture = getattr(getattr(manager, "_global_capturing", None), "err", None)
+    return os.dup(getattr(capture, "targetfd_save", 2))
+
+
+def print_summary(config: pytest.Config, reporter: Any) -> None:
+    """The terminal's share of the end of a session."""
+    reporter.line("")
+    config.hook.pytest_terminal_summary(
+        terminalreporter=reporter, exitstatus=pytest.ExitCode.TESTS_FAILED, config=config
+    )
+    reporter.summary_stats()
+    reporter.flush()
+
+
+def running_phase(frames: Iterable[FrameType]) -> tuple[str, float]:
+    """The name of the phase that these frames are in, innermost first, and the seconds since it began."""
+    from _pytest import timing
+
+    for frame in frames:
+        if frame.f_code is pytest.CallInfo.from_call.__code__:
+            values: list[Any] = cpython.frame_values(frame, ("when", "instant", "precise_start"))
+            name, instant, began_before_8_4 = values
+            return name, timing.perf_counter() - (began_before_8_4 if instant is None else instant.perf_count)
+    return "", 0.0
+
+
+def exits_on_faulthandler_timeout(config: pytest.Config) -> bool:
+    return pytest.version_tuple >= (9,) and bool(config.getini("faulthandler_exit_on_timeout"))

@@ -1,16 +1,18 @@
 """The end of a run: the last ratings, the exit status and the exit itself."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
+from typing import Any
 
 import pytest
 
-from ..core.forced_exit import ForcedExit, failed_the_run
+from ..core.forced_exit import SECONDS_AT_MOST, ForcedExit, failed_the_run
 from ..core.inventory import Inventory
 from ..core.leak_checker import LeakChecker
 from ..core.rating import Rater
 from ..model.findings import Severity
 from ..reports.text import PLAIN, RED, YELLOW, counted, first_few
 from . import pytest_private
+from .interrupts import Interrupts, ReportsSoFar
 from .loader import Loader
 from .markers import Policies
 from .reporting import GREEN, Reporting
@@ -45,6 +47,15 @@ class SessionEnd:
         self._reporting = reporting
         self._session: pytest.Session | None = None
         self._may_end_process = results.is_worker or pytest_private.is_command_line_run()
+        self.has_reported = self._is_ending = False
+        self.before_exit: list[Callable[[float | None], None]] = []
+        """Told how long our own forced exit may take, or None if the process is not ours to end."""
+        self._interrupts = Interrupts(config, policies, loader, results)
+        config.pluginmanager.register(self._interrupts, "threadguard-interrupts")
+        self._so_far = None
+        if (settings.json_path or settings.html_path) and not results.is_worker:
+            self._so_far = ReportsSoFar(config, reporting.write_so_far)
+            config.pluginmanager.register(self._so_far, "threadguard-reports-so-far")
         config.add_cleanup(self._stop)
 
     # Innermost: after the last fixture's teardown, and before the summary or a worker's goodbye.
@@ -59,8 +70,25 @@ class SessionEnd:
             finally:  # also after Ctrl-C during the last grace period
                 self._report(session)
 
+    def report_cut_short(self, reason: str) -> None:
+        """From any thread, just before the process ends."""
+        session: Any = self._config.pluginmanager.get_plugin("session")
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        self._interrupts.was_cut_short = self._is_ending = True
+        self._reporting.notice(f"the run was cut short by {reason}", RED)
+        self._report(session)
+
+    def amend(self, has_failed: bool) -> int:
+        """Write the report files again, as the interpreter's exit is cut short. Returns the run's status."""
+        if not self._results.is_worker:
+            self._reporting.write_so_far()
+        return int(self._session.exitstatus if self._session else 0) or int(has_failed)
+
     def _report(self, session: pytest.Session) -> None:
         results, reporting = self._results, self._reporting
+        self.has_reported = True
+        if self._so_far is not None:
+            self._so_far.stop()
         results.take_from_queue()
         results.close(
             {**self._stale.process_summary(), "exit": self._exit_notice(), "usage_error": results.usage_error}
@@ -70,7 +98,7 @@ class SessionEnd:
         results.take_from_queue()  # a hook may have crashed on the last findings
         crashes = [each.reason for each in results.unchecked if each.crash]
         finished = session.exitstatus in (*GREEN, pytest.ExitCode.TESTS_FAILED)
-        finished = finished and not (session.shouldfail or session.shouldstop)
+        finished = finished and not (session.shouldfail or session.shouldstop or self._interrupts.was_cut_short)
         review = self._stale.review(results.process_summaries, results.findings, finished, bool(crashes))
         if review.baseline and not self._settings.write_baseline:
             results.settle(review.baseline.findings)
@@ -90,7 +118,7 @@ class SessionEnd:
     def _exit_notice(self) -> list[str]:
         # A library that keeps a thread for the process also stops it at exit.
         stuck = [each for each in self._inventory.exit_blockers() if not self._rater.is_by_design(each)]
-        if not stuck:
+        if not stuck or self._is_ending:
             return []
         if not self._may_end_process:
             advice = "pytest runs inside another program, so threadguard leaves the process alone"
@@ -108,5 +136,7 @@ class SessionEnd:
         is_doomed = may_end and any(map(failed_the_run, self._inventory.exit_blockers()))
         if not is_doomed:
             self._loader.stop()  # otherwise the forced exit must still see a leak replace itself
+        for listener in self.before_exit:
+            listener((SECONDS_AT_MOST if force or is_doomed else 0.0) if may_end else None)
         if self._session is not None and may_end and (force or is_doomed):
             ForcedExit(self._inventory, int(self._session.exitstatus), force).arm()

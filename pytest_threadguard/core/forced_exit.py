@@ -20,6 +20,7 @@ from .records import Record
 _SECONDS_FOR_NORMAL_EXIT = 0.3
 _SECONDS_FOR_HANDLERS = 2.3
 _SECONDS_FOR_CHILDREN = 0.5
+SECONDS_AT_MOST = 3.0
 
 
 def failed_the_run(record: Record) -> bool:

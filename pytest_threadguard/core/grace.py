@@ -77,6 +77,7 @@ class GracePeriod:
         """How long to sleep before each further look."""
         seconds, looks = 0.0005, 0
         while (left := self.deadline - self._clock.now()) > 0 or 0 < looks < _FEWEST_LOOKS:
+            self._inventory.grace_pauses += 1
             yield min(seconds, left) if left > 0 else seconds
             seconds, looks = min(seconds * 2, 0.02), looks + 1
 

@@ -36,6 +36,8 @@ class Inventory:
         """Lets code that runs for every test skip an event that nobody listens to."""
         self.look = 0
         """Goes up before each look, so that detectors can share one scan within it."""
+        self.grace_pauses = 0
+        """Goes up for as long as the run waits for leaks to end, which no time limit counts."""
         self._queue = queue
         self._lifetimes: dict[Lifetime, None] = {}
 

@@ -109,6 +109,10 @@ class LeakChecker:
         self._waiter.finish()
         self._inventory.notify("flush", True)
 
+    def look_again(self) -> None:
+        """Rate the leaks whose grace has run out since the last test boundary."""
+        self._waiter.look_again()
+
     def is_in_grace(self, owner: Owner) -> bool:
         return owner.lifetime in self._waiter.deferred
 

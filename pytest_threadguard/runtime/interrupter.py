@@ -1,13 +1,13 @@
 """A thread that keeps an eye on the run, and a way to interrupt the test's own thread."""
 
+import contextlib
 import signal
-import threading
 from collections.abc import Callable
 from typing import Any, Protocol
 
 from . import cpython_sync
 from .raw_locks import Gate
-from .real import read_file
+from .real import Real, read_file
 
 _IDLE_SECONDS = 0.05
 _SIGNAL = getattr(signal, "SIGURG", None)
@@ -21,19 +21,46 @@ class Watched(Protocol):
     def on_interrupt(self) -> None: ...
 
 
+class Interruption:
+    """Lets another thread interrupt the one that makes this."""
+
+    def __init__(self, on_signal: Callable[[], None], error: type[BaseException]) -> None:
+        self._callback = on_signal
+        self._error = error
+        self._ident = Real.get_ident()
+        self._handler: Any = None
+        if _SIGNAL is not None:
+            with contextlib.suppress(ValueError):  # only the main thread can handle signals
+                self._handler = signal.signal(_SIGNAL, self._on_signal) or signal.SIG_DFL
+
+    def close(self) -> None:
+        if _SIGNAL is not None and self._handler is not None and signal.getsignal(_SIGNAL) == self._on_signal:
+            with contextlib.suppress(ValueError):
+                signal.signal(_SIGNAL, self._handler)
+
+    def send(self) -> None:
+        """A signal also ends a sleep or a read. Without one, only Python code can be interrupted."""
+        if _SIGNAL is not None and self._handler is not None:
+            signal.pthread_kill(self._ident, _SIGNAL)
+        else:
+            cpython_sync.raise_in_thread(self._ident, self._error)
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        __tracebackhide__ = True
+        self._callback()
+        if callable(self._handler):
+            self._handler(number, frame)
+
+
 class Interrupter:
     """Its thread is a raw one, so a test that counts or lists threads does not see it."""
 
     def __init__(self, guard: Callable[[Callable[[], None]], None], interruption: type[BaseException]) -> None:
         self._watched: Watched | None = None
         self._guard = guard
-        self._interruption = interruption
-        self._ident = threading.get_ident()
+        self._interruption = Interruption(self._on_signal, interruption)
         self._closing = False
         self._wake, self._reply = Gate(), Gate()
-        self._handler: Any = None
-        if _SIGNAL is not None and threading.current_thread() is threading.main_thread():
-            self._handler = signal.signal(_SIGNAL, self._on_signal) or signal.SIG_DFL
         cpython_sync.start_raw_thread(self._run, ())
         self._reply.wait()
 
@@ -46,22 +73,15 @@ class Interrupter:
         self._closing = True
         self._wake.open()
         self._reply.wait()
-        if _SIGNAL is not None and self._handler is not None and signal.getsignal(_SIGNAL) == self._on_signal:
-            signal.signal(_SIGNAL, self._handler)
+        self._interruption.close()
 
     def interrupt(self) -> None:
-        """A signal also ends a sleep or a read. Without one, only Python code can be interrupted."""
-        if _SIGNAL is not None and self._handler is not None:
-            signal.pthread_kill(self._ident, _SIGNAL)
-        else:
-            cpython_sync.raise_in_thread(self._ident, self._interruption)
+        self._interruption.send()
 
-    def _on_signal(self, number: int, frame: object) -> None:
+    def _on_signal(self) -> None:
         __tracebackhide__ = True
         if self._watched is not None:
             self._watched.on_interrupt()
-        if callable(self._handler):
-            self._handler(number, frame)
 
     def _run(self) -> None:
         self._reply.open()

@@ -111,6 +111,16 @@ TOOLS = {
     "debugpy": "the debugger's connection",
 }
 DEBUGGERS = {"pydevd": "PyCharm's and VS Code's engine", "debugpy": "VS Code's connection"}
+TRACING_DEBUGGERS = ("bdb", "pdb", "pydevd", "_pydevd")
+"""Beginnings of the modules whose trace function means that somebody is debugging."""
+# By module and function. A thread that is in one of these has stopped at a breakpoint.
+DEBUGGER_PROMPTS = {
+    **{("bdb", f"dispatch_{event}"): "pdb, ipdb and pudb" for event in ("line", "call", "return", "exception")},
+    ("pdb", "interaction"): "pdb after a failure, and at breakpoint() from 3.13",
+    ("pydevd", "do_wait_suspend"): "PyCharm and VS Code",
+}
+TIMEOUT_PLUGIN, TIMEOUT_PLUGIN_DUMP = "pytest_timeout", "dump_stacks"
+"""Both of its methods call this once they have decided to end a test, and it has no hook for that moment."""
 # Time spent in these is not the time of the code that they trace.
 TRACERS = {
     "coverage.": "measures coverage",

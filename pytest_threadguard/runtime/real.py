@@ -1,5 +1,6 @@
 """Functions as they were at import, out of reach of the user's mocks."""
 
+import _thread
 import os
 import sys
 import threading
@@ -17,6 +18,8 @@ class Real:
     sleep = time.sleep
     get_ident = threading.get_ident
     native_ident = threading.get_native_id
+    new_lock = _thread.allocate_lock
+    start_thread = _thread.start_new_thread
     getpid = os.getpid
     waitid: Any = getattr(os, "waitid", None)
     urandom = os.urandom

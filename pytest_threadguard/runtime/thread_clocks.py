@@ -1,6 +1,5 @@
 """What the operating system knows of a thread's time. Only Linux answers all of it."""
 
-import _thread
 import os
 import sys
 import time
@@ -16,9 +15,9 @@ class Raw:
     process_cpu = time.process_time
     clock_of_thread = getattr(time, "pthread_getcpuclockid", None)
     read_clock = getattr(time, "clock_gettime", None)
-    ident = _thread.get_ident
-    new_lock = _thread.allocate_lock
-    start_thread = _thread.start_new_thread
+    ident = Real.get_ident
+    new_lock = Real.new_lock
+    start_thread = Real.start_thread
 
 
 def cpu_of_thread(native_id: int | None) -> float | None:

@@ -24,7 +24,7 @@ def coroutine_name(stacks: Stacks, coroutine: Any) -> str:
     return coroutine.__qualname__ if info is None else info.dotted
 
 
-def _await_chain(task: Any) -> Iterator[tuple[object, FrameType]]:
+def await_chain(task: Any) -> Iterator[tuple[object, FrameType]]:
     """Outermost first."""
     step = task.get_coro()
     for _ in range(_LONGEST_CHAIN):
@@ -44,12 +44,12 @@ def _await_chain(task: Any) -> Iterator[tuple[object, FrameType]]:
 
 
 def await_stack(stacks: Stacks, task: Any) -> RawStack:
-    return [(stacks.of(frame), max(frame.f_lasti, 0)) for _, frame in _await_chain(task)][::-1]
+    return [(stacks.of(frame), max(frame.f_lasti, 0)) for _, frame in await_chain(task)][::-1]
 
 
 def awaited_signal(task: Any) -> Any:
     """The asyncio Event or Queue on which it waits, if any."""
-    chain = list(_await_chain(task))
+    chain = list(await_chain(task))
     frame = chain[-1][1] if chain else None
     if frame is None or (frame.f_globals.get("__name__"), frame.f_code.co_qualname) not in _WAITS_FOR_SIGNAL:
         return None
@@ -72,5 +72,5 @@ def cancellation_is_on_its_way(task: Any) -> bool:
 
 def is_handling_cancellation(task: Any) -> bool:
     """It waits inside an `except CancelledError`, a `finally` or an `__aexit__`."""
-    held = (value for step, _ in _await_chain(task) for value in gc.get_referents(step))
+    held = (value for step, _ in await_chain(task) for value in gc.get_referents(step))
     return any(type(value).__name__ == "CancelledError" for value in held)

@@ -244,6 +244,7 @@ class Tasks(BuiltInDetector):
         while any(record.pending_task() for record in groups) and Real.monotonic() < deadline:
             event_loop.call_soon(event_loop.stop)
             event_loop.run_forever()
+            self.inventory.grace_pauses += 1
             pause(0.001)
         return True
 

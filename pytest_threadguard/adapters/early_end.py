@@ -1,0 +1,113 @@
+"""Put a hang into its test's report, or report from another thread a run that will never reach its end."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Generator, Sequence
+from typing import Any
+
+import pytest
+
+from ..core.leak_checker import LeakChecker
+from ..model.findings import Finding, Severity
+from ..reports.text import render
+from . import pytest_private
+from .junit import JUnitEntries
+from .outcomes import add_section
+from .results import Results
+from .session_end import SessionEnd
+
+
+class HangsInReports:
+    """Its hook is registered only once something has hung."""
+
+    def __init__(self, config: pytest.Config, interruption: type[BaseException]) -> None:
+        self._config = config
+        self._interruption = interruption
+        self._waiting: dict[pytest.Item, tuple[Sequence[Finding], bool]] = {}
+
+    def add(self, item: pytest.Item, findings: Sequence[Finding], fails: bool) -> None:
+        """To the next report of `item`. With `fails`, even a test that caught the interruption fails."""
+        self._waiting[item] = findings, fails
+        if not self._config.pluginmanager.is_registered(self):
+            self._config.pluginmanager.register(self, "threadguard-hangs-in-reports")
+
+    # Outermost, so that xfail has had its say and cannot swallow ours.
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        findings, fails = self._waiting.pop(item, ((), False))
+        if fails and (not report.failed or (call.excinfo is not None and self._is_only_ours(call.excinfo.value))):
+            report.outcome, report.longrepr = "failed", render(findings)
+            vars(report).pop("wasxfail", None)
+        elif findings and report.failed:
+            add_section(report, "threadguard", render(findings))
+        return report
+
+    def _is_only_ours(self, error: BaseException) -> bool:
+        if isinstance(error, BaseExceptionGroup):
+            return all(map(self._is_only_ours, error.exceptions))
+        return isinstance(error, self._interruption)
+
+
+class EarlyEnd:
+    def __init__(self, config: pytest.Config, results: Results, checker: LeakChecker, session_end: SessionEnd) -> None:
+        self._config = config
+        self._results = results
+        self._checker = checker
+        self._session_end = session_end
+        self._junit = pytest_private.junit_writer(config)
+        self.stderr = pytest_private.duplicate_stderr(config)
+        """The real one, whatever is being captured."""
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            os.close(self.stderr)
+
+    def report(self, item: pytest.Item | None, phase: str, findings: Sequence[Finding], reason: str) -> None:
+        """Do what the end of the session would, except tear down fixtures."""
+        pytest_private.stop_capturing(self._config)
+        self._checker.look_again()
+        self._results.take_from_queue()
+        if self._results.is_worker:
+            self._print(findings if item is None or reason == "SIGTERM" else ())
+            if item is not None:
+                # The findings ride on a report that counts for nothing. xdist then fails the test itself.
+                _log(item, "setup", None)
+            return
+        if item is not None:
+            _log(item, phase, render(findings) or f"{reason} ended the run during this test")
+        if self._junit is not None:
+            self._junit.pytest_sessionfinish()
+        self._session_end.report_cut_short(reason)
+        if (reporter := self._config.pluginmanager.get_plugin("terminalreporter")) is not None:
+            pytest_private.print_summary(self._config, reporter)
+
+    def report_at_exit(self, findings: Sequence[Finding]) -> int:
+        """The summary has been printed by now. Returns the status to exit with."""
+        self._print(findings)
+        errors = [each for each in findings if each.severity is Severity.ERROR]
+        if self._junit is not None:
+            JUnitEntries(self._junit).add_what_no_test_shows(errors, [], [])
+        return self._session_end.amend(has_failed=bool(errors))
+
+    def print_in_worker(self, findings: Sequence[Finding]) -> None:
+        self._print(findings if self._results.is_worker else ())
+
+    def _print(self, findings: Sequence[Finding]) -> None:
+        self.flush()
+        if findings:
+            os.write(self.stderr, f"\nthreadguard: {render(findings)}\n".encode(errors="backslashreplace"))
+
+    def flush(self) -> None:
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+
+
+def _log(item: pytest.Item, phase: Any, failure: str | None) -> None:
+    outcome: Any = "failed" if failure else "passed"
+    report = pytest.TestReport(item.nodeid, item.location, {}, outcome, failure, phase or "call")
+    item.ihook.pytest_runtest_logreport(report=report)

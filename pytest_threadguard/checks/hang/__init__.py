@@ -1,0 +1,1 @@
+"""Time limits, and the explanation of a run that is stuck."""

@@ -1,0 +1,189 @@
+"""Follow the waits from what is stuck to their root, and tell them as the rows of a finding.
+
+A wait for several is followed to the first few that stand at different lines. A long chain loses its middle.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ...core.inventory import Inventory
+from ...core.ownership import Ownership
+from ...core.records import Owner, State
+from ...model.findings import Frame, Note
+from ...reports.text import counted
+from ...runtime.real import Real
+from ...runtime.stacks import Role, Stacks
+from .actors import Actor, Actors
+from .processes import Processes
+from .source import Place
+from .waits import Wait, Waits
+
+_BRANCHES_FOLLOWED = 3
+_STEPS_AT_EACH_END = 4
+_MOST_STEPS_WITH_CALLERS = 4
+_SECONDS_TO_FOLLOW = 1.5
+
+
+class Explanation(NamedTuple):
+    root: str
+    notes: tuple[Note, ...]
+    origin: Frame | None = None
+    """The user's line at which the stuck test waits."""
+    target: str = ""
+    fix: str = ""
+    secrets: Sequence[str] = ()
+    task: Any = None
+    """The one that runs a stuck async test or fixture."""
+
+
+class _Step(NamedTuple):
+    actor: Actor
+    wait: Wait
+
+
+class Chain:
+    def __init__(
+        self,
+        owner: Owner,
+        label: str,
+        ident: int,
+        places: Sequence[Place],
+        ownership: Ownership,
+        inventory: Inventory,
+        stacks: Stacks,
+    ) -> None:
+        """`places` are those of the stuck thread, `ident`, and `label` is what to call it."""
+        self._owner = owner
+        self._inventory = inventory
+        self._stacks = stacks
+        self._stuck = Actor("thread", "", places, ident=ident, label=label)
+        self._actors = Actors(self._stuck, ownership, inventory, stacks)
+        self._waits = Waits(self._actors, Processes(inventory), stacks)
+        self._cycle: list[Actor] = []
+
+    def explain(self) -> Explanation:
+        own_task = self._own_task()
+        if own_task is not None:
+            own_task.label = self._stuck.label
+        steps = self._follow(own_task or self._stuck)
+        root, fix = self._root(steps)
+        leaked = next((step.actor for step in reversed(steps) if self._is_leak(step.actor)), None)
+        if leaked is not None and leaked.creation is not None:
+            root = f"it waits for {leaked}, which {leaked.creation.owner} left running"
+            fix = f"stop that {leaked.kind} in {leaked.creation.owner}"
+        notes = [*self._rows(steps), *self._ended_threads(steps), *self._others(steps)]
+        origins = [frame for step in steps for frame in self._frames(step.actor) if frame.user]
+        last = next((frames[0] for step in reversed(steps) if (frames := self._own_frames(step.actor))), None)
+        target = f"{last.file}:{last.function}" if last else ""
+        secrets = [secret for step in steps for secret in step.actor.secrets]
+        task = own_task.subject if own_task else None
+        return Explanation(root, tuple(notes), next(iter(origins), None), target, fix, secrets, task)
+
+    def _own_task(self) -> Actor | None:
+        """Each runner has its own way from the loop to an async test, so look for the test's code."""
+        code = self._owner.code
+        if code is None or not self._waits.runs_idle_loop(self._stuck):
+            return None
+        tasks = self._actors.tasks.values()
+        own = (task for task in tasks if any(place.frame.f_code is code for place in task.places))
+        return next((task for task in own if not self._is_leak(task)), None)
+
+    def _follow(self, first: Actor) -> list[_Step]:
+        steps: dict[Actor, _Step] = {}
+        path: list[Actor] = []
+        pending = [(first, 0)]
+        deadline = Real.monotonic() + _SECONDS_TO_FOLLOW
+        while pending:
+            actor, depth = pending.pop()
+            del path[depth:]
+            if actor in steps:
+                self._cycle = self._cycle or (path[path.index(actor) :] if actor in path else [])
+                continue
+            if steps and Real.monotonic() > deadline:
+                steps[actor] = _Step(actor, Wait("was not followed, for lack of time", root="the chain is very long"))
+                break
+            wait = self._waits.of(actor, path)
+            steps[actor] = _Step(actor, wait)
+            path.append(actor)
+            pending += [(each, depth + 1) for each in reversed(self._branches(wait.on))]
+        return list(steps.values())
+
+    def _branches(self, actors: Sequence[Actor]) -> list[Actor]:
+        distinct: dict[object, Actor] = {}
+        for actor in sorted(
+            actors, key=lambda each: (not self._is_leak(each), each.creation.serial if each.creation else 0)
+        ):
+            distinct.setdefault(tuple((id(frame.f_code), offset) for frame, offset in actor.places) or actor, actor)
+        return list(distinct.values())[:_BRANCHES_FOLLOWED]
+
+    def _root(self, steps: list[_Step]) -> tuple[str, str]:
+        if self._cycle:
+            names = [str(each) for each in self._cycle]
+            who = " and ".join(names) if len(names) == 2 else f"{names[0]} and {len(names) - 1} others"
+            root = f"{who} wait for each other" if len(names) > 1 else f"{names[0]} waits for itself"
+            return root, "break the cycle: take locks in one order, or let one of them act before it waits"
+        waits = [step.wait for step in steps if step.wait.root]
+        best = max(waits, key=lambda wait: bool(wait.fix or wait.is_unanswered), default=Wait("", root="it waits"))
+        return best.root, best.fix
+
+    def _is_leak(self, actor: Actor) -> bool:
+        creation = actor.creation
+        return creation is not None and not creation.stands_in and creation.seconds_since_owner_ended is not None
+
+    def _rows(self, steps: list[_Step]) -> list[Note]:
+        # The standard library's helpers, such as the thread that shuts down an executor, only pass a wait on.
+        told = [steps[0], *(step for step in steps[1:] if self._own_frames(step.actor) or len(step.wait.on) != 1)]
+        told = steps if len(steps) <= 2 * _STEPS_AT_EACH_END else told
+        left_out = max(len(told) - 2 * _STEPS_AT_EACH_END, 0)
+        told[_STEPS_AT_EACH_END : _STEPS_AT_EACH_END + left_out] = []
+        rows = []
+        for actor, wait in told:
+            frames = self._frames(actor)
+            if len(told) > _MOST_STEPS_WITH_CALLERS:
+                frames = self._own_frames(actor)[:1] or frames[:1]
+            if actor.label:
+                rows.append(Note(actor.label.replace("the fixture", "fixture"), (wait.text,), frames))
+            else:
+                rows.append(Note(actor.kind, (f"'{actor.name}' {wait.text}", *self._whose(actor)), frames))
+        if left_out:
+            rows.insert(_STEPS_AT_EACH_END, Note("...", (f"{counted(left_out, 'more step')}",)))
+        return rows
+
+    def _whose(self, actor: Actor) -> list[str]:
+        creation = actor.creation
+        if creation is None or not (self._is_leak(actor) or self._owner.type == "session"):
+            return []
+        origin = self._stacks.origin(creation.stack)
+        started = f", started at {origin.file}:{origin.line}" if origin else ""
+        return [f"{'left by' if self._is_leak(actor) else 'of'} {creation.owner}{started}"]
+
+    def _frames(self, actor: Actor) -> tuple[Frame, ...]:
+        """Out to pytest, or to whatever starts the thread or job."""
+        stack = []
+        for place in actor.places:
+            info = self._actors.info(place)
+            if info.role is Role.RUNS_BODY and not info.module.startswith(("asyncio.", __name__.partition(".")[0])):
+                break
+            stack.append((info, place.offset))
+        return self._stacks.resolve(stack)
+
+    def _own_frames(self, actor: Actor) -> tuple[Frame, ...]:
+        return tuple(frame for frame in self._frames(actor) if frame.user)
+
+    def _ended_threads(self, steps: list[_Step]) -> list[Note]:
+        """Where nobody is left to end a wait, one of these may have been meant to."""
+        if not any(step.wait.is_unanswered for step in steps):
+            return []
+        lines = []
+        for record in self._owner.lifetime.resources.copy():
+            origin = self._stacks.origin(record.creation.stack)
+            if record.kind == "thread" and origin and self._inventory.state_of(record) is State.GONE:
+                lines.append(f"thread '{record.name}', started at {origin.file}:{origin.line}")
+        return [Note("ended", tuple(lines[-2:]))] if lines else []
+
+    def _others(self, steps: list[_Step]) -> list[Note]:
+        told = {self._stuck, *(step.actor for step in steps)}
+        groups = {"thread": list(self._actors.threads.values()), "task": list(self._actors.tasks.values())}
+        counts = {noun: sum(each not in told for each in group) for noun, group in groups.items()}
+        text = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
+        return [Note("others", (f"{text}, not on this chain",))] if text else []

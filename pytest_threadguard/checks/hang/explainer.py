@@ -1,0 +1,96 @@
+"""Make the `hang` finding, from a thread that is stuck now or from the traceback of one that was."""
+
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Any, NamedTuple
+
+from ...core.finding_queue import CrashGuard
+from ...core.inventory import Inventory
+from ...core.ownership import Ownership
+from ...core.rating import Rater
+from ...core.records import Owner
+from ...model.findings import Finding, Note, Severity
+from ...model.masking import masked_finding
+from ...runtime.names import code_of
+from ...runtime.stacks import Stacks
+from .chain import Chain, Explanation
+from .source import Place
+
+_MOST_CAUSES = 100
+
+
+class Hang(NamedTuple):
+    finding: Finding
+    task: Any
+    """The one that runs a stuck async test or fixture."""
+
+
+class Explainer:
+    def __init__(self, ownership: Ownership, inventory: Inventory, rater: Rater, stacks: Stacks, guard: CrashGuard):
+        self._ownership = ownership
+        self._inventory = inventory
+        self._rater = rater
+        self._stacks = stacks
+        self._guard = guard
+
+    def explain(self, ident: int, places: Sequence[Place], phase: str, state: str, severity: Severity) -> Hang:
+        """`state` completes the sentence about what is stuck, as in "has been stuck for 30 s"."""
+        ownership = self._ownership
+        owner = self._stuck_owner()
+        if owner.type == "session":
+            subject, label = ("the interpreter's exit", "the exit") if phase == "exit" else ("the session", "pytest")
+        elif owner.type == "fixture":
+            subject, label = f"the {'teardown' if phase == 'finish' else phase} of {owner}", "the fixture"
+        else:
+            subject, label = str(owner) if phase == "call" else f"the {phase} of {owner}", "the test"
+        with self._guard:
+            chain = Chain(owner, label, ident, places, ownership, self._inventory, self._stacks)
+            return self._hang(owner, f"{subject} {state}", chain.explain(), severity)
+        frames = self._stacks.resolve((self._stacks.of(frame), offset) for frame, offset in places)
+        plain = Explanation("the chain could not be followed", (Note(label, (), frames),))
+        return self._hang(owner, f"{subject} {state}", plain, severity)
+
+    def _stuck_owner(self) -> Owner:
+        """A plugin's fixture for one test, such as the one that closes its loop, is stuck on that test's account."""
+        owner, test = self._ownership.current, self._ownership.test
+        if owner.type != "fixture" or owner.is_wide_fixture or test is None:
+            return owner
+        code: Any = code_of(owner.body)
+        return owner if code is not None and self._stacks.is_users(code.co_filename) else test
+
+    def _hang(self, owner: Owner, headline: str, explanation: Explanation, severity: Severity) -> Hang:
+        test = self._ownership.test
+        finding = Finding(
+            kind="hang",
+            severity=severity,
+            name=owner.name,
+            owner=self._rater.owner_name(owner),
+            message=f"{headline}: {explanation.root}",
+            test=owner.lifetime.test,
+            during=test.name if test else None,
+            target=explanation.target,
+            origin=explanation.origin,
+            notes=explanation.notes,
+            fix=explanation.fix,
+        )
+        return Hang(masked_finding(finding, explanation.secrets), explanation.task)
+
+
+def places_of_error(error: BaseException) -> list[Place]:
+    """Where a KeyboardInterrupt struck. asyncio first cancels its main task, so then those tracebacks tell."""
+    places = _places_of(error.__traceback__)
+    cancelled: list[Place] = []
+    for _ in range(_MOST_CAUSES):
+        if error.__context__ is None or type(error.__context__).__name__ != "CancelledError":
+            break
+        error = error.__context__
+        cancelled = _places_of(error.__traceback__) + cancelled
+    return cancelled or places
+
+
+def _places_of(trace: TracebackType | None) -> list[Place]:
+    places = []
+    while trace is not None:
+        places.append(Place(trace.tb_frame, max(trace.tb_lasti, 0)))
+        trace = trace.tb_next
+    return places[::-1]

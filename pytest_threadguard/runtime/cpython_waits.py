@@ -1,0 +1,84 @@
+"""Every private CPython name that the explanation of a hang uses. tests/checks/hang/test_chain.py meets each."""
+
+import gc
+import re
+from types import FrameType, FunctionType
+from typing import Any
+
+from . import cpython
+from .attributes import instance_dict
+
+JOIN_THREADS_AT_EXIT = "threading._shutdown"
+WAITS_ON_OWN_LOCK = ("threading.Condition.wait", "threading.Thread._wait_for_tstate_lock", JOIN_THREADS_AT_EXIT)
+"""These block on a lock that only stands for something else."""
+# Functions that wait for futures or threads, and the local that holds those.
+AWAITED_LOCALS = {
+    "concurrent.futures._base.Future.result": "self",
+    "concurrent.futures._base.Future.exception": "self",
+    "concurrent.futures._base.wait": "fs",
+    "concurrent.futures._base.as_completed": "pending",
+    "threading.Thread.join": "self",
+    "asyncio.tasks._wait": "fs",
+    "asyncio.tasks.wait_for": "fut",
+    "asyncio.tasks._cancel_and_wait": "fut",
+    "asyncio.base_events.BaseEventLoop.shutdown_default_executor": "thread",
+}
+LOOP_LOCALS = {
+    "asyncio.base_events.BaseEventLoop.run_until_complete": "future",
+    "asyncio.runners.Runner.run": "task",
+}
+LEAVE_TASK_GROUP = ("asyncio.taskgroups.TaskGroup.__aexit__", "asyncio.taskgroups.TaskGroup._aexit")
+POOL_WORKER = "concurrent.futures.thread._worker"
+
+
+def rlock_owner(lock: object) -> int | None:
+    """The ident of the thread that holds it, which only its repr tells."""
+    found = re.match(r"<locked .* owner=(\d+)", repr(lock))
+    return int(found[1]) if found else None
+
+
+def lock_behind(obj: object) -> object:
+    """A Condition's lock."""
+    return instance_dict(obj).get("_lock")
+
+
+def condition_of_future(future: object) -> object:
+    return instance_dict(future).get("_condition")
+
+
+def tasks_of_group(group: object) -> list[Any]:
+    return list(instance_dict(group).get("_tasks") or ())
+
+
+def future_of_job(frame: FrameType) -> object:
+    """For a frame of cpython.RUN_WORK_ITEM."""
+    return instance_dict(cpython.first_argument(frame)).get("future")
+
+
+def queue_of_worker(frame: FrameType) -> object:
+    """For a POOL_WORKER frame."""
+    return cpython.frame_values(frame, ("work_queue",))[0]
+
+
+def queued_futures(work_queue: object) -> list[object]:
+    """A SimpleQueue does not list its items. It refers to them, or up to 3.12 to a list of them."""
+    items = [item for held in gc.get_referents(work_queue) for item in (held if type(held) is list else [held])]
+    return [instance_dict(item).get("future") for item in items]
+
+
+def source_of(future: Any) -> Any:
+    """The future whose result this one copies, after wrap_future, run_coroutine_threadsafe or shield."""
+    callbacks = instance_dict(future).get("_done_callbacks") or [
+        callback for callback, _ in getattr(future, "_callbacks", None) or ()
+    ]
+    for callback in callbacks:
+        if type(callback) is FunctionType and callback.__module__.startswith("asyncio."):
+            for name, cell in zip(callback.__code__.co_freevars, callback.__closure__ or (), strict=True):
+                if name in ("source", "inner") and cell.cell_contents is not future:
+                    return cell.cell_contents
+    return None
+
+
+def is_pending(future: Any) -> bool:
+    """Without the lock that a concurrent future's done() takes, which a stuck thread may hold."""
+    return getattr(future, "_state", None) in ("PENDING", "RUNNING")

@@ -1,0 +1,282 @@
+"""Each kind of wait is followed to its root.
+
+A comment `# says: TEXT` asks for that text in the test's finding, and `# root` for that line.
+"""
+
+import re
+import sys
+import textwrap
+
+import pytest
+from harness import ASYNCIO, PRELUDE
+
+HELPERS = """
+import contextlib, queue
+from concurrent.futures import Future
+
+
+def start(function, *args, name="worker"):
+    thread = threading.Thread(target=function, args=args, name=name, daemon=True)
+    thread.start()
+    return thread
+
+
+def hold(lock, taken):
+    with lock:
+        taken.set()
+        NEVER.wait()
+
+
+def held_by_a_thread(lock):
+    taken = threading.Event()
+    start(hold, lock, taken, name="holder")
+    taken.wait()
+    return lock
+"""
+THREADS = """
+def test_cycle():  # says: thread 'one' and thread 'two' wait for each other
+    both = threading.Barrier(2)
+    def take(first, second):
+        with first:
+            both.wait()
+            with second:  # root
+                pass
+    a, b = threading.Lock(), threading.RLock()
+    one, _ = start(take, a, b, name="one"), start(take, b, a, name="two")
+    one.join()
+
+def test_second_lock_of_a_with():  # says: the lock that thread 'holder' took at
+    mine, theirs = threading.Lock(), held_by_a_thread(threading.Lock())
+    with mine, theirs:
+        pass
+
+def test_own_lock():  # says: the test waits for itself
+    class Cache:
+        __slots__ = ("__locks",)
+        def __init__(self):
+            self.__locks = {"key": threading.Lock()}
+        def get(self, key):
+            with self.__locks[key]:
+                self.fill(key)
+        def fill(self, key):
+            self.__locks[key].acquire()  # root
+    Cache().get("key")
+
+def test_holder_has_ended():  # says: a lock that thread 'quitter' still held when it ended
+    lock = threading.RLock()
+    KEPT.append(start(lock.acquire, name="quitter"))
+    KEPT[-1].join()
+    with lock:
+        pass
+
+def test_lock_never_released():  # says: no live thread or task is seen to hold
+    lock = threading.Lock()
+    def forget():
+        lock.acquire()  # root
+    start(forget).join()
+    with lock:
+        pass
+
+def test_bare_acquire():  # says: the lock that thread 'worker' took at
+    lock, taken = threading.Lock(), threading.Event()
+    def work():
+        lock.acquire()  # root
+        taken.set()
+        NEVER.wait()
+        lock.release()
+    start(work)
+    taken.wait()
+    lock.acquire()
+
+@pytest.fixture
+def locked():
+    lock = threading.Lock()
+    with lock:
+        yield lock
+
+def test_fixture_holds_the_lock(locked):  # says: generator 'locked' holds a lock across its yield
+    with locked:
+        pass
+
+def test_lock_of_a_condition():  # says: the lock that thread 'holder' took at
+    condition = held_by_a_thread(threading.Condition())
+    with condition:
+        pass
+
+def test_condition_and_event():  # says: waits for a Condition; thread 'worker' would notify it at
+    changed, go = threading.Condition(), threading.Event()
+    def work():
+        go.wait()  # root
+        with changed:
+            changed.notify()
+    start(work)
+    with changed:
+        changed.wait_for(lambda: False)
+
+def test_consumer_has_ended():  # says: thread 'consumer', started at
+    jobs = queue.Queue()
+    jobs.put(1)
+    consumer = start(jobs.get, name="consumer")
+    consumer.join()
+    jobs.join()
+
+def test_simple_queue():  # says: waits for an item from a queue, and no live thread or task is seen to put one
+    inbox = queue.SimpleQueue()
+    inbox.get()
+
+def test_pool_waits_for_itself():  # says: a pool waits for itself
+    pool = ThreadPoolExecutor(1)
+    def outer():
+        KEPT.append(pool.submit(int))
+        return KEPT[-1].result()  # root
+    try:
+        pool.submit(outer).result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+LOCK = threading.Lock()
+
+def test_leaks_a_holder():
+    held_by_a_thread(LOCK)
+
+def test_meets_the_leak():  # says: which test_it.py::test_leaks_a_holder left running
+    with LOCK:
+        pass
+
+def test_unknown_wait():  # says: the chain cannot be followed from here
+    import select
+    select.select([], [], [])  # root
+
+def test_properties_are_not_run():  # says: the chain cannot be followed from here
+    class Lazy:
+        reads = 0
+        @property
+        def lock(self):
+            Lazy.reads += 1
+            assert Lazy.reads == 1
+            return LOCK
+    lazy = Lazy()
+    with lazy.lock:
+        pass
+"""
+TASKS = """
+async def wait_for_ever():
+    await asyncio.Event().wait()
+
+async def test_gather_and_wait_for():  # says: task 'stuck' waits for an Event
+    async def stuck():
+        await asyncio.Event().wait()  # root
+    await asyncio.gather(asyncio.sleep(0), asyncio.wait_for(asyncio.shield(stuck()), 100))
+
+async def test_task_group_and_lock():  # says: wait for each other
+    lock = asyncio.Lock()
+    async def child():
+        async with lock:  # root
+            pass
+    async with lock, asyncio.TaskGroup() as group:
+        group.create_task(child())
+
+async def test_to_thread():  # says: waits for thread 'asyncio_0'
+    release = threading.Event()
+    def call():
+        release.wait()  # root
+    try:
+        await asyncio.to_thread(call)
+    finally:
+        release.set()
+
+async def test_swallowed_cancellation():  # says: task 'stubborn' goes on after its cancellation
+    async def stubborn():
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.sleep(100)
+        await asyncio.sleep(100)  # root
+    task = asyncio.create_task(stubborn())
+    await asyncio.sleep(0)
+    task.cancel()
+    await asyncio.wait([task])
+
+def test_loop_in_a_thread():  # says: holds up its loop
+    loop = asyncio.new_event_loop()
+    async def blocks():
+        NEVER.wait()  # root
+    start(loop.run_forever)
+    asyncio.run_coroutine_threadsafe(blocks(), loop).result()
+
+def test_asyncio_run():  # says: waits for an item from a queue
+    async def main():
+        await asyncio.Queue().get()  # root
+    asyncio.run(main())
+"""
+PROCESSES = """
+@pytest.fixture
+def child():
+    children = []
+    def launch(*command):
+        children.append(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+        return children[-1]
+    yield launch
+    for each in children:
+        each.kill()
+        each.stdin.close()
+        each.wait()
+
+def test_grandchild(child):  # says: process 'cat - --token=***' keeps a pipe open
+    launcher = child("sh", "-c", "exec 3<&0; POSIXLY_CORRECT=1 cat - --token=hunter2 <&3 &")
+    launcher.wait()
+    launcher.stdout.read()
+
+def test_full_pipe(child):  # says: a child's pipe is full
+    child("yes").wait()
+"""
+
+
+def scenarios(source):
+    """Each test's name, what it says, and its root's line in the file."""
+    found = {}
+    for number, line in enumerate((PRELUDE + source).splitlines(), 1):
+        if match := re.search(r"def (test_\w+).*# says: (.*)", line):
+            wanted = found[match[1]] = [match[2]]
+        elif line.endswith("# root"):
+            wanted.append(f"test_it.py:{number}")
+    return found
+
+
+@pytest.mark.parametrize("source", [THREADS, TASKS, PROCESSES], ids=["threads", "tasks", "processes"])
+def test_waits_are_followed(suite, source):
+    if source is PROCESSES and sys.platform != "linux":
+        pytest.skip("pipes are traced through /proc")
+    source = textwrap.dedent(HELPERS + source)
+    outcome = suite(source, *ASYNCIO, "--threadguard-timeout=0.4", level="info")
+    failures = {case.get("name"): "".join(case.itertext()) for case in outcome.junit}
+    expected = scenarios(source)
+    assert outcome.blamed() == sorted(("hang", name) for name in expected)
+    assert {name: [text for text in texts if text not in failures[name]] for name, texts in expected.items()} == {
+        name: [] for name in expected
+    }
+    assert outcome.report["unchecked"] == []
+    assert outcome.report["complete"]
+
+
+def test_a_long_chain_among_bystanders_is_short(suite):
+    outcome = suite(
+        HELPERS
+        + textwrap.dedent("""
+        def last():
+            threading.Event().wait()
+
+        def test_it():
+            for _ in range(30):
+                leak("bystander")
+            thread = start(last, name="last")
+            for _ in range(30):
+                thread = start(lambda other: other.join(), thread)
+            thread.join()
+        """),
+        "--threadguard-timeout=1",
+        level="info",
+    )
+    (hang,) = outcome.errors
+    assert "thread 'last' waits for an Event" in hang["message"]
+    rows = {note["label"]: note["lines"] for note in hang["notes"]}
+    assert (rows["..."], rows["others"]) == (["24 more steps"], ["30 threads, not on this chain"])
+    assert len(hang["notes"]) == 10

@@ -1,0 +1,235 @@
+"""What the time limit covers, what it leaves alone, and how a stuck test is ended."""
+
+import os
+import sys
+
+import pytest
+from harness import ASYNCIO, needs
+
+posix = pytest.mark.skipif(os.name != "posix", reason="it needs signals and fork")
+
+
+def test_every_phase_has_the_limit_and_the_run_goes_on(suite):
+    needs("freezegun")
+    outcome = suite(
+        """
+        import freezegun, unittest
+        TORN_DOWN = []
+
+        @pytest.fixture
+        def before():
+            NEVER.wait()
+
+        @pytest.fixture
+        def outer():
+            yield
+            TORN_DOWN.append(True)
+
+        @pytest.fixture
+        def after(outer):
+            yield
+            NEVER.wait()
+
+        @pytest.fixture(scope="class")
+        def wide():
+            yield
+            NEVER.wait()
+
+        def test_setup(before): pass
+        def test_teardown(after): pass
+
+        class TestWide:
+            def test_last_user(self, wide): pass
+
+        class TestCase(unittest.TestCase):
+            def test_busy(self):
+                while True:
+                    pass
+
+        @pytest.mark.xfail
+        @pytest.mark.allow_leak
+        def test_xfail_on_a_frozen_clock():
+            with freezegun.freeze_time("2020-01-01"):
+                NEVER.wait()
+
+        def test_swallows():
+            try:
+                NEVER.wait()
+            except BaseException:
+                pass
+
+        def test_afterwards():
+            assert TORN_DOWN
+        """,
+        "--threadguard-timeout=0.5",
+    )
+    stuck = ["test_busy", "test_swallows", "test_xfail_on_a_frozen_clock"]
+    assert outcome.blamed() == sorted(("hang", name) for name in ["before", "after", "wide", *stuck])
+    assert outcome.failed == {"test_setup", "test_teardown", "test_last_user", *stuck}
+    assert outcome.report["complete"]
+
+
+def test_a_marker_limits_one_test_and_leaves_its_leaks_at_the_runs_level(suite):
+    outcome = suite(
+        """
+        import signal
+
+        @pytest.mark.threadguard(timeout="300ms")
+        def test_stuck():
+            NEVER.wait()
+
+        def test_unlimited():
+            assert len(sys._current_frames()) == 1
+            assert not callable(signal.getsignal(getattr(signal, "SIGURG", signal.SIGTERM)))
+
+        @pytest.mark.threadguard(timeout=60)
+        def test_only_a_limit():
+            leak()
+
+        @pytest.mark.threadguard(timeout=60, severity="error")
+        def test_limit_and_level():
+            leak()
+
+        @pytest.mark.threadguard(timeout="soon")
+        def test_bad():
+            pass
+        """,
+        level="warn",
+    )
+    assert outcome.blamed() == [("hang", "test_stuck"), ("thread", "test_limit_and_level")]
+    assert outcome.blamed("warn") == [("thread", "test_only_a_limit")]
+    assert outcome.failed == {"test_stuck", "test_limit_and_level", "test_bad"}
+    assert "timeout: 'soon' is not a duration" in outcome.text
+
+
+def test_grace_a_debugger_and_a_limit_of_zero_stop_the_clock(suite):
+    outcome = suite(
+        """
+        import pdb
+
+        def test_grace_in_a_block(threadguard):
+            with threadguard.no_leaks(grace=30):
+                threading.Timer(1.3, int).start()
+
+        def test_at_a_prompt():
+            class SlowTypist:
+                def readline(self):
+                    time.sleep(1.3)
+                    return "continue"
+            debugger = pdb.Pdb(stdin=SlowTypist(), nosigint=True, readrc=False)
+            debugger.use_rawinput = False
+            debugger.set_trace()
+            assert debugger
+
+        @pytest.mark.threadguard(timeout=0)
+        def test_unlimited():
+            time.sleep(1.3)
+        """,
+        "-o",
+        "threadguard_timeout=1",
+    )
+    outcome.assert_clean()
+
+
+def test_a_stuck_task_does_not_wake_in_a_later_test(suite):
+    outcome = suite(
+        """
+        pytestmark = pytest.mark.asyncio(loop_scope="module")
+        GO = asyncio.Event()
+
+        async def test_stuck():
+            await GO.wait()
+            KEPT.append("woke")
+
+        async def test_later():
+            GO.set()
+            await asyncio.sleep(0)
+            assert not KEPT
+        """,
+        *ASYNCIO,
+        "--threadguard-timeout=0.5",
+    )
+    assert (outcome.blamed(), outcome.failed) == ([("hang", "test_stuck")], {"test_stuck"})
+
+
+@posix
+def test_a_fork_sees_nothing_of_ours_and_the_limit_survives_it(suite):
+    outcome = suite(
+        """
+        import os, signal, warnings
+
+        def test_forks_then_hangs():
+            time.sleep(0.4)  # by now SIGTERM is trapped
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                if not (pid := os.fork()):
+                    time.sleep(30)
+                    os._exit(0)
+            os.kill(pid, signal.SIGTERM)
+            assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGTERM
+            assert not caught
+            NEVER.wait()
+
+        def test_own_sigterm_handler():
+            time.sleep(0.4)
+            assert signal.signal(signal.SIGTERM, lambda *_: KEPT.append(1)) == signal.SIG_DFL
+
+        def test_handler_is_kept():
+            time.sleep(0.4)
+            signal.raise_signal(signal.SIGTERM)
+            assert KEPT
+        """,
+        "--threadguard-timeout=1.5",
+    )
+    assert outcome.failed == {"test_forks_then_hangs"}
+    assert "waits for an Event" in outcome.errors[0]["message"]
+
+
+UNENDING = """
+    def test_leaks():
+        leak()
+
+    def test_unending():
+        while True:
+            try:
+                NEVER.wait()
+            except BaseException:
+                pass
+
+    def test_later():
+        pass
+"""
+
+
+def test_a_test_that_cannot_be_interrupted_ends_the_run_with_its_reports(suite):
+    outcome = suite(UNENDING, "--threadguard-timeout=0.3", "-o", "faulthandler_timeout=0.1", level="warn")
+    assert (outcome.status, outcome.report["complete"]) == (1, False)
+    assert (outcome.blamed(), outcome.blamed("warn")) == ([("hang", "test_unending")], [("thread", "test_leaks")])
+    assert outcome.failed == {"test_unending"}
+    assert "the run was cut short by a hang that could not be interrupted" in outcome.text
+    assert "Timeout (0:00:00.100000)!" in outcome.text
+
+
+def test_under_xdist_it_costs_only_the_worker(suite):
+    outcome = suite(UNENDING, "--threadguard-timeout=0.3", "-p", "xdist", "-n", "1")
+    assert outcome.blamed() == [("hang", "test_unending"), ("thread", "test_leaks")]
+    assert outcome.failed == {"test_leaks", "test_unending"}
+    assert "test_later" in {case.get("name") for case in outcome.junit}
+    assert not outcome.report["complete"]
+
+
+def test_c_code_that_keeps_the_gil_is_ended_with_its_stack(suite):
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        pytest.skip("there is no GIL")
+    outcome = suite("def test_sums():\n    sum(range(10**15))", "--threadguard-timeout=0.1")
+    assert (outcome.status, outcome.report["complete"]) == (1, False)
+    assert " in test_sums" in outcome.text
+
+
+def test_the_exit_has_the_limit(suite):
+    outcome = suite("def test_it():\n    leak(daemon=False)", "--threadguard-timeout=0.5", level="info")
+    assert (outcome.status, outcome.blamed(), outcome.report["complete"]) == (1, [("hang", "session")], False)
+    assert "which test_it.py::test_it left running" in outcome.text
+    assert [case.get("name") for case in outcome.junit if case.find("failure") is not None] == [
+        "threadguard-1[hang of the session]"
+    ]
