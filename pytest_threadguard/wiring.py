@@ -46,7 +46,7 @@ def configure(config: pytest.Config) -> None:
     keep[stash.PATCHER] = patcher = Patcher()
     keep[stash.RATER] = rater = Rater(stacks, settings.rules, _known_leaks(settings), is_embedded)
     keep[stash.OWNERSHIP] = ownership = Ownership(policies.base, stacks)
-    keep[stash.QUEUE] = queue = FindingQueue(ownership, rater, stacks, _holder_search(settings))
+    keep[stash.QUEUE] = queue = FindingQueue(ownership, rater, stacks, _holder_search(settings, stacks))
     keep[stash.INVENTORY] = inventory = Inventory(queue)
     holders = Holders(ownership, queue, inventory, stacks, lambda owner: pytest_private.fixture_functions(owner.body))
     keep[stash.CHECKER] = checker = LeakChecker(ownership, queue, inventory, rater, stacks, holders)
@@ -70,6 +70,11 @@ def configure(config: pytest.Config) -> None:
         "session-end": session_end,
         "stale": stale,
     }
+    if settings.json_path or settings.html_path:
+        from .adapters.timeline import TimelineRecorder
+
+        plugins["timeline"] = results.timeline = TimelineRecorder(config, inventory, policies.base, kinds)
+        queue.on_resource = results.timeline.follow
     if results.is_worker:
         plugins["sender"] = Sender(results)
     elif config.getoption("dist", "no") != "no":
@@ -90,12 +95,12 @@ def _known_leaks(settings: Settings) -> "KnownLeaks | None":
     return KnownLeaks(settings.baseline, settings.write_baseline, settings.fail_stale)
 
 
-def _holder_search(settings: Settings) -> FindHolders | None:
+def _holder_search(settings: Settings, stacks: Stacks) -> FindHolders | None:
     if not settings.referrers:
         return None
     from .core.referrers import Referrers
 
-    return Referrers()
+    return Referrers(stacks.is_users)
 
 
 def _guard_must_stop(config: pytest.Config) -> None:

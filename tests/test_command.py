@@ -40,7 +40,8 @@ def test_shards_give_the_summary_and_the_baseline_of_the_whole_run(suite):
     shown = tool("show", "a.json", "b.json")
     assert shown.startswith("3 findings, 2 causes.")
     assert shown.splitlines()[-1] in whole.text
-    assert tool("show", "report.json") in whole.text
+    assert set(tool("show", "report.json").splitlines()) < set(whole.result.outlines)
+    assert "first record these with --threadguard-baseline=" in whole.text
     tool("baseline", "a.json", "b.json", "--write", "known.json")
     assert suite.run("--threadguard-baseline=known.json", "--threadguard-fail-stale").status == 0
 

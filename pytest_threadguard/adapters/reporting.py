@@ -172,9 +172,10 @@ class Reporting:
         remarks = [(printable(remark), PLAIN) for remark in results.remarks if verbose]
         if not (results.findings or results.unchecked or remarks or self._notices or any(self._review)):
             return
-        from .terminal import review_lines, write_summary
+        from .terminal import next_step, review_lines, write_summary
 
         notices = [*review_lines(self._review, verbose), *remarks, *self._notices]
+        notices += next_step(self._settings, results.findings, self._config.inipath)
         has_failed = bool(results.errors or self._reason_for_failing)
         write_summary(terminalreporter, self._report(), notices, verbose, has_failed)
         if self._is_on_github:

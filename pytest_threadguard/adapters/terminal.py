@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from ..model.findings import Finding, Severity
 from ..model.report import Report
 from ..reports import summary
 from ..reports.text import PLAIN, RED, YELLOW, Line, by_cause, first_few, headline, printable
+from .settings import Settings
 from .stale import Review
 
 
@@ -29,6 +31,21 @@ def review_lines(review: Review, verbose: bool) -> Iterator[Line]:
             yield "record the new names with --threadguard-write-baseline", PLAIN
     if verbose:
         yield from ((printable(f"ignore rule matched nothing: {rule}"), PLAIN) for rule in review.unused_rules)
+
+
+def next_step(settings: Settings, findings: Sequence[Finding], settings_file: Path | None) -> Iterator[Line]:
+    """From a first run to one that fails only on new findings."""
+    path = settings.baseline_path
+    if path is None and sum(finding.severity > Severity.INFO for finding in findings) > 1:
+        options = "--threadguard-baseline=threadguard-baseline.json --threadguard-write-baseline"
+        yield f"to fail only on new findings, first record these with {options}", PLAIN
+    elif path is not None and settings.write_baseline and settings.policy.level < Severity.ERROR:
+        file = settings_file or Path("pytest.ini").absolute()
+        name = (path.relative_to(file.parent) if path.is_relative_to(file.parent) else path).as_posix()
+        quote = '"' if file.suffix == ".toml" else ""
+        yield printable(f"to fail on new findings, commit it and add this to pytest's settings in {file.name}:"), PLAIN
+        yield f"threadguard = {quote}error{quote}", PLAIN
+        yield printable(f"threadguard_baseline = {quote}{name}{quote}"), PLAIN
 
 
 @contextlib.contextmanager

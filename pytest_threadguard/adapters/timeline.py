@@ -1,5 +1,6 @@
 """Record this process's tests in order, and how long each cause lasted. Only for a JSON or HTML report."""
 
+import bisect
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -25,6 +26,7 @@ class TimelineRecorder:
         self._inventory = inventory
         self._tests: list[str] = []
         self._outcomes: list[str] = []
+        self._set_up_at: list[float] = []
         self._positions: dict[str, int] = {}
         self._spans: list[Span] = []
         self._alive: dict[str, list[Record]] = defaultdict(list)
@@ -43,6 +45,7 @@ class TimelineRecorder:
         if report.when == "setup" or not self._tests:
             self._positions[report.nodeid] = len(self._tests)
             self._tests.append(report.nodeid)
+            self._set_up_at.append(Real.monotonic())
             self._outcomes.append(UNFINISHED)
         if report.failed and self._outcomes[-1] != FAILED:
             self._outcomes[-1] = FAILED_IN_TEARDOWN if report.when == "teardown" else FAILED
@@ -55,7 +58,8 @@ class TimelineRecorder:
         """A resource has been reported, which may be some tests after its owner ended."""
         if self._tests:
             cause, now = cause_name(finding), len(self._tests) - 1
-            left_by = self._positions.get(finding.test or "", now)
+            ended_at = record.creation.owner.lifetime.ended_at
+            left_by = now if ended_at is None else max(bisect.bisect_left(self._set_up_at, ended_at) - 1, 0)
             self._since[cause] = min(left_by, self._since.get(cause, now))
             self._alive[cause].append(record)
 

@@ -34,13 +34,13 @@ def write_graphs(findings: Sequence[Finding], folder: Path) -> Iterator[str]:
 
 
 def graphviz(finding: Finding) -> str:
-    module, *links = finding.held_by
+    root, *links = finding.held_by
     origin = [f"started at {finding.origin.file}:{finding.origin.line}"] if finding.origin else []
     lines = [
         "digraph held_by {",
         '  graph [pad=0.2]; node [shape=box, fontname="Helvetica", fontsize=11, margin="0.2,0.1"];',
         '  edge [fontname="Courier", fontsize=11];',
-        f'  n0 [label={_label(f"module {module.step}")}, style=filled, fillcolor="#dde8f5"];',
+        f'  n0 [label={_label(f"{root.type} {root.step}")}, style=filled, fillcolor="#dde8f5"];',
     ]
     for number, link in enumerate(links, 1):
         if number == len(links):

@@ -1,18 +1,22 @@
 """The JSON report, written and read back."""
 
 import json
+import operator
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ..model.baseline import Entry
-from ..model.findings import Finding, Frame, Unchecked
+from ..model.findings import Finding, Frame, OwnerName, Unchecked
 from ..model.parsing import BadValue
 from ..model.report import Checked, Lane, Report, SettingsFile, Span
 
 T = TypeVar("T")
 FORMAT = 1
 _MOST_MEGABYTES = 1000
+_FRAME_FIELDS = operator.itemgetter(*Frame._fields)
+_FRAME_TYPES = (str, int, str, str, bool)
+_OWN_FIELDS = dict.fromkeys(("name", "message", "test", "during", "created", "owner"))
 _MALFORMED = (KeyError, TypeError, ValueError, AttributeError)
 
 
@@ -47,24 +51,43 @@ def load(path: Path) -> Report:
         raise BadValue(f"{path} {error}") from None
 
 
-def _document(path: Path) -> Any:
-    frames: dict[tuple[object, ...], Frame] = {}
-    valid: set[object] = {None}
+class _Builder:
+    """Builds findings as they are read, so that a large report never exists as dictionaries."""
 
-    def build(fields: dict[str, Any]) -> object:
-        """As it is read, so that a large report never exists as dictionaries. What fails here fails again by name."""
+    def __init__(self) -> None:
+        self._frames: dict[tuple[object, ...], Frame] = {}
+        self._last: dict[object, tuple[dict[str, Any], Finding]] = {}
+
+    def build(self, fields: dict[str, Any]) -> object:
+        """What fails here is left as it is, and fails again where its place in the file is known."""
         try:
             if "line" in fields:
-                key = (fields["file"], fields["line"], fields["function"], fields["source"], fields["user"])
-                return frames.get(key) or frames.setdefault(key, Frame._make(key))
-            return _finding(fields, valid) if "severity" in fields else fields
+                key = _FRAME_FIELDS(fields)
+                return self._frames.get(key) or self._frames.setdefault(key, _typed(Frame, key, _FRAME_TYPES))
+            return self._finding(fields) if "severity" in fields else fields
         except _MALFORMED:
             return fields
 
+    def _finding(self, fields: dict[str, Any]) -> Finding:
+        """Most differ from the last of their cause in a few fields. Sharing the rest saves time and memory."""
+        rest, cause = fields | _OWN_FIELDS, (fields["origin"], fields["target"])
+        last_rest, last = self._last.get(cause, (None, None))
+        if last is None or rest != last_rest:
+            self._last[cause] = rest, _finding(fields)
+            return self._last[cause][1]
+        found = object.__new__(Finding)
+        own = vars(found)
+        own.update(vars(last), name=fields["name"], message=fields["message"], test=fields["test"])
+        own.update(during=fields["during"], created=tuple(fields["created"]))
+        own["owner"] = OwnerName._make(map(fields["owner"].get, OwnerName._fields))
+        return _with_own_fields_checked(found) if set(map(type, found.created)) <= {Frame} else _finding(fields)
+
+
+def _document(path: Path) -> Any:
     if path.stat().st_size > _MOST_MEGABYTES * 10**6 or path.is_char_device():
         raise BadValue(f"is not a file of at most {_MOST_MEGABYTES:,} MB, the limit for a report.")
     try:
-        return json.loads(path.read_bytes(), object_hook=build)
+        return json.loads(path.read_bytes(), object_hook=_Builder().build)
     except json.JSONDecodeError as error:
         problem = f"not valid JSON at line {error.lineno} ({error.msg})" if error.doc.strip() else "empty"
     except UnicodeDecodeError as error:
@@ -94,7 +117,7 @@ def _report(document: Any) -> Report:
     return Report(
         part(
             "findings",
-            lambda items: _each(items, lambda each: each if type(each) is Finding else _finding(each, {None})),
+            lambda items: _each(items, lambda each: each if type(each) is Finding else _finding(each)),
         ),
         part("unchecked", lambda items: _each(items, _unchecked), []),
         part("stale", _texts, []),
@@ -132,24 +155,28 @@ def _texts(items: object) -> list[str]:
     return _each(items, lambda item: _typed(str, (item,), (str,)))
 
 
-def _finding(fields: dict[str, Any], valid_frames: set[Any]) -> Finding:
+def _finding(fields: dict[str, Any]) -> Finding:
     found = Finding.from_json(fields)
-    owner = found.owner
-    texts = [found.kind, found.name, found.message, found.target, found.fix, found.allow, owner.name]
-    texts += (found.test or "", found.during or "", owner.scope or "", owner.defined_in or "")
-    for note in found.notes:
-        texts += (note.label, *note.lines)
-    for link in found.held_by:
-        texts += link
-    if found.object:
-        texts.append(found.object.type)
+    texts = [found.kind, found.target, found.fix, found.allow, found.object.type if found.object else ""]
+    texts += [text for note in found.notes for text in (note.label, *note.lines)]
+    texts += [text for link in found.held_by for text in link]
     if set(map(type, texts)) != {str} or type(found.baselined) is not bool:
         raise TypeError("a field has the wrong type")
-    if owner.type not in ("test", "fixture", "session"):
-        raise ValueError(f"{owner.type!r:.40} is no type of owner")
     frames = [*found.created, *found.stack, *(frame for note in found.notes for frame in note.frames)]
-    for frame in {*frames, found.origin, found.object and found.object.origin} - valid_frames:
-        valid_frames.add(_typed(Frame, frame, (str, int, str, str, bool)))
+    for frame in filter(None, (*frames, found.origin, found.object and found.object.origin)):
+        if tuple(map(type, frame)) != _FRAME_TYPES:
+            raise TypeError("a frame has a field of the wrong type")
+    return _with_own_fields_checked(found)
+
+
+def _with_own_fields_checked(found: Finding) -> Finding:
+    kind, name, scope, file = found.owner
+    if set(
+        map(type, (found.name, found.message, found.test or "", found.during or "", name, scope or "", file or ""))
+    ) != {str}:
+        raise TypeError("a field has the wrong type")
+    if kind not in ("test", "fixture", "session"):
+        raise ValueError(f"{kind!r:.40} is no type of owner")
     return found
 
 

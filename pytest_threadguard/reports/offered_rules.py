@@ -19,9 +19,11 @@ def offered_setting(findings: Iterable[Finding], settings: SettingsFile) -> tupl
         re.sub(rf"{UNPRINTABLE}|(?<=#)#(?=(vso)?\[)", "*", rule) for rule in (*settings.rules, *offered)
     )
     name = settings.name or "pytest.ini"
-    table = {"pyproject.toml": "pytest's table", "setup.cfg": "[tool:pytest]"}.get(name, "[pytest]")
+    table = {"pyproject.toml": "[tool.pytest.ini_options] or [tool.pytest]", "setup.cfg": "[tool:pytest]"}.get(
+        name, "[pytest]"
+    )
     where = f"in place of the setting in {name}" if settings.rules else f"under {table} in {name}"
-    sentence = f"If a cause is meant to outlive its owner, keep its line and paste this {where}:"
+    sentence = f"To allow the causes that are by design, paste their lines {where}:"
     if name.endswith(".toml"):
         return sentence, ["threadguard_ignore = [", *(f"    {_toml_string(rule)}," for rule in rules), "]"]
     return sentence, ["threadguard_ignore =", *(f"    {rule}" for rule in rules)]

@@ -43,6 +43,31 @@ def test_the_chain_has_attribute_names_and_none_of_our_references(suite):
     assert "  held by   no module refers to it" in outcome.text
 
 
+def test_a_holder_in_the_users_code_comes_before_a_nearer_one_in_a_library(suite):
+    source = """
+        class Poller:
+            def run(self):
+                NEVER.wait()
+
+        def test_far():
+            logging.nearer = thread = threading.Thread(target=NEVER.wait, daemon=True)
+            thread.start()
+            KEPT.append([[thread]])
+
+        def test_only_its_own_object():
+            poller = Poller()
+            poller.thread = threading.Thread(target=poller.run, daemon=True)
+            poller.thread.start()
+
+        def test_nobody():
+            leak()
+    """
+    outcome = suite(source, "--threadguard-referrers")
+    chains = ["".join(link["step"] for link in each["held_by"]) for each in outcome.errors]
+    assert chains == ["test_it.KEPT[0][0][0]", "<test_it.Poller>.thread", ""]
+    assert "_active" not in outcome.text
+
+
 @pytest.mark.parametrize("args", [(), XDIST], ids=["alone", "xdist"])
 def test_one_graph_a_cause(suite, args):
     suite(HELD, "--threadguard-graphs=graphs", *args)
