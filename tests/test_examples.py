@@ -1,4 +1,4 @@
-"""In each folder of examples/, tests named test_broken* are caught and all the others pass.
+"""In each folder of examples/, tests named test_broken* are caught, test_victim fails, and all the others pass.
 
 The docs quote these files, and must quote them as they are.
 """
@@ -18,12 +18,19 @@ FOLDERS = sorted({path.parent.name for path in EXAMPLES.glob("*/test_*.py")})
 @pytest.mark.parametrize("folder", FOLDERS)
 def test_example(suite, folder):
     shutil.copytree(EXAMPLES / folder, suite.path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
-    outcome = suite.run("-p", "asyncio", "-o", "asyncio_default_fixture_loop_scope=function", grace="0.5")
+    options = [
+        "-p",
+        "asyncio",
+        "-o",
+        "asyncio_default_fixture_loop_scope=function",
+        "--threadguard-enable=lost-error,interference,unclosed",
+    ]
+    outcome = suite.run(*options, grace="0.5")
     names = {case.get("name") for case in outcome.junit}
     broken = {name for name in names if name.startswith("test_broken")}
     assert broken
     assert names > broken
-    assert outcome.failed == broken
+    assert outcome.failed == broken | (names & {"test_victim"})
     assert {finding["test"].split("::")[-1] for finding in outcome.errors} == broken
 
 
@@ -31,13 +38,14 @@ def code_blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
-def test_the_code_in_fixing_md_stands_in_an_example():
-    page = DOCS / "fixing.md"
+@pytest.mark.parametrize("name", ["fixing", "lost-errors", "flaky-tests", "unclosed"])
+def test_the_code_in_the_docs_stands_in_an_example(name):
+    page = DOCS / f"{name}.md"
     sources = ["\n" + path.read_text(encoding="utf-8") for path in EXAMPLES.glob("*/*.py")]
     blocks = code_blocks(page, "python")
     assert blocks
     # Any other fence would escape both this test and the next.
-    assert page.read_text(encoding="utf-8").count("```") == 2 * len(blocks + code_blocks(page, "text"))
+    assert page.read_text(encoding="utf-8").count("```") == 2 * len(blocks + code_blocks(page, "(?:text|sh)"))
     for block in blocks:
         spellings = ["\n" + textwrap.indent(block, margin) for margin in ("", "    ")]  # a method may be shown alone
         assert any(spelling in source for spelling in spellings for source in sources), block

@@ -32,6 +32,7 @@ BUILT_IN = (
     Kind("lost-error", "lost_job_errors:LostJobErrors", _POOL_MODULES, Severity.WARN),
     Kind("lost-error", "aio.lost_errors:LostLoopErrors", ("asyncio",), Severity.WARN),
     Kind("interference", "interference:Interference", until_named=Severity.WARN, once_leaked=True),
+    Kind("unclosed", "unclosed:Unclosed", until_named=Severity.OFF),
     Kind("resource"),
     Kind("late-log", "late_logs:LateLogs"),
     Kind("race"),

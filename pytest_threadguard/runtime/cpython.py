@@ -58,6 +58,7 @@ MAKE_DATACLASS = "_process_class"
 QUEUE_FEEDER = "multiprocessing.queues.Queue._feed"
 MANAGER_SERVER = "._run_server"
 MAKE_THREAD_HOOK = "_make_invoke_excepthook"
+MAKE_LOOP_SOCKETS = "_make_self_pipe"
 SET_POOL_RESULT = "_set"
 COUNT_MOCK_CALL = "_increment_mock_call"
 FUTURE_READERS = ("_Future__get_result", "_get_snapshot")
@@ -215,6 +216,21 @@ def has_queued_callback(future: Any) -> bool:
     """Its loop has yet to call a done callback, or to wake a task that awaits it."""
     ready = list(getattr(future.get_loop(), "_ready", ()))
     return any(argument is future for handle in ready for argument in handle._args or ())
+
+
+def transport_is_closing(loop: object, descriptor: int | None) -> bool:
+    """It was told to close, and its loop will close the socket."""
+    transport = getattr(loop, "_transports", {}).get(descriptor)
+    if transport is None:
+        return False
+    tls_state = getattr(getattr(transport.get_protocol(), "_state", None), "name", "")
+    return bool(transport.is_closing()) or tls_state in ("FLUSHING", "SHUTDOWN")
+
+
+def statement_cache(connection: object) -> Any:
+    """A sqlite3 connection holds it until it is closed, and is its `__wrapped__`."""
+    caches: Any = (each for each in gc.get_referents(connection) if type(each) is CACHE_WRAPPER)
+    return next((cache for cache in caches if cache.__wrapped__ is connection), None)
 
 
 def mock_parent(mock: object) -> object:

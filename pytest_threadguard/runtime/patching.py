@@ -1,6 +1,7 @@
 """All patching and undoing."""
 
 import functools
+import importlib
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
@@ -151,14 +152,22 @@ class StandIn(functools.partial[Any]):
         real = getattr(module, name)
         stand_in = cls(real)
         functools.update_wrapper(stand_in, real, updated=())
-        stand_in.__module__ = module.__name__  # where pickle finds it
+        vars(stand_in)["_address"] = f"{module.__name__}:{name}"
         return stand_in
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """pyfakefs replaces only what `inspect` takes for a function, and a test would then write to the real disk."""
+        return type(self.func)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.func, name)
 
     def __get__(self, instance: object, owner: object = None) -> Self:
         return self
 
     def __reduce__(self) -> Any:
-        return vars(self)["__name__"]
+        return importlib.import_module("pkgutil").resolve_name, (self._address,)
 
     def __repr__(self) -> str:
         return repr(self.func)

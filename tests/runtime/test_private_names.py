@@ -11,6 +11,7 @@ import multiprocessing.managers
 import multiprocessing.pool
 import multiprocessing.queues
 import pkgutil
+import socket
 import sqlite3
 import subprocess
 import threading
@@ -76,6 +77,29 @@ def test_a_futures_exception_can_be_seen_without_retrieving_it():
     assert not cpython.future_is_running(job)
     job.set_running_or_notify_cancel()
     assert cpython.future_is_running(job)
+
+
+def test_a_connections_cache_lives_until_it_is_closed():
+    connection = sqlite3.connect(":memory:")
+    cache = weakref.ref(cpython.statement_cache(connection))
+    assert cache().__wrapped__ is connection
+    connection.close()
+    assert cache() is None
+
+
+def test_a_transport_that_is_closing():
+    async def main():
+        loop = asyncio.get_running_loop()
+        assert callable(getattr(loop, cpython.MAKE_LOOP_SOCKETS))
+        ours, theirs = socket.socketpair()
+        with theirs:
+            transport, _ = await loop.create_connection(asyncio.Protocol, sock=ours)
+            assert not cpython.transport_is_closing(loop, ours.fileno())
+            transport.close()
+            assert cpython.transport_is_closing(loop, ours.fileno())
+
+    with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+        runner.run(main())
 
 
 def test_a_mocks_fields():

@@ -1,0 +1,279 @@
+import sys
+
+import pytest
+from harness import ASYNCIO, XDIST, needs
+
+ENABLED = "--threadguard-enable=unclosed"
+HELPERS = """
+    import contextlib, gc, multiprocessing, os, socket, sqlite3, tempfile
+
+    class Cycle:
+        def __init__(self, handle):
+            self.handle, self.me = handle, self
+
+    def until_collected():
+        KEPT.append([[] for _ in range(100_000)])
+        KEPT.pop()
+"""
+
+
+def assert_only_open_tests_are_blamed(outcome, *others):
+    names = [case.get("name") for case in outcome.junit if case.get("name").startswith("test_open")]
+    assert names
+    outcome.assert_blames(*(("unclosed", name) for name in names), *others)
+    return {each["test"].split("::")[-1]: each for each in outcome.errors}
+
+
+def test_each_type_of_handle(suite):
+    source = """
+    def test_open_socket():
+        KEPT.append(socket.create_server(("127.0.0.1", 0)))  # origin
+
+    def test_open_file(tmp_path):
+        KEPT.append((tmp_path / "export.csv").open("w"))  # origin
+
+    def test_open_loop():
+        KEPT.append(asyncio.new_event_loop())  # origin
+
+    def test_open_connection():
+        sqlite3.connect(":memory:")  # origin
+
+    def test_open_pipe_of_a_child():
+        KEPT.append(subprocess.Popen([sys.executable, "-Sc", ""], stdout=subprocess.PIPE))  # origin
+        KEPT[-1].wait()
+
+    def test_open_descriptor():
+        reader, writer = os.pipe()  # origin
+        os.close(reader)
+
+    def test_open_temporary_file(tmp_path):
+        tempfile.mkstemp(dir=tmp_path)  # origin
+
+    def test_open_end_of_a_multiprocessing_pipe():
+        KEPT.extend(multiprocessing.Pipe())  # origin
+        KEPT[-1].close()
+
+    def test_all_closed_and_kept(tmp_path):
+        reader, writer = os.pipe()
+        handles = [
+            socket.socket(), open(tmp_path / "a", "wb", 0), asyncio.new_event_loop(), sqlite3.connect(":memory:"),
+            *multiprocessing.Pipe(), open(reader), os.fdopen(tempfile.mkstemp(dir=tmp_path)[0]),
+        ]
+        KEPT.extend([*handles, open(writer, "w", closefd=False)])
+        os.close(writer)
+        for handle in handles:
+            handle.close()
+        subprocess.run([sys.executable, "-Sc", ""], capture_output=True)
+        asyncio.run(asyncio.sleep(0))
+
+    def test_open_is_otherwise_as_it_was(tmp_path):
+        import io, pickle
+        from unittest import mock
+        assert pickle.loads(pickle.dumps(open)) is io.open is type("Holder", (), {"opener": open})().opener
+        with mock.patch("builtins.open", mock.mock_open(read_data="faked")):
+            assert open("anything").read() == "faked"
+        KEPT.append(sqlite3.connect(database=tmp_path / "db"))  # origin
+        assert type(KEPT[-1]) is sqlite3.Connection
+    """
+    found = assert_only_open_tests_are_blamed(suite(HELPERS + source, ENABLED))
+    assert (
+        found["test_open_file"]["message"] == "unclosed: file 'export.csv' was left open by test_it.py::test_open_file"
+    )
+    assert found["test_open_socket"]["notes"][0]["lines"][0].startswith("bound to 127.0.0.1:")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="a socket is no file descriptor there")
+def test_it_does_not_matter_when_the_collector_runs(suite):
+    source = """
+    def test_open_socket_that_is_collected_early():
+        Cycle(socket.socket())  # origin
+        until_collected()
+
+    def test_open_connection_that_is_collected_early():
+        sqlite3.connect(":memory:")  # origin
+        until_collected()
+
+    def test_open_loop_that_is_collected_early():
+        asyncio.new_event_loop()  # origin
+        until_collected()
+
+    def test_open_file_that_is_collected_later():
+        gc.disable()
+        Cycle(open(__file__))  # origin
+
+    def test_in_which_it_is_collected():
+        gc.enable()
+        gc.collect()
+
+    def test_collects_its_own():
+        Cycle(socket.socket())
+        gc.collect()
+
+    def test_closed_before_it_is_collected():
+        for handle in socket.socket(), open(__file__), sqlite3.connect(":memory:"), asyncio.new_event_loop():
+            Cycle(handle).handle.close()
+        del handle
+        until_collected()
+
+    def test_reference_counting():
+        open(__file__).read()
+        socket.socket()
+
+    def test_its_number_lives_on():
+        with open(__file__) as file:
+            pass
+        again = os.open(__file__, os.O_RDONLY)
+        del file
+        detached = Cycle(socket.socket()).handle.detach()
+        until_collected()
+        os.close(again), os.close(detached)
+
+    @pytest.fixture
+    def client():
+        return {"socket": socket.socket()}
+
+    def test_reference_counting_closes_a_fixtures_value(client):
+        pass
+
+    def test_lets_go_of_a_transaction(tmp_path):
+        sqlite3.connect(tmp_path / "db").execute("begin exclusive")
+        gc.collect()
+        with contextlib.closing(sqlite3.connect(tmp_path / "db", timeout=0)) as second:
+            second.execute("begin exclusive")
+    """
+    found = assert_only_open_tests_are_blamed(suite(HELPERS + source, ENABLED))
+    assert "garbage collector" in found["test_open_socket_that_is_collected_early"]["notes"][0]["lines"][0]
+
+
+def test_whose_it_is(suite):
+    suite.file(
+        "conftest.py",
+        """
+        def pytest_runtest_call(item):
+            item.config.log = open(__file__)
+        """,
+    )
+    source = """
+    import http.server
+
+    def test_leaks_a_server():
+        server = http.server.HTTPServer(("127.0.0.1", 0), None)
+        threading.Thread(target=server.serve_forever, daemon=True).start()  # origin
+
+    def test_leaks_a_subclass():
+        sock = socket.socket()
+        class Reader(threading.Thread):
+            def run(self):
+                NEVER.wait(), sock
+        Reader(daemon=True).start()  # origin
+
+    def test_makes_the_threads_current_loop():
+        try:
+            asyncio.set_event_loop(None)
+            asyncio.get_event_loop()
+        except RuntimeError:
+            asyncio.set_event_loop(asyncio.new_event_loop())
+
+    def test_leaks_a_thread_that_opens_it():
+        opened = threading.Event()
+        def work():
+            with open(__file__):
+                opened.set()
+                NEVER.wait()
+        threading.Thread(target=work, daemon=True).start()  # origin
+        opened.wait()
+
+    @pytest.mark.asyncio(loop_scope="module")
+    async def test_leaks_a_task():
+        async def hold(file):
+            await asyncio.sleep(60)
+        KEPT.append(asyncio.create_task(hold(open(__file__))))  # origin
+        await asyncio.sleep(0)
+
+    @pytest.mark.asyncio(loop_scope="module")
+    async def test_its_transport_closes_on_the_next_turn():
+        ours, theirs = socket.socketpair()
+        theirs.close()
+        transport, _ = await asyncio.get_running_loop().create_connection(asyncio.Protocol, sock=ours)
+        asyncio.get_running_loop().call_soon(transport.close)
+        KEPT.append(ours)
+
+    @pytest.mark.asyncio(loop_scope="module")
+    async def test_runs_that_turn():
+        await asyncio.sleep(0)
+
+    def test_tools(capfd, caplog, monkeypatch, tmp_path_factory):
+        tmp_path_factory.mktemp("folder")
+
+    @pytest.mark.allow_leak(kind="unclosed", target="socket.socket")
+    def test_allowed():
+        KEPT.append(socket.socket())
+
+    @pytest.fixture
+    def kept():
+        KEPT.append(socket.socket())  # origin
+        return KEPT[-1]
+
+    def test_open_beside_a_leak():
+        leak()
+        KEPT.append(socket.socket())  # origin
+
+    def test_uses_a_fixture(kept):
+        pass
+    """
+    others = [("thread", f"test_leaks_a_{name}") for name in ("server", "subclass", "thread_that_opens_it")]
+    others += [("task", "test_leaks_a_task"), ("thread", "test_open_beside_a_leak"), ("unclosed", "kept")]
+    assert_only_open_tests_are_blamed(suite(HELPERS + source, ENABLED, *ASYNCIO), *others)
+
+
+def test_a_pooled_connection_of_an_older_client(suite):
+    source = """
+    class Client:
+        connection = None
+
+        def send(self):
+            if self.connection is None:
+                self.connection = socket.socket()  # origin
+
+    SHARED = Client()
+
+    def test_first_use():
+        SHARED.send()
+
+    def test_open_client_of_its_own():
+        KEPT.append(Client())
+        KEPT[-1].send()
+    """
+    assert_only_open_tests_are_blamed(suite(HELPERS + source, ENABLED))
+
+
+def test_with_a_fake_file_system(suite):
+    needs("pyfakefs")
+    source = """
+    FAKED = os.path.abspath("faked")
+
+    def test_fake(fs):
+        fs.create_dir(os.path.dirname(FAKED))
+        KEPT.append(open(FAKED, "w"))
+
+    def test_open_real():
+        assert not os.path.exists(FAKED)
+        KEPT.append(open(__file__))  # origin
+    """
+    assert_only_open_tests_are_blamed(suite(HELPERS + source, ENABLED, "-p", "pyfakefs.pytest_plugin"))
+
+
+def test_it_is_not_even_imported_until_named_and_works_with_xdist_and_the_baseline(suite):
+    source = """
+    def test_open(request):
+        KEPT.append(socket.socket())  # origin
+        is_named = bool(request.config.option.threadguard_enable)
+        assert ("pytest_threadguard.detectors.unclosed" in sys.modules) == is_named
+    """
+    suite(HELPERS + source).assert_clean()
+    assert_only_open_tests_are_blamed(suite.run(ENABLED, *XDIST))
+    options = [ENABLED, "--threadguard-baseline=known.json"]
+    suite.run(*options, "--threadguard-write-baseline")
+    outcome = suite.run(*options)
+    outcome.assert_clean()
+    assert [each["kind"] for each in outcome.findings if each["baselined"]] == ["unclosed"]
