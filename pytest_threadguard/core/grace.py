@@ -187,7 +187,7 @@ class GraceWaiter:
         self, period: GracePeriod, groups: list[LeakGroup], waiting: Waiting
     ) -> list[LeakGroup]:
         known = self._rater.known
-        if known is None or not known.is_exact:
+        if known is None:
             return groups
 
         def pending() -> list[Record]:
@@ -223,15 +223,19 @@ class GraceWaiter:
         for period in self.deferred.values():
             if period.baselined_in_grace:
                 self._note_known_that_ended(period, self._look(period))
-        for lifetime, period in list(self.deferred.items()):
-            groups = self._look(period)
-            for seconds in period.pauses():
-                if not need_grace(self._worth_waiting_for(groups), groups):
-                    break
-                self._clock.pause(seconds)
+        try:
+            for lifetime, period in list(self.deferred.items()):
                 groups = self._look(period)
-            period.baselined_in_grace = []  # no test ran meanwhile, so what ended did so by itself
-            self._conclude(lifetime, period, groups, last=True)
+                for seconds in period.pauses():
+                    if not need_grace(self._worth_waiting_for(groups), groups):
+                        break
+                    self._clock.pause(seconds)
+                    groups = self._look(period)
+                period.baselined_in_grace = []  # no test ran meanwhile, so what ended did so by itself
+                self._conclude(lifetime, period, groups, last=True)
+        finally:  # Ctrl-C may leave some unjudged
+            for period in self.deferred.values():
+                self._note_known_that_ended(period, [])
 
     def _look(self, period: GracePeriod) -> list[LeakGroup]:
         """The groups that matter; the rest get their rating at once and cost no wait."""
@@ -276,8 +280,9 @@ class GraceWaiter:
     def _note_known_that_ended(self, period: GracePeriod, groups: list[LeakGroup]) -> None:
         """Tests ran since the last look. One of them may have ended a leak, or it may have ended after its grace."""
         known, alive = self._rater.known, {group.root for group in groups}
-        if known and (known.is_exact or self._clock.now() >= period.deadline):
+        if known:
             known.lose_sight_of(self._rater.leak(each) for each in period.baselined_in_grace if each not in alive)
+        period.baselined_in_grace = [each for each in period.baselined_in_grace if each in alive]
 
     def _conclude(self, lifetime: Lifetime, period: GracePeriod, groups: list[LeakGroup], last: bool = False) -> None:
         in_grace = not last and self._clock.now() < period.deadline

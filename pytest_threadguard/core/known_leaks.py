@@ -2,8 +2,8 @@
 
 - A leak is baselined if an entry covers it or may yet turn out to: model/baseline_matching.py has the rules.
 - The run does not wait out a known leak's grace, so a later test may end it first. Its entry is then not stale.
-- A run that writes the baseline or fails on stale entries must tell that from a thread that was just ending. It waits
-  a moment for each, and a shorter one once the cause is known to outlast it.
+- To tell that from a thread that was just ending, the run waits a moment for each known leak: longer if it writes the
+  baseline or fails on stale entries, and shorter once the cause has outlasted a wait.
 """
 
 from collections import defaultdict
@@ -13,13 +13,14 @@ from ..model.baseline import Baseline, Entry, Leak
 from ..model.baseline_matching import could_follow, was_named
 from ..model.findings import Note
 
-_FIRST_WAIT = 0.1
-_LATER_WAIT = 0.005
+_SECONDS_WHEN_EXACT = (0.1, 0.003)
+_SECONDS_OTHERWISE = (0.003, 0.0005)
+"""The longer and the shorter wait."""
+_MOST_LONGER_WAITS = 10
 
 
 class KnownLeaks:
     def __init__(self, baseline: Baseline, writing: bool = False, fail_stale: bool = False) -> None:
-        self.is_exact = writing or fail_stale
         self.is_gone: Callable[[Entry], bool] = lambda entry: False
         """Whether an entry's owner is no longer defined."""
         self.is_whole_run: Callable[[], bool] = lambda: False
@@ -32,6 +33,7 @@ class KnownLeaks:
         """The entries that a leak of this run could take over."""
         self._baseline = baseline
         self._writing = writing
+        self._seconds = _SECONDS_WHEN_EXACT if writing or fail_stale else _SECONDS_OTHERWISE
         self._covered: dict[Entry, bool] = {}
         self._outlasting: set[tuple[str, ...]] = set()
         self._by_cause = {entry.cause: entry for entry in sorted(baseline, reverse=True)}
@@ -49,7 +51,7 @@ class KnownLeaks:
     def _has_former_name(self, leak: Leak) -> bool:
         entry = leak.entry
         same_owner = self._countless.get((entry.owner, entry.owner_type, entry.kind), ())
-        if former := [old for old in same_owner if was_named(old, entry, leak.name, leak.created)]:
+        if former := [old for old in same_owner if was_named(old, leak)]:
             self.former_names[entry] = former
         return bool(former)
 
@@ -66,7 +68,10 @@ class KnownLeaks:
         self.not_seen_to_end += [(leak.entry, leak.owner_run) for leak in leaks]
 
     def seconds_to_wait(self, leak: Leak) -> float:
-        return _LATER_WAIT if leak.entry.cause in self._outlasting else _FIRST_WAIT
+        longer, shorter = self._seconds
+        return (
+            shorter if leak.entry.cause in self._outlasting or len(self._outlasting) >= _MOST_LONGER_WAITS else longer
+        )
 
     def outlasted_the_wait(self, leak: Leak) -> None:
         self._outlasting.add(leak.entry.cause)

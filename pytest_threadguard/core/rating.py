@@ -85,7 +85,15 @@ class Rater:
         creation = problem.creation
         created = self._created(creation)
         entry = Entry.of(problem.kind, self.owner_name(creation.owner), created, _masked(problem.target))
-        return Leak(entry, _masked(problem.name), created, creation.owner.lifetime.test or creation.during)
+        wrappers = [
+            (info.dotted if info.in_project else info.module, self._stacks.frame_at(info.code, 0))
+            for info, _ in creation.stack
+            if info.is_wrapper
+        ]
+        former_target = problem.former_target() if isinstance(problem, Record) else ""
+        return Leak(
+            entry, created, creation.owner.lifetime.test or creation.during, wrappers, former_target or problem.target
+        )
 
     def finding(
         self,

@@ -188,6 +188,10 @@ class Record:
         """`parts` are the live resources that were folded into this one."""
         raise NotImplementedError
 
+    def former_target(self) -> str:
+        """What the first release made of it, if that could differ. Only compared with a baseline, and never shown."""
+        return ""
+
     def subject(self) -> object:
         """The user's object, while it exists."""
         return None

@@ -2,12 +2,14 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .findings import Finding, Frame, OwnerName, without_parameters
-from .parsing import BadValue, not_one_of
+from .kinds import KINDS
+from .parsing import BadValue, nearest, not_one_of
 
 FORMAT = 1
 _MOST_MEGABYTES = 32
@@ -56,9 +58,12 @@ class Leak(NamedTuple):
     """A problem that is not a finding yet, with what the baseline needs to know of it."""
 
     entry: Entry
-    name: str
     created: Sequence[Frame]
     owner_run: str | None
+    wrappers: Sequence[tuple[str, Frame]] = ()
+    """The instrumentation that `created` leaves out, each with the dotted name under which its closures are."""
+    former_target: str = ""
+    """Unmasked, as the first release had it."""
 
 
 class Update(NamedTuple):
@@ -133,7 +138,7 @@ def parse(data: bytes) -> Baseline:
         raise BadValue("is corrupt: its JSON is nested too deeply.") from None
     version = document.get("format") if isinstance(document, dict) else None
     if type(version) is not int or version < 1:
-        raise BadValue('is corrupt or not a baseline: it has no "format" number.')
+        raise BadValue('is corrupt or not a baseline: it has no "format" number, such as 1.')
     if version > FORMAT:
         raise BadValue(
             f"has format {version!s:.20}, newer than this release reads ({FORMAT}). Upgrade pytest-threadguard."
@@ -159,5 +164,12 @@ def _entry(fields: Any, number: int) -> Entry:
     entry = Entry(*(fields[name] for name in Entry._fields))
     if entry.owner_type not in _OWNER_TYPES:
         raise BadValue(f"is corrupt: entry {number} has an {not_one_of('owner_type', entry.owner_type, _OWNER_TYPES)}")
+    kind = entry.kind.strip()
+    if not kind:
+        raise BadValue(f"is corrupt: entry {number} has an empty kind.")
+    if kind not in KINDS and (near := nearest(unicodedata.normalize("NFKC", kind).rstrip("."), KINDS, likeness=1)):
+        kind = near  # any other may be the kind of a plugin
     path, separator, name = entry.owner.partition("::")
-    return entry._replace(owner=path.replace("\\", "/") + separator + name, file=entry.file.replace("\\", "/"))
+    return entry._replace(
+        kind=kind, owner=path.replace("\\", "/") + separator + name, file=entry.file.replace("\\", "/")
+    )

@@ -16,10 +16,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 
-from .baseline import Baseline, Entry
-from .findings import Finding, Frame, Note
-
-_NAMELESS_TARGETS = ("threading.Thread.run", "functools.partial")
+from .baseline import Baseline, Entry, Leak
+from .findings import Finding, Note
 
 
 def most_allowed(count: int) -> int:
@@ -45,28 +43,15 @@ def can_be_recorded(finding: Finding) -> bool:
     return finding.kind != "late-log"
 
 
-def was_named(old: Entry, new: Entry, name: str, created: Sequence[Frame]) -> bool:
-    """Whether the first release could have written `old` for the same owner's leak that is now `new`."""
-    places = {(frame.file, frame.function) for frame in created}
-    if old.file and (old.file, old.function) not in places:
+def was_named(old: Entry, leak: Leak) -> bool:
+    """Whether the first release could have written `old` for this leak of the same owner."""
+    frames = (*leak.created, *(frame for _, frame in leak.wrappers))
+    if old.file and (old.file, old.function) not in {(frame.file, frame.function) for frame in frames}:
         return False
-    if old.target == new.target:
-        return True
-    if old.kind == "process" and _is_part_of_command(old.target, name):
-        return True
-    if "***" in new.target:
-        return re.fullmatch(".+".join(map(re.escape, new.target.split("***", 3))), old.target) is not None
-    # A wrapper is a closure of other code than that which starts the work.
-    modules = {PurePosixPath(frame.file).stem for frame in created if frame.user}
-    is_wrapper = "<locals>" in old.target and modules.isdisjoint(old.target.split("."))
-    return is_wrapper or old.target in _NAMELESS_TARGETS
-
-
-def _is_part_of_command(target: str, command: str) -> bool:
-    """The first word was taken for the program, though it was a variable's value or half of a path."""
-    variable, is_assignment, _ = target.partition("=")
-    word = re.escape(f"{variable}=" if is_assignment else target.strip("'\""))
-    return re.search(rf"(?<![\w.-]){word}" + ("" if is_assignment else r"(?![\w.-])"), command) is not None
+    is_wrappers = old.target == "threading.Thread.run" or old.target.startswith(
+        tuple(f"{scope}." for scope, _ in leak.wrappers)
+    )
+    return old.target in (leak.entry.target, leak.former_target) or (bool(leak.wrappers) and is_wrappers)
 
 
 def could_follow(old: Entry, new: Entry, whole_run: bool) -> bool:

@@ -99,7 +99,7 @@ def _document(path: Path) -> Any:
 
 def _report(document: Any) -> Report:
     if not isinstance(document, dict) or type(document.get("format")) is not int or document["format"] < 1:
-        raise BadValue('is not a report of --threadguard-json: it has no "format" number.')
+        raise BadValue('is not a report of --threadguard-json: it has no "format" number, such as 1.')
     if document["format"] > FORMAT:
         raise BadValue(f"has a newer format than this release reads ({FORMAT}). Upgrade pytest-threadguard.")
     if "findings" not in document:
@@ -156,6 +156,8 @@ def _texts(items: object) -> list[str]:
 
 
 def _finding(fields: dict[str, Any]) -> Finding:
+    for name in ("kind", "name", "message"):
+        _typed(str, (fields[name],), (str,))
     found = Finding.from_json(fields)
     texts = [found.kind, found.target, found.fix, found.allow, found.object.type if found.object else ""]
     texts += [text for note in found.notes for text in (note.label, *note.lines)]

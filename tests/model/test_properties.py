@@ -118,7 +118,8 @@ def test_any_line_is_a_rule_or_a_clear_error(line):
 
 any_text = st.text(st.characters())  # lone surrogates too
 paths = any_text.filter(lambda text: "\\" not in text)
-entries = st.builds(baseline.Entry, paths, st.sampled_from(["test", "fixture"]), any_text, paths, any_text, any_text)
+kinds = st.sampled_from(["thread", "socket"])
+entries = st.builds(baseline.Entry, paths, st.sampled_from(["test", "fixture"]), kinds, paths, any_text, any_text)
 
 
 @SEEDED

@@ -56,8 +56,14 @@ class ProcessRecord(Record):
         if self.is_command_line:
             words = re.findall(r"""(?:"[^"]*"|'[^']*'|\S)+""", program)
             program = next((word.strip("\"'") for word in words if "=" not in word), "")
-        program = re.sub(r"(?<=python)[\d.]*t?$", "", _file_name(program).removesuffix(".exe"))
+        program = _without_version(program)
         return masking.without(program, masking.secrets_in(self._command()))
+
+    def former_target(self) -> str:
+        if self.given_target:
+            return self.given_target
+        program = next((word for word in (self._command() or [""])[0].split() if "=" not in word), "")
+        return _without_version(program)
 
     def _command(self) -> list[str]:
         if not self.given_command and self.pid is not None:
@@ -126,6 +132,10 @@ class ProcessRecord(Record):
             label, problem, lines = "exited", "exited, and was never waited for by", [f"pid {self.pid}"]
             fix = "wait for it or join it"
         return Description(notes=[Note(label, tuple(lines))], problem=problem, fix=fix, secrets=secrets)
+
+
+def _without_version(program: str) -> str:
+    return re.sub(r"(?<=python)[\d.]*t?$", "", _file_name(program).removesuffix(".exe"))
 
 
 def _file_name(path: str) -> str:
