@@ -69,6 +69,7 @@ def configure(config: pytest.Config) -> None:
         "reporting": reporting,
         "session-end": session_end,
         "stale": stale,
+        "loader": loader,
     }
     if settings.json_path or settings.html_path:
         from .adapters.timeline import TimelineRecorder
@@ -82,6 +83,7 @@ def configure(config: pytest.Config) -> None:
     for name, plugin in plugins.items():
         config.pluginmanager.register(plugin, f"threadguard-{name}")
 
+    inventory.listen("forking", lambda: _follow_forks(config, stale), queue.guard("the support for forked tests"))
     _guard_must_stop(config)
     if policies.base.strictest is not Severity.OFF:
         loader.start()
@@ -101,6 +103,13 @@ def _holder_search(settings: Settings, stacks: Stacks) -> FindHolders | None:
     from .core.referrers import Referrers
 
     return Referrers(stacks.is_users)
+
+
+def _follow_forks(config: pytest.Config, stale: StaleExemptions) -> None:
+    from .adapters.forked_tests import ForkedTests
+
+    if not config.pluginmanager.has_plugin("threadguard-forked-tests"):
+        config.pluginmanager.register(ForkedTests(config, stale), "threadguard-forked-tests")
 
 
 def _guard_must_stop(config: pytest.Config) -> None:

@@ -1,6 +1,5 @@
-"""A singleton starts its thread on first use. Who owns the thread depends on how the singleton is kept."""
+"""A client starts a thread. Who owns the thread depends on what keeps the client."""
 
-import functools
 import threading
 
 import pytest
@@ -30,11 +29,6 @@ def global_metrics():
     return _metrics
 
 
-@functools.cache
-def cached_metrics():
-    return Metrics()
-
-
 @pytest.fixture(scope="session")
 def metrics():
     metrics = Metrics()
@@ -43,11 +37,11 @@ def metrics():
 
 
 def test_broken():
+    assert Metrics().flusher.is_alive()
+
+
+def test_fixed_by_a_singleton():
     assert global_metrics().flusher.is_alive()
-
-
-def test_fixed_by_a_cache():
-    assert cached_metrics().flusher.is_alive()
 
 
 def test_fixed_by_a_fixture(metrics):

@@ -79,6 +79,10 @@ class Loader:
         for detector in self._waiting:
             self._start(detector)
 
+    def pytest_sessionfinish(self) -> None:
+        for name in self._patcher.removed():
+            self._queue.cannot_check(f"other code took our patch off {name}, so findings or their lines may be missing")
+
     def stop(self) -> None:
         self._inventory.release()
         self._ownership.collector.stop_watching()

@@ -90,6 +90,12 @@ class Results:
         if message["process_summary"]:
             self.process_summaries.append(message["process_summary"])
 
+    def continue_in_fork(self) -> None:
+        """From now on, this process only sends what is new."""
+        self.is_worker = True
+        self.take_from_queue()
+        self.pack()
+
     def close(self, process_summary: dict[str, Any]) -> None:
         if self.timeline is not None:
             process_summary["timeline"] = self.timeline.process_summary()

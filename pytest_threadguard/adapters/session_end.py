@@ -126,7 +126,9 @@ class SessionEnd:
             advice = "threadguard will end the process"
         else:
             advice = "stop them, or end the process with --threadguard-force-exit"
-        named = [f"  {each.kind} '{each.name}' of {each.creation.owner}" for each in stuck]
+        from ..model.masking import masked_name  # not imported in a clean run
+
+        named = [f"  {each.kind} '{masked_name(each.name)}' of {each.creation.owner}" for each in stuck]
         heading = f"these would keep the interpreter from exiting; {advice}:"
         return [heading, *first_few(named, self._config.getoption("verbose", 0) > 0)]
 

@@ -74,6 +74,10 @@ class StaleExemptions:
             self._allowing.append(item)
             self._follow_tests()
 
+    def lose_sight_of(self, test: str) -> None:
+        """Nothing of that test's is called stale."""
+        self._finished.failed.add(test)
+
     def _follow_tests(self) -> None:
         if not self._config.pluginmanager.has_plugin("threadguard-finished-tests"):
             self._config.pluginmanager.register(self._finished, "threadguard-finished-tests")

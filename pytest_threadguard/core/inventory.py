@@ -23,6 +23,7 @@ Boundary = Literal[
     "before_judging",  # (lifetime): an owner that has resources has ended
     "leaked",  # (record): it was first seen alive after its owner's end; told in the foreground
     "flush",  # (last): report what happened since the last test boundary
+    "forking",  # this process is about to fork between tests, perhaps to run one in the child
     "forked",  # this process is now a forked child that runs tests
     "release",  # undo whatever the Patcher does not
 ]

@@ -42,11 +42,11 @@ class ObjectAges:
 
     def list_new_modules(self) -> None:
         self.module_count = len(sys.modules)
-        self._list(self._unlisted(), with_process_state=not self._modules)
+        self._list(self._unlisted(), with_process_state=not self._modules, serial_of_globals=0)
 
     def list_again(self) -> None:
         if self._visited < _MOST_BEFORE_FIXTURES_ARE_SKIPPED:
-            self._list(self.namespaces(), with_process_state=True)
+            self._list(self.namespaces(), with_process_state=True, serial_of_globals=self._next_serial())
 
     def is_older(self, obj: object, serial: int) -> bool:
         """Than the creation with that serial. A global of a module that this test imported counts as older."""
@@ -64,14 +64,14 @@ class ObjectAges:
     def _unlisted(self) -> list[dict[str, Any]]:
         return _namespaces(sys.modules.keys() - self._modules)
 
-    def _list(self, namespaces: list[dict[str, Any]], with_process_state: bool) -> None:
+    def _list(self, namespaces: list[dict[str, Any]], with_process_state: bool, serial_of_globals: int) -> None:
         self._modules.update(sys.modules)
         serial = self._next_serial()
         level = gc.get_referents(*namespaces)
         if with_process_state:
             level += [logging.root, logging.root.manager, *contextvars.copy_context().values()]
         seen, roles = {id(vars(sys.modules["builtins"]))}, dict[int, int]()
-        for _ in range(_DEEPEST):
+        for depth in range(_DEEPEST):
             followed = []
             for obj in filter(gc.is_tracked, level):
                 role = roles.get(id(type(obj)))
@@ -79,7 +79,7 @@ class ObjectAges:
                     role = roles[id(type(obj))] = _role_of(type(obj))
                 if role and id(obj) not in seen:
                     seen.add(id(obj))
-                    if self._note(obj, role, serial):
+                    if self._note(obj, role, serial if depth else serial_of_globals):
                         followed.append(obj)
             if not followed or len(seen) > _MOST_IN_A_LISTING:
                 break

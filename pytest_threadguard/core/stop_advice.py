@@ -61,13 +61,14 @@ def _candidates(record: Record, callers: Sequence[Caller]) -> Iterator[tuple[int
     subject, runner = record.subject(), record.runs_method_of()
     starters = [obj for caller in callers[:1] for obj in caller.objects()[:1]]
     ids = {id(each) for each in (subject, runner, *starters) if each is not None}
-    # Beyond a plain function of the user's, an object only called back.
+    # Beyond a plain function of the user's, a library's object only called back.
     direct = next((number for number, each in enumerate(callers) if each.info.user and not each.cls), len(callers))
+    innermost = next((number for number, each in enumerate(callers) if each.cls), 0)
     for position, caller in reversed(list(enumerate(callers))):
         yield from ((position, type(obj)) for obj in caller.objects() if holds(obj, ids))
         is_gone = caller.receiver is None or caller.receiver() is None
-        has_made_it = position == 0 or caller.is_start or caller.info.code.co_name == "__init__"
-        if caller.cls is not None and is_gone and has_made_it and position < direct:
+        has_made_it = position == innermost or caller.is_start or caller.info.code.co_name == "__init__"
+        if caller.cls is not None and is_gone and has_made_it and (caller.info.user or position < direct):
             yield position, caller.cls
     yield from ((0, type(each)) for each in (subject, runner) if each is not None and record.kind == "thread")
 

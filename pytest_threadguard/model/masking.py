@@ -77,7 +77,7 @@ def masked_finding(finding: Finding, known: Sequence[str]) -> Finding:
     secrets = [*known, *_found(finding.name, _IN_A_NAME), *_found(finding.target, _IN_A_NAME)]
 
     def text(value: str) -> str:
-        return without(_masked_anywhere(value), secrets)
+        return without(masked_text(value), secrets)
 
     def frame(value: Frame) -> Frame:
         return value._replace(source=text(value.source))
@@ -104,8 +104,9 @@ def without(text: str, secrets: Iterable[str]) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def _masked_anywhere(text: str) -> str:
-    """Only where it stands, since a short value may also be an ordinary word."""
+def masked_text(text: str) -> str:
+    """For a sentence or a source line. A value is masked only where it stands: it may also be a plain word."""
+    text = re.sub(r"'[^']*'", lambda quoted: masked_name(quoted[0]), text)  # such as the name of a thread
     for pattern in _ANYWHERE:
         text = pattern.sub(_masked_match, text[:_LONGEST_ARGUMENT]) + text[_LONGEST_ARGUMENT:]
     return text

@@ -28,7 +28,7 @@ def test_a_clean_run_adds_only_the_header(suite):
     outcome = suite("def test_nothing(): pass")
     ours = [line for line in outcome.result.outlines if line.startswith(("threadguard", "=")) and "threadguard" in line]
     assert ours == ["threadguard: error, grace 0.1 s"]
-    assert outcome.report == {"format": 1, "findings": [], "unchecked": [], "stale": []}
+    assert outcome.report.items() >= {"format": 1, "findings": [], "unchecked": [], "stale": []}.items()
 
 
 @pytest.mark.parametrize("level", ["warn", "error"])

@@ -252,6 +252,7 @@ def test_nothing_is_kept_alive(suite):
         def test_failed_job(client):
             with ThreadPoolExecutor(1) as pool:
                 future = pool.submit(int, "x")
+            assert future.exception()
             ref = weakref.ref(future)
             del future
             assert ref() is None

@@ -142,6 +142,8 @@ class Processes(BuiltInDetector):
 
     def before_fork(self, frame: FrameType) -> None:
         with self.guard:
+            if self.ownership.test is None and self.ownership.running() is None:
+                self.inventory.notify("forking")
             if record := self._begin(frame):
                 record.given_target = "os.fork"
                 self._tag(record)

@@ -1,0 +1,286 @@
+"""Lazily started workers of older objects, each beside the twin that must stay an error."""
+
+import pytest
+
+LIBRARY = """
+import threading
+
+def spawn(owner=None):
+    thread = threading.Thread(target=threading.Event().wait, daemon=True)
+    thread.start()
+    return thread
+
+class Engine:
+    def __init__(self):
+        self.idle = []
+
+    def connect(self):
+        return Connection(self)
+
+    def start(self):
+        self.idle.append(spawn())
+
+    def fire_and_forget(self):
+        spawn()
+
+    def dispose(self): ...
+
+class Connection:
+    def __init__(self, engine):
+        self.engine = engine
+
+    def open(self):
+        self.worker = spawn()
+        return self
+
+    def close(self):
+        self.engine.idle.append(self.worker)
+"""
+SUITE = """
+import functools
+import lib
+
+ENGINE, REGISTRY, KEYED, LOCAL = lib.Engine(), [], {}, threading.local()
+plain = early = either = reset = replaced = engine = configured = None
+is_started = False
+
+def get_plain():
+    global plain
+    if plain is None:
+        plain = leak()
+
+def get_early():
+    global early
+    with threading.Lock():
+        if early is not None:
+            return early
+        early = leak()
+
+def get_either():
+    global either
+    either = either or leak()
+
+def get_keyed():
+    worker = KEYED.get("a")
+    if worker is None:
+        KEYED["a"] = leak()
+
+def get_by_except():
+    try:
+        return KEYED["b"]
+    except KeyError:
+        KEYED["b"] = leak()
+
+def get_local():
+    if not hasattr(LOCAL, "worker"):
+        LOCAL.worker = leak()
+
+def ensure_started():
+    global is_started
+    if not is_started:
+        is_started = True
+        leak()
+
+def get_reset():
+    global reset
+    if reset is None:
+        reset = leak()
+
+def get_replaced():
+    global replaced
+    if replaced is None:
+        replaced = leak()
+
+def get_engine():
+    global engine
+    if engine is None:
+        engine = lib.Engine()
+    return engine
+
+@functools.cache
+def cached_engine():
+    return lib.Engine()
+
+class Service:
+    instance, enabled = None, True
+
+    def __init__(self):
+        self.worker, self.workers = None, []
+
+    @classmethod
+    def shared(cls):
+        if cls.instance is None:
+            cls.instance = cls()
+            cls.instance.worker = leak()
+
+    @property
+    def is_running(self):
+        return self.worker is not None
+
+    def send(self):
+        if self.is_running:
+            return
+        self.worker = leak()
+
+    def start(self):
+        if self.worker is None:
+            self.worker = leak()
+
+    def follow(self):
+        if self.enabled:
+            self.workers.append(leak())
+
+LAZY, STARTED, FEEDS = Service(), Service(), Service()
+
+@pytest.fixture(scope="module")
+def configure():
+    global configured
+    configured = lib.Engine()
+
+def test_kept_plain(): get_plain()
+def test_kept_early(): get_early()
+def test_kept_either(): get_either()
+def test_kept_keyed(): get_keyed()
+def test_kept_by_except(): get_by_except()
+def test_kept_local(): get_local()
+def test_kept_flag(): ensure_started()
+def test_kept_by_class(): Service.shared()
+def test_kept_by_older_object(): LAZY.send()
+def test_kept_returned_to_pool(): ENGINE.connect().open().close()
+def test_kept_by_getters_engine(): get_engine().connect().open().close()
+def test_kept_by_cached_engine(): cached_engine().connect().open().close()
+def test_kept_by_fixtures_engine(configure): configured.connect().open().close()
+
+def test_kept_by_late_import():
+    import late
+    late.ENGINE.connect().open().close()
+
+def test_no_check_in_the_test_either(threadguard):
+    with threadguard.no_leaks():
+        ENGINE.connect().open().close()
+
+def test_dropped_later(): get_replaced()
+
+def test_drops_it():
+    global replaced
+    replaced = None
+
+def test_leaks_own_object(): KEPT.append(Service()), KEPT[-1].send()
+def test_leaks_by_asking(): STARTED.start()
+def test_leaks_by_asking_a_library(): ENGINE.start()
+def test_leaks_on_each_call(): FEEDS.follow()
+def test_leaks_unheld(): ENGINE.fire_and_forget()
+def test_leaks_connection(): KEPT.append(ENGINE.connect().open())
+def test_leaks_own_engine(): KEPT.append(lib.Engine()), KEPT[-1].connect().open().close()
+
+def test_leaks_after_a_check():
+    assert not REGISTRY
+    REGISTRY.append(leak())
+
+def test_leaks_what_is_reset(monkeypatch):
+    monkeypatch.setitem(globals(), "reset", None)
+    get_reset()
+"""
+
+
+@pytest.fixture
+def library(suite):
+    suite.file("site-packages/lib.py", LIBRARY)
+    suite.file("site-packages/late.py", "import lib\nENGINE = lib.Engine()")
+    return "-o", "pythonpath=site-packages"
+
+
+def names(prefix):
+    return sorted(line[4:].partition("(")[0] for line in SUITE.splitlines() if line.startswith(f"def {prefix}"))
+
+
+def test_what_an_older_holder_keeps_is_the_sessions(suite, library):
+    outcome = suite(SUITE, *library, grace="0")
+    assert outcome.blamed() == [("thread", name) for name in names("test_leaks")]
+    kept = sorted(each["during"].partition("::")[2] for each in outcome.at("info"))
+    assert kept == [*names("test_kept"), "test_no_check_in_the_test_either"]
+    [dropped] = outcome.at("warn")
+    assert (dropped["during"], dropped["owner"]["type"]) == ("test_it.py::test_dropped_later", "session")
+    assert "test_it.replaced kept it" in outcome.text
+
+
+def test_what_a_kept_thread_has_started_goes_with_it(suite):
+    suite("""
+        worker, is_ready = None, threading.Event()
+
+        def supervise():
+            leak()
+            is_ready.set()
+            NEVER.wait()
+
+        def test_first_user():
+            global worker
+            if worker is None:
+                worker = threading.Thread(target=supervise, daemon=True)
+                worker.start()
+            is_ready.wait()
+    """).assert_clean()
+
+
+def test_a_finding_names_the_object_to_stop(suite, library):
+    outcome = suite(
+        """
+        import http.server, lib
+
+        ENGINE = lib.Engine()
+
+        class Client:
+            def start_channels(self): self.worker = leak()
+            def send(self): self.worker = leak()
+            def stop_channels(self): ...
+            def close(self): ...
+
+        class Poller:
+            def __init__(self): self.task = asyncio.create_task(asyncio.sleep(60))
+            async def aclose(self): ...
+
+        @pytest.fixture
+        def client():
+            return Client()  # made
+
+        def test_counterpart():
+            Client().start_channels()  # made
+
+        def test_lazy(client):
+            KEPT.append(client), client.send()
+
+        def test_connection():
+            connection = ENGINE.connect()  # made
+            connection.open()
+            KEPT.append(connection)
+
+        def test_engine():
+            KEPT.append(lib.Engine())  # made
+            KEPT[-1].connect().open().close()
+
+        def test_server():
+            server = http.server.HTTPServer(("127.0.0.1", 0), None)  # made
+            threading.Thread(target=server.serve_forever, daemon=True).start()
+
+        def test_task():
+            async def main():
+                KEPT.append(Poller())  # made
+            asyncio.run(main())
+
+        def test_plain():
+            leak()
+        """,
+        *library,
+        grace="0",
+    )
+    *held, plain = outcome.errors
+    assert [each["fix"].partition(",")[0] for each in held] == [
+        "call Client.stop_channels()",
+        "call Client.close()",
+        "call Connection.close()",
+        "call Engine.dispose()",
+        "call HTTPServer.shutdown()",
+        "await Poller.aclose()",
+    ]
+    assert [(each["object"]["origin"] or {}).get("source", "")[-6:] for each in held] == ["# made"] * 6
+    assert (held[0]["object"]["type"], plain["object"]) == ("test_it.Client", None)
