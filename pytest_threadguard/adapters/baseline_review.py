@@ -132,18 +132,20 @@ class BaselineReview:
         present = {*found, *map(Entry.of_finding, findings), *(Entry(*each) for each in every("kept"))}
 
         former: dict[Entry, Entry] = {}
-        used = set(present)
-        for new, olds in every("former_names"):
-            if Entry(*new) in present and (free := {Entry(*old) for old in olds} - present):
-                former[Entry(*new)] = min(free)
+        used, renamed = set(present), set()
+        for fields, olds in every("former_names"):
+            new = Entry(*fields)
+            if new in present and (free := {Entry(*old) for old in olds} - present):
                 used |= free
+                renamed |= free if new in found else set()
+                former |= {} if new in baseline else {new: min(free)}
         gone = {Entry(*each) for each in every("gone")} - used
         unknown = {entry: count for entry, count in found.items() if entry not in baseline and entry not in former}
         followed = matching.successors(baseline, gone, unknown, is_whole)
 
         judged = _judged_entries(every("entry_tests"), set(every("fixtures")), ran, skipped)
         stale = (judged | (gone if is_whole and finished else set())) - used - set(followed.values())
-        replaced = {*followed.values(), *(old for new, old in former.items() if new in found and old in judged)}
+        replaced = {*followed.values(), *(renamed & judged)}
         recorded: dict[Entry, int | None] = dict(found)
         for new, old in (former | followed).items():
             if new in found and old not in judged and not (is_whole and finished):

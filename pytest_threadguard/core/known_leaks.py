@@ -34,7 +34,7 @@ class KnownLeaks:
         self._baseline = baseline
         self._writing = writing
         self._seconds = _SECONDS_WHEN_EXACT if writing or fail_stale else _SECONDS_OTHERWISE
-        self._covered: dict[Entry, bool] = {}
+        self._covered: dict[tuple[Entry, str], bool] = {}
         self._outlasting: set[tuple[str, ...]] = set()
         self._by_cause = {entry.cause: entry for entry in sorted(baseline, reverse=True)}
         self._countless: dict[tuple[str, ...], list[Entry]] = defaultdict(list)
@@ -44,15 +44,19 @@ class KnownLeaks:
 
     def covers(self, leak: Leak) -> bool:
         entry = leak.entry
-        if entry not in self._covered:
-            self._covered[entry] = entry in self._baseline or self._has_former_name(leak) or self._may_follow(entry)
-        return self._covered[entry] or self._writing
+        key = (entry, leak.former_target)
+        if key not in self._covered:
+            self._covered[key] = self._has_former_name(leak) or entry in self._baseline or self._may_follow(entry)
+        return self._covered[key] or self._writing
 
     def _has_former_name(self, leak: Leak) -> bool:
         entry = leak.entry
-        same_owner = self._countless.get((entry.owner, entry.owner_type, entry.kind), ())
-        if former := [old for old in same_owner if was_named(old, leak)]:
-            self.former_names[entry] = former
+        candidates = self._countless.get((entry.owner, entry.owner_type, entry.kind), [])
+        if entry in self._baseline:
+            # A test's parameters may have had several names for what is now one. Its other origins are other leaks.
+            candidates = [old for old in candidates if old.target != entry.target]
+        if former := [old for old in candidates if was_named(old, leak)]:
+            self.former_names.setdefault(entry, []).extend(former)
         return bool(former)
 
     def _may_follow(self, entry: Entry) -> bool:

@@ -4,6 +4,8 @@ import pytest
 from fake_run import FakeRun
 
 from pytest_threadguard.core.known_leaks import KnownLeaks
+from pytest_threadguard.model.baseline import Entry, Leak
+from pytest_threadguard.model.findings import Frame
 
 
 def writing(**policy):
@@ -37,3 +39,12 @@ def test_what_is_not_seen_to_end_by_itself_is_recorded(lasts, later_tests_take, 
     run.advance(later_tests_take)
     run.checker.finish()
     assert (run.found(), len(known.not_seen_to_end)) == ([], is_recorded)
+
+
+def test_an_entry_that_matches_leaves_room_for_a_former_target_but_not_for_another_origin():
+    entry = Entry("test_a.py::test_a", "test", "process", "app.py", "start", "indexer")
+    former, other = entry._replace(target="my"), entry._replace(file="test_a.py", function="test_a")
+    known = KnownLeaks(dict.fromkeys([entry, former, other]))
+    created = [Frame("app.py", 1, "start"), Frame("test_a.py", 1, "test_a")]
+    assert all(known.covers(Leak(entry, created, None, (), target)) for target in ("indexer", "my"))
+    assert known.former_names == {entry: [former]}
