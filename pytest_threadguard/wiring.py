@@ -8,6 +8,7 @@ from .adapters import markers, pytest_private, stash
 from .adapters.collection import Collection
 from .adapters.extensions import Extensions
 from .adapters.hints import Hints
+from .adapters.leaked_exit import LeakedExit
 from .adapters.loader import Loader
 from .adapters.outcomes import Outcomes
 from .adapters.phases import Phases
@@ -84,6 +85,7 @@ def configure(config: pytest.Config) -> None:
         config.pluginmanager.register(plugin, f"threadguard-{name}")
 
     inventory.listen("forking", lambda: _follow_forks(config, stale), queue.guard("the support for forked tests"))
+    loader.on_start = lambda: config.pluginmanager.register(LeakedExit(config), "threadguard-leaked-exit")
     _guard_must_stop(config)
     if policies.base.strictest is not Severity.OFF:
         loader.start()

@@ -10,24 +10,22 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from types import FrameType
 from typing import NoReturn
 
 import pytest
 
-from ..core.finding_queue import FindingQueue
 from ..core.forced_exit import ForcedExit
-from ..core.inventory import Inventory
-from ..core.ownership import Ownership
 from ..core.records import Creation, Description, Event
 from ..model.findings import Note
 from ..reports.text import frame_lines, printable
 from ..runtime import cpython
 from ..runtime.patching import Patcher, StandIn
 from ..runtime.real import Real, current_ident, pause
-from ..runtime.stacks import Stacks
-from . import pytest_private
+from . import pytest_private, stash
+
+_SECONDS_FOR_REPORTS = 10
 
 
 class _Exit(StandIn):
@@ -37,15 +35,30 @@ class _Exit(StandIn):
         self.func(self.before(status, cpython.get_frame(1)) if isinstance(status, int) else status)
 
 
+class _NoFurtherTests:
+    """Keeps the main thread out of the way while another writes the reports."""
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_makereport(self) -> NoReturn:
+        _wait_for_ever()
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self) -> Generator[None, object, object]:
+        yield _wait_for_ever()
+
+
+def _wait_for_ever() -> NoReturn:
+    while True:
+        pause(60)
+
+
 class LeakedExit:
-    def __init__(
-        self, config: pytest.Config, ownership: Ownership, queue: FindingQueue, inventory: Inventory, stacks: Stacks
-    ) -> None:
+    def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._ownership = ownership
-        self._queue = queue
-        self._inventory = inventory
-        self._stacks = stacks
+        self._ownership = config.stash[stash.OWNERSHIP]
+        self._queue = config.stash[stash.QUEUE]
+        self._inventory = config.stash[stash.INVENTORY]
+        self._stacks = config.stash[stash.STACKS]
         self._patcher = Patcher()
         self._pid = Real.getpid()
         self._may_end_process = hasattr(config, "workerinput") or pytest_private.is_command_line_run()
@@ -57,6 +70,7 @@ class LeakedExit:
         stand_in = _Exit.of(os, "_exit")
         stand_in.before = self._before_exit
         self._patcher.replace(os, "_exit", stand_in)
+        self._real_exit = stand_in.func
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -80,38 +94,58 @@ class LeakedExit:
         is_zero = (status % 256 if os.name == "posix" else status) == 0
         if self._final_status is not None:
             return self._final_status if is_zero else status
+        final = int(pytest.ExitCode.TESTS_FAILED) if is_zero else status
         if is_zero or actor.seconds_since_owner_ended is not None:
             with contextlib.suppress(Exception):  # whatever happens, the process must end as it was asked to
                 if self._may_hold(is_zero):
-                    self._hold(actor, status, caller)
-                self._explain(actor, status, caller)
-        return int(pytest.ExitCode.TESTS_FAILED) if is_zero else status
+                    self._holds_up_exit |= not cpython.is_daemon(threading.current_thread())
+                    self._report(actor, status, caller, "held back, so that the run could finish")
+                    _wait_for_ever()
+                self._cut_short(actor, status, caller, final)
+        return final
 
     def _may_hold(self, is_zero: bool) -> bool:
-        if self._finished is None or current_ident() == threading.main_thread().ident:
+        if self._finished is None or _is_main_thread():
             return False
         # Plain pytest would wait for a thread that is no daemon, and end with its status.
         return cpython.is_daemon(threading.current_thread()) or (is_zero and self._may_end_process)
 
-    def _hold(self, actor: Creation, status: int, caller: FrameType) -> NoReturn:
-        self._holds_up_exit |= not cpython.is_daemon(threading.current_thread())
-        if actor.owner.type != "session":
-            stack = self._stacks.capture(caller)
+    def _deed(self, actor: Creation, status: int) -> str:
+        test = self._ownership.test
+        work = "background work of" if actor.seconds_since_owner_ended is None else "work left by"
+        when = f"during {test.name}" if test else "after the last test" if self._finished else "between tests"
+        return f"{work} {actor.owner} called os._exit({status}) {when}"
+
+    def _report(self, actor: Creation, status: int, caller: FrameType, outcome: str) -> None:
+        if actor.seconds_since_owner_ended is not None:
             description = Description(
-                message=f"interference: work left by {actor.owner} called os._exit({status}) after the last test",
-                notes=[Note("acted", ("held back, so that the run could finish",), self._stacks.resolve(stack))],
+                message=f"interference: {self._deed(actor, status)}",
+                notes=[Note("acted", (outcome,), self._stacks.resolve(self._stacks.capture(caller)))],
                 fix="stop it before its owner ends",
             )
             self._queue.report(Event("interference", "os._exit", actor), description)
-        while True:
-            pause(60)
 
-    def _explain(self, actor: Creation, status: int, caller: FrameType) -> None:
-        test, stacks = self._ownership.test, self._stacks
-        work = "background work of" if actor.seconds_since_owner_ended is None else "interference: work left by"
-        when = f"during {test.name}" if test else "between tests"
-        lines = [f"threadguard: {work} {actor.owner} called os._exit({status}) {when}, which cuts the run short"]
+    def _cut_short(self, actor: Creation, status: int, caller: FrameType, final: int) -> None:
+        from .early_end import EarlyEnd
+
+        config, test, stacks = self._config, self._ownership.test, self._stacks
+        if not _is_main_thread():
+            config.pluginmanager.register(_NoFurtherTests())
+        # First what cannot fail or be ignored.
+        lines = [f"threadguard: {self._deed(actor, status)}"]
         for label, stack in ("started", actor.stack), ("acted", stacks.capture(caller)):
             lines += [f"  {label:9} {line}" for line in frame_lines(stacks.resolve(stack))]
-        pytest_private.stop_capturing(self._config)
+        pytest_private.stop_capturing(config)
         print("", *map(printable, lines), sep="\n", file=sys.__stderr__, flush=True)
+        if self._finished is None:
+            Real.Timer(_SECONDS_FOR_REPORTS, self._real_exit, [final]).start()
+            self._report(actor, status, caller, "ended the process")
+            keep = config.stash
+            early_end = EarlyEnd(config, keep[stash.RESULTS], keep[stash.CHECKER], keep[stash.SESSION_END])
+            item = test.body if test and isinstance(test.body, pytest.Item) else None
+            early_end.report(item, "call", (), f"os._exit({status})")
+            early_end.flush()
+
+
+def _is_main_thread() -> bool:
+    return current_ident() == threading.main_thread().ident

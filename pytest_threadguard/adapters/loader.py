@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import pytest
@@ -18,7 +19,6 @@ from ..model.kinds import BUILT_IN, NEWER, Kind
 from ..runtime.patching import Patcher
 from ..runtime.stacks import Stacks
 from . import markers
-from .leaked_exit import LeakedExit
 
 _PACKAGE = __name__.partition(".")[0]
 
@@ -36,6 +36,7 @@ class Loader:
         patcher: Patcher,
     ) -> None:
         self.started = False
+        self.on_start: Callable[[], object] = lambda: None
         self._config = config
         self._policies = policies
         self._ownership = ownership
@@ -67,8 +68,7 @@ class Loader:
         self.started = True
         self._patcher.import_own_modules_plainly()
         self._ownership.collector.start_watching()
-        leaked_exit = LeakedExit(self._config, self._ownership, self._queue, self._inventory, self._stacks)
-        self._config.pluginmanager.register(leaked_exit, "threadguard-leaked-exit")
+        self.on_start()
         for kind in BUILT_IN:
             if kind.name in self._replaced or self._policies.base.ceilings.get(kind.name) is Severity.OFF:
                 continue

@@ -67,6 +67,8 @@ def test_during_a_later_test_both_are_named(suite, asked, status):
     assert outcome.status == status
     assert f"test_it.py::test_leaks called os._exit({asked}) during test_it.py::test_victim" in outcome.text
     assert "in <lambda>" in outcome.text
+    assert ("interference", "test_leaks") in outcome.blamed("warn")
+    assert (outcome.report["complete"], outcome.failed) == (False, {"test_victim"})
 
 
 def test_os_exit_is_otherwise_as_it_was(suite):
