@@ -41,6 +41,8 @@ class FinishedTests:
         self.failed: set[str] = set()
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if hasattr(report, "node"):
+            return  # an xdist worker tells of its own tests, unless it crashed and their leaks were never judged
         if report.failed and report.when != "teardown":
             self.failed.add(report.nodeid)  # it may have stopped short of its leak
         elif report.skipped and not (report.when == "call" and hasattr(report, "wasxfail")):

@@ -31,6 +31,8 @@ class KnownLeaks:
         """For a leak's entry, those of the first release that describe it."""
         self.gone: set[Entry] = set()
         """The entries that a leak of this run could take over."""
+        self.heirs: set[Entry] = set()
+        """The entries of those leaks."""
         self._baseline = baseline
         self._writing = writing
         self._seconds = _SECONDS_WHEN_EXACT if writing or fail_stale else _SECONDS_OTHERWISE
@@ -63,6 +65,7 @@ class KnownLeaks:
         whole_run = self.is_whole_run()
         gone = [old for old in self._baseline if could_follow(old, entry, whole_run) and self.is_gone(old)]
         self.gone.update(gone)
+        self.heirs.update([entry] if gone else ())
         return bool(gone)
 
     def keep(self, leaks: Iterable[Leak]) -> None:
