@@ -27,6 +27,7 @@ from .callers import Caller
 from .object_ages import ObjectAges
 from .records import Record
 
+_MOST_KEYS = 100
 _MISSING: Any = object()
 
 
@@ -86,18 +87,23 @@ class _Search:
         modules = self._ages.namespaces() if id(obj) in self._globals else []
         for namespace in (*map(vars, type(obj).__mro__), *modules):
             values = list(namespace.items())
-            for name in (name for name, value in values if value is obj):
+            for name in (name for name, value in values if any(each is obj for each in _with_values([value]))):
                 if any(lazy_slots.fills_on_first_use(code, name) for _, each in values if (code := _code_in(each))):
                     return True
         return False
 
     @functools.cached_property
     def _globals(self) -> set[int]:
-        return set(map(id, gc.get_referents(*self._ages.namespaces())))
+        return set(map(id, _with_values(gc.get_referents(*self._ages.namespaces()))))
 
     @functools.cached_property
     def _cached(self) -> set[int]:
         return {id(each) for cache in list(self._ages.caches) for each in attribute_values(cache)}
+
+
+def _with_values(objects: list[Any]) -> list[Any]:
+    """A getter may keep one object for each key."""
+    return objects + gc.get_referents(*[each for each in objects if type(each) is dict and len(each) < _MOST_KEYS])
 
 
 def _contents(root: Any, names: tuple[str, ...]) -> list[tuple[str, object]]:

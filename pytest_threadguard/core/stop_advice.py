@@ -41,7 +41,9 @@ def advice_for(record: Record, stacks: Stacks, fixtures: Sequence[object]) -> Ad
             fix = f"{verb} {cls.__name__}.{method}(), in the test or in a fixture's teardown"
             if stacks.is_users(code.co_filename):
                 fix += f"; it must end this {record.kind} and wait for it"
-            made = _made_at(cls, callers[position:], stacks, fixtures)
+            made = _made_at(
+                cls, callers[position:], stacks, (*fixtures, getattr(record.creation.owner.body, "function", None))
+            )
             return Advice(HoldingObject(dotted_name(cls), made), fix)
     return None
 
@@ -75,6 +77,7 @@ def _candidates(record: Record, callers: Sequence[Caller]) -> Iterator[tuple[int
 
 def _stop_method(cls: type, start: str) -> str | None:
     """For `start_channels`, `stop_channels` comes first. The methods of a plain Thread, Popen or loop do not count."""
+    start = start[start.find("start") :] if start.startswith("_") else start  # the public name is the one to call
     names = [start.replace("start", verb) for verb in _ENDS_WHAT_WAS_STARTED if start]
     for name in (*names, *_ENDS_AN_OBJECT):
         for base in cls.__mro__:

@@ -53,7 +53,12 @@ def assigns(code: CodeType, name: str) -> list[int]:
 
 
 def fills_on_first_use(code: CodeType, name: str) -> bool:
-    return any(name in slot.names for offset in assigns(code, name) for slot in tested_before(code, offset))
+    """Whether it, or a function that it defines, tests that slot and then sets it or one of its keys."""
+    if name in code.co_names:
+        stores = assigns(code, name) + [step.offset for step in steps_of(code) if step.opname == "STORE_SUBSCR"]
+        if any(name in slot.names for offset in stores for slot in tested_before(code, offset)):
+            return True
+    return any(fills_on_first_use(inner, name) for inner in code.co_consts if type(inner) is CodeType)
 
 
 def _is_branch(step: dis.Instruction) -> bool:

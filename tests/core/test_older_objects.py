@@ -101,6 +101,11 @@ def get_engine():
 def cached_engine():
     return lib.Engine()
 
+def keyed_engine():
+    if "engine" not in KEYED:
+        KEYED["engine"] = lib.Engine()
+    return KEYED["engine"]
+
 class Service:
     instance, enabled = None, True
 
@@ -148,6 +153,7 @@ def test_kept_by_class(): Service.shared()
 def test_kept_by_older_object(): LAZY.send()
 def test_kept_returned_to_pool(): ENGINE.connect().open().close()
 def test_kept_by_getters_engine(): get_engine().connect().open().close()
+def test_kept_by_keyed_engine(): keyed_engine().connect().open().close()
 def test_kept_by_cached_engine(): cached_engine().connect().open().close()
 def test_kept_by_fixtures_engine(configure): configured.connect().open().close()
 
