@@ -93,6 +93,7 @@ class BaselineReview:
             "fixtures": sorted(self._fixtures),
             "entry_tests": self._tests_of_entries(is_whole),
             "gone": sorted(known.gone | {entry for entry in self._baseline if is_whole and self._is_gone(entry)}),
+            "heirs": sorted(known.heirs),
             "kept": sorted(known.kept),
             "not_seen_to_end": known.not_seen_to_end,
             "former_names": list(known.former_names.items()),
@@ -153,8 +154,11 @@ class BaselineReview:
                 recorded[new] = larger(found[new], baseline[old])
         update = Update(recorded, judged, stale | replaced)
         in_use = sorted(present - set(map(Entry.of_finding, findings)))
+        # A process that crashed or was forked did not say why it took a leak for known, so that leak stays known.
+        explained = {Entry(*each) for each in (*every("heirs"), *(new for new, _ in every("former_names")))}
+        allowed = {**baseline, **dict.fromkeys(unknown.keys() - explained - followed.keys())}
         return Comparison(
-            matching.settle(findings, baseline, former | followed), sorted(stale), followed, update, in_use
+            matching.settle(findings, allowed, former | followed), sorted(stale), followed, update, in_use
         )
 
 

@@ -2,8 +2,8 @@
 
 import html
 from collections.abc import Iterator, Sequence
-from importlib import resources
 from itertools import islice
+from pathlib import Path
 
 from ..model.findings import Finding
 from ..model.report import Report
@@ -18,6 +18,8 @@ _BYTES_FOR_RULES = 120_000
 _CAUSES_OPEN = 12
 _TESTS_NAMED = 5
 _MOST_LINES_A_ROW = 40
+# Read now, since the page may be written while a test fakes the file system.
+_STYLE = Path(__file__).with_suffix(".css").read_text(encoding="utf-8")
 _HEAD = """<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
@@ -29,8 +31,7 @@ _LEGEND = (
 
 
 def render(report: Report) -> str:
-    style = resources.files(__package__).joinpath("html_report.css").read_text(encoding="utf-8")
-    return "\n".join([f"{_HEAD}<style>{style}</style></head><body>", *_body(report), "</body></html>\n"])
+    return "\n".join([f"{_HEAD}<style>{_STYLE}</style></head><body>", *_body(report), "</body></html>\n"])
 
 
 def _body(report: Report) -> Iterator[str]:

@@ -120,6 +120,14 @@ def test_writing_waits_no_grace_and_still_records_what_a_later_test_ends(suite):
     assert suite.run(USE, "--threadguard-fail-stale", grace="1000").status == 0
 
 
+def test_a_worker_that_crashes_before_its_leaks_are_judged_loses_no_entry(suite):
+    suite.file("known.json", COUNTED)
+    suite(
+        LEAKY + "\n        def test_crashes(): __import__('os')._exit(1)", *WRITE, "-p", "xdist", "-n", "1", grace="60"
+    )
+    assert (suite.path / "known.json").read_text() == COUNTED
+
+
 def test_writing_keeps_what_another_run_wrote_meanwhile(suite):
     suite(f"def test_mine(): leak(), open('known.json', 'w').write({COUNTED!r})", *WRITE)
     assert owners(suite) == ["broker", "test_fixed_later", "test_mine", "test_old"]
