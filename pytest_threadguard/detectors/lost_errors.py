@@ -49,6 +49,9 @@ class Failure:
         self.creation, self.noun, self.name, self.target = work.creation, work.kind, work.name, work.target
         self.errors = [(label, describe_error(each), raised_at(stacks, each)) for label, each in _chain(error)]
         self.is_late = self.creation.seconds_since_owner_ended is not None
+        self.likeness = (str(self.creation.owner), tuple(self.creation.stack), self.target, type(error).__name__)
+        self.run = 0
+        """Tells the runs of an explored test apart."""
 
     def is_unread(self) -> bool:
         return True
@@ -86,11 +89,17 @@ class LostErrors(BuiltInDetector):
         self._new: list[Failure] = []
         self._waiting: dict[Lifetime, list[Failure]] = {}
         self._reported: Counter[Lifetime] = Counter()
+        self._run = 0
+        self._first_runs: dict[object, int] = {}
         self.on_flush: Callable[[], object] = lambda: None
 
     def start_monitoring(self, monitor: Monitor) -> None:
         self._threads = self.needs(Threads)
+        self.listen("before_repeat", self._next_run)
         self.patcher.wrap(threading, cpython.MAKE_THREAD_HOOK, self._watch_threads)
+
+    def _next_run(self) -> None:
+        self._run += 1
 
     def _watch_threads(self, original: Function) -> Function:
         return lambda: functools.partial(self._thread_failed, original())
@@ -119,6 +128,7 @@ class LostErrors(BuiltInDetector):
         if rating.severity is Severity.OFF if rating else lifetime.settled and not (lifetime.rating or was_judged):
             failure.creation = self.ownership.creation_for(self.ownership.session)
             failure.creation.stack = creation.stack
+        failure.run = self._run
         self._new.append(failure)
         self.start_flushing()
 
@@ -141,9 +151,12 @@ class LostErrors(BuiltInDetector):
                 can_be_read = type(failure) is not Failure
                 if not last and can_be_read and (not lifetime.settled or failure.may_be_read_later()):
                     self._waiting.setdefault(lifetime, []).append(failure)
-                elif self._reported[lifetime] < _MOST_AN_OWNER:
+                elif self._reported[lifetime] < _MOST_AN_OWNER and not self._is_from_a_repeat(failure):
                     self._reported[lifetime] += 1
                     self._report(failure)
+
+    def _is_from_a_repeat(self, failure: Failure) -> bool:
+        return self._first_runs.setdefault(failure.likeness, failure.run) != failure.run
 
     def _report(self, failure: Failure) -> None:
         owner = failure.creation.owner

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..core.monitor import BuiltInDetector
 from ..core.observing import observed_caller
-from ..core.records import Record
+from ..core.records import Lifetime, Record
 from ..model.detector import Monitor
 from ..runtime import cpython
 from ..runtime.identity import IdentityMap
@@ -19,9 +19,13 @@ class StoredFailure(Failure):
     is_being_stored = True
     moved_to: Failure | None = None
     """Once asyncio has copied it into a future of its own."""
+    read_of_owner: set[object]
+    """A loop over the results of many jobs stops at the first error, which then speaks for those like it."""
 
     def is_unread(self) -> bool:
-        return self.moved_to.is_unread() if self.moved_to else not self.is_read
+        if self.moved_to is not None:
+            return self.moved_to.is_unread()
+        return not self.is_read and self.likeness not in self.read_of_owner
 
     def may_be_read_now(self) -> bool:
         return self.moved_to.may_be_read_now() if self.moved_to else self.is_being_stored
@@ -39,6 +43,7 @@ class LostJobErrors(BuiltInDetector):
         """Both are set once asyncio is imported."""
         self._failures: IdentityMap[tuple[StoredFailure, Record]] = IdentityMap()
         self._given_up: IdentityMap[bool] = IdentityMap()
+        self._read: dict[Lifetime, set[object]] = {}
         self._watches_results = False
 
     def start_monitoring(self, monitor: Monitor) -> None:
@@ -56,7 +61,7 @@ class LostJobErrors(BuiltInDetector):
         caller = self._visible(observed_caller())
         name = self.stacks.of(caller).dotted
         if name == cpython.COPY_TO_CONCURRENT_FUTURE:  # run_coroutine_threadsafe
-            work = self.record_of_task(cpython.frame_values(caller, ("source",))[0])
+            work = self.record_of_task(caller.f_locals["source"])
         elif name == cpython.RUN_WORK_ITEM:
             item: Any = cpython.first_argument(caller)
             work = self._pools.job_of(item) if item.future is future else None
@@ -76,6 +81,7 @@ class LostJobErrors(BuiltInDetector):
         if not is_error(error):
             return None
         failure = StoredFailure(self.stacks, error, work)
+        failure.read_of_owner = self._read.setdefault(work.creation.owner.lifetime, set())
         self._failures.add(holder, (failure, work))
         self._lost.add(failure)
         return _until_stored(failure)
@@ -90,7 +96,7 @@ class LostJobErrors(BuiltInDetector):
             caller = self._visible(observed_caller())
             name = self.stacks.of(caller).dotted
             if name == cpython.COPY_TO_ASYNCIO_FUTURE and not failure.is_read:  # run_in_executor
-                (copy,) = cpython.frame_values(caller, ("dest",))
+                copy = caller.f_locals["dest"]
                 failure.moved_to = self.follow_future(copy, cpython.future_exception(future), work)
                 failure.is_read = failure.moved_to is None  # the loop has a handler of the user's
             elif not name.startswith(cpython.WAIT_FOR_FUTURES):
@@ -104,7 +110,9 @@ class LostJobErrors(BuiltInDetector):
 
     def _dismiss(self, holder: object) -> None:
         if (found := self._failures.pop(holder)) is not None:
-            found[0].is_read, found[0].moved_to = True, None
+            failure = found[0]
+            failure.is_read, failure.moved_to = True, None
+            failure.read_of_owner.add(failure.likeness)
 
     def _visible(self, frame: FrameType) -> FrameType:
         """Past the wrappers of our other checks."""

@@ -85,6 +85,7 @@ class Unclosed(BuiltInDetector):
         self.observer.when_imported("sqlite3", self._patch_sqlite)
         monitor.observe("tempfile:mkstemp", self._on_temporary_file)
         monitor.observe("multiprocessing.connection:Pipe", self._on_connections)
+        monitor.observe("pytest:TestReport.from_item_and_call", self._on_report)
         self.listen("after_teardown", self._remember_test)
         self.listen("before_judging", self._spare_fixture_values)
         self.listen("release", self._records.stop_calling_back)
@@ -108,7 +109,7 @@ class Unclosed(BuiltInDetector):
         self._socket = HandleType("socket", "socket.socket", lambda sock: fileno(sock) >= 0)
         self._fileno = fileno
         self.observer.observe_attribute(module.socket, "__init__", self._on_socket)
-        self.observer.observe_attribute(module.socket, "detach", lambda sock: self._supersede(fileno(sock)))
+        self.observer.observe_attribute(module.socket, "detach", self._on_detach)
 
     def _patch_sqlite(self, module: ModuleType) -> None:
         self._watch(module, "connect", self._on_database, module.dbapi2)
@@ -120,6 +121,10 @@ class Unclosed(BuiltInDetector):
             frame = frame.f_back
         if frame.f_code.co_name != cpython.MAKE_LOOP_SOCKETS:  # those are part of their loop
             self._track(sock, self._socket, "", caller, self._fileno(sock))
+
+    def _on_detach(self, sock: object, /) -> None:
+        if (record := self._records.pop(sock)) is not None:
+            record.forget()
 
     def _on_loop(self, loop: object, /, *args: object, **kwargs: object) -> Generator[None, object]:
         yield
@@ -216,6 +221,13 @@ class Unclosed(BuiltInDetector):
         record.was_collected_open = by_collector and not is_asked_for and record.is_still_open()
         if not record.was_collected_open:
             record.forget()
+
+    def _on_report(self, cls: type, /, item: object, call: Any) -> None:
+        """A test that failed or skipped had no chance to close its own, and pytest keeps its variables alive."""
+        if call.excinfo is not None and (test := self.ownership.test) is not None:
+            for record in test.lifetime.resources.copy():
+                if type(record) is HandleRecord and record.creation.owner is test:
+                    record.forget()
 
     def _remember_test(self) -> None:
         self._test = self.ownership.test and self.ownership.test.body

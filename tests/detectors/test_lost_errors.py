@@ -79,6 +79,21 @@ def test_jobs(suite):
             pytest.raises(ValueError, list, pool.map(int, "xyz"))
             pool.submit(sys.exit)
 
+    def test_the_first_of_its_like_is_read():
+        with ThreadPoolExecutor(1) as pool, pytest.raises(ValueError):
+            for job in [pool.submit(int, text) for text in "xyz"]:
+                job.result()
+
+    def test_lost_unlike_the_one_that_is_read():
+        with ThreadPoolExecutor(1) as pool:
+            jobs = [pool.submit(int, value) for value in ("x", None)]  # origin
+            jobs[0].exception()
+
+    @pytest.mark.explore_schedules(count=3)
+    def test_lost_once_in_all_schedules():
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(fail)  # origin
+
     def test_read_in_multiprocessings_pool():
         with multiprocessing.pool.ThreadPool(1) as pool:
             pytest.raises(KeyError, pool.apply, fail)

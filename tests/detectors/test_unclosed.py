@@ -29,6 +29,17 @@ def test_each_type_of_handle(suite):
     def test_open_socket():
         KEPT.append(socket.create_server(("127.0.0.1", 0)))  # origin
 
+    def test_open_tls_socket():
+        import ssl
+        KEPT.append(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).wrap_socket(socket.socket(), server_hostname="a"))  # origin
+
+    @pytest.mark.xfail
+    @pytest.mark.parametrize("stop", [pytest.skip, pytest.fail])
+    def test_never_reaches_its_close(stop):
+        file = open(__file__)
+        stop("early")
+        file.close()
+
     def test_open_file(tmp_path):
         KEPT.append((tmp_path / "export.csv").open("w"))  # origin
 
