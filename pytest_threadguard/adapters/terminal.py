@@ -1,6 +1,7 @@
 """Print the summary. A run with nothing to say does not import this."""
 
 import contextlib
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,19 @@ from .stale import Review
 
 
 def write_summary(reporter: Any, report: Report, notices: Iterable[Line], verbose: bool, has_failed: bool) -> None:
-    if lines := list(summary.lines(report, verbose, notices)):
+    if lines := list(summary.lines(report, verbose, notices, _printed_in_failures(reporter))):
         is_warning = any(finding.severity is Severity.WARN for finding in report.findings)
         reporter.write_sep("=", "threadguard", **(RED if has_failed else YELLOW if is_warning else PLAIN))
     for text, markup in lines:
         reporter.write_line(text, **markup)
+
+
+def _printed_in_failures(reporter: Any) -> set[str]:
+    """The headlines of findings that a test raised, which pytest has printed in full with their tracebacks."""
+    if reporter.config.getoption("tbstyle") in ("no", "line") or reporter.config.getoption("no_summary"):
+        return set()
+    texts = (each.longreprtext for each in reporter.stats.get("failed", ()))
+    return {found for text in texts for found in re.findall(r"(?m)^(?:E +(?:[\w.]+: )??)?(error: .*)", text)}
 
 
 def review_lines(review: Review, verbose: bool) -> Iterator[Line]:
@@ -54,8 +63,7 @@ def brief_errors(reporter: Any, errors: Sequence[Finding]) -> Iterator[None]:
 
     JUnit XML, editors and other plugins get the whole text.
     """
-    # A replay token belongs to one test, so the summary's does not stand for the others.
-    brief = (each for group in by_cause(errors) for each in group if each is group[0] or not _has_replay(each))
+    brief = (each for group in by_cause(errors) for each in group if each is group[0] or not _says_more(each, group[0]))
     headlines = set(map(headline, brief))
     whole = [(each, each.longrepr) for each in reporter.stats.get("error", ()) if isinstance(each.longrepr, str)]
     for report, text in whole:
@@ -67,8 +75,10 @@ def brief_errors(reporter: Any, errors: Sequence[Finding]) -> Iterator[None]:
             report.longrepr = text
 
 
-def _has_replay(finding: Finding) -> bool:
-    return any(note.label == "replay" for note in finding.notes)
+def _says_more(finding: Finding, first: Finding) -> bool:
+    """Than the first of its cause: it has a replay token of its own, or a row that points at other code."""
+    places = {note.frames[0] for note in first.notes if note.frames}
+    return any(note.label == "replay" or (note.frames and note.frames[0] not in places) for note in finding.notes)
 
 
 def _without_rows(text: str, headlines: set[str]) -> Iterator[str]:

@@ -1,27 +1,30 @@
 """The section at the end of the run, as lines with pytest's markup."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 from ..model.findings import Finding, Severity, Unchecked
 from ..model.report import Report
 from .offered_rules import offered_setting
 from .places import best_places
-from .text import PLAIN, RED, YELLOW, Line, by_cause, cause_headline, counted, details, first_few, printable
+from .text import PLAIN, RED, YELLOW, Line, by_cause, cause_headline, counted, details, first_few, headline, printable
 
 _MARKUP = {Severity.ERROR: RED, Severity.WARN: YELLOW}
 _BOLD = {"bold": True}
 
 
-def lines(report: Report, verbose: bool, notices: Iterable[Line] = ()) -> Iterator[Line]:
-    """`notices` are what only the run itself, or the command, has to say."""
+def lines(report: Report, verbose: bool, notices: Iterable[Line] = (), printed: Container[str] = ()) -> Iterator[Line]:
+    """`notices` are what only the run or the command has to say. `printed` are headlines shown in full above."""
     causes = by_cause(finding for finding in report.findings if verbose or finding.severity > Severity.INFO)
     if causes:
         yield from ((line, _BOLD) for line in opening(causes))
         yield "", PLAIN
     for group in causes:
         yield cause_headline(group), _MARKUP.get(group[0].severity, PLAIN)
-        yield from ((line, PLAIN) for line in details(group, verbose, names_first_test=True))
+        if len(group) == 1 and headline(group[0]) in printed and not verbose:
+            yield "  see its failure above", PLAIN
+        else:
+            yield from ((line, PLAIN) for line in details(group, verbose, names_first_test=True))
         yield "", PLAIN
     sentence, setting = offered_setting(needing_action(causes), report.settings)
     if setting:

@@ -95,6 +95,12 @@ def test_a_cause_is_in_full_once_in_the_terminal_and_for_each_test_in_junit(suit
     assert 'threadguard_ignore = [\n    "name=old",\n    "kind=thread' in outcome.text
 
 
+@pytest.mark.parametrize("style", ["auto", "no"])
+def test_a_finding_that_the_test_raised_is_in_full_once(suite, style):
+    outcome = suite("def test_it(threadguard):\n    with threadguard.no_leaks():\n        leak()", f"--tb={style}")
+    assert outcome.text.count("thread.start()  # origin") == 1
+
+
 def test_no_summary_does_not_hide_why_the_run_failed(suite):
     source = "@pytest.fixture(scope='module')\ndef broker(): leak()\ndef test_it(broker): pass"
     outcome = suite(source, "--no-summary")
