@@ -88,6 +88,17 @@ _REPLACED: dict[object, object] = {}
 """The interpreter's caches borrow what a type held, so it must outlive the swap."""
 
 
+def set_metaclass(cls: type, metaclass: type) -> None:
+    """Between a metaclass and a subclass of it that adds no field. `cls.__class__ = ...` refuses to leave `type`."""
+    type_changed, _ = _c_api()
+    import ctypes
+
+    ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))(metaclass)
+    # An object's type is the last field of its header.
+    ctypes.c_void_p.from_address(id(cls) + object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p)).value = id(metaclass)
+    type_changed(cls)
+
+
 def raise_in_thread(ident: int, error: type[BaseException]) -> None:
     """Takes effect when that thread next runs Python code."""
     _, raise_in = _c_api()

@@ -1,7 +1,8 @@
 """Record accesses, and find the pairs that nothing orders."""
 
+import enum
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from types import FrameType
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from .ordering import Ordering
 READ, WRITE, ATOMIC = range(3)
 """ATOMIC is a change that CPython makes in one step, such as append: it is safe against its own kind."""
 _CONFLICTS = ((WRITE, ATOMIC), (READ, WRITE, ATOMIC), (READ, WRITE))
+_SETS_FLAG, _SETS_ONCE = "sets", "initialises"
 _FRAMES_KEPT = 4
 _PAIRS_KEPT = 20
 _SAFE_BY_DESIGN = ("threading", "queue", "concurrent.futures._base", "concurrent.futures.thread", "asyncio.base_events")
@@ -50,12 +52,14 @@ class Recorder:
         """By attribute, then by the pair of places."""
         self.skipped: dict[Path, str] = {}
         """Containers that are not watched, and why."""
+        self.follow: Callable[[object], object] = id
+        """Is given each value that is stored in an attribute."""
 
 
 class Locations:
     """The attributes of one object, or the keys of one container."""
 
-    __slots__ = ("_cells", "_current", "_known", "_last_stack", "hand_overs", "path", "recorder")
+    __slots__ = ("_cells", "_current", "_known", "_last_stack", "_rechecked", "hand_overs", "path", "recorder")
 
     def __init__(self, recorder: Recorder, path: Path) -> None:
         self.recorder = recorder
@@ -65,6 +69,25 @@ class Locations:
         self._current = recorder.ordering.current
         self._known = recorder.stacks.known
         self._last_stack: list[RawFrame] = []
+        self._rechecked: dict[str, Strand] = {}
+        """Who last found an attribute unset while holding a lock."""
+
+    def record_write(self, name: str, old: object, new: object) -> None:
+        """Of an attribute or a global. Setting a flag hands over what came before, as setting an Event does."""
+        verb, ordering = "writes", self.recorder.ordering
+        if self._rechecked.pop(name, None) is (strand := ordering.strand()) and strand.held:
+            verb = _SETS_ONCE
+        elif is_flag(new) and (old is None or is_flag(old)):
+            verb = _SETS_FLAG
+        self.record(name, WRITE, verb, 3)
+        if verb != "writes" and self.recorder.is_active:
+            ordering.publish(self.hand_overs.setdefault(name, {}))
+
+    def has_read(self, name: str, value: object) -> None:
+        if name in self.hand_overs:
+            self.recorder.ordering.learn(self.hand_overs[name])
+        if (value is None or value is False) and (strand := self._current.strand) is not None and strand.held:
+            self._rechecked[name] = strand
 
     def record(self, key: Hashable, kind: int, verb: str, depth: int = 2, stack: Stack = None) -> Stack:
         """`depth` is how many frames up the user's code is. Pass the result on within one operation."""
@@ -118,9 +141,25 @@ class Locations:
             return
         if earlier[1].ident == later[1].ident and any(_names_thread(part, later[1]) for part in path):
             return  # jobs that keep their data by worker thread
+        if not self.path and (self._only_polls(earlier, later) or self._only_polls(later, earlier)):
+            return
         pairs = self.recorder.races.setdefault(path[0], {})
         if len(pairs) < _PAIRS_KEPT:
             pairs.setdefault(frozenset(places), Race(path, earlier, later))
+
+    def _only_polls(self, read: Access, write: Access) -> bool:
+        if read[2] != "reads" or write[2] not in ("writes", _SETS_FLAG, _SETS_ONCE):
+            return False
+        if write[2] == _SETS_ONCE:
+            return True
+        if read[3][0][0].code is write[3][0][0].code:
+            return False  # both may find it unset, and both set it
+        shown = self.recorder.stacks.resolve(read[3][:1])
+        return write[2] == _SETS_FLAG or any(frame.source.startswith("while ") for frame in shown)
+
+
+def is_flag(value: object) -> bool:
+    return type(value) is bool or issubclass(type(value), enum.Enum)
 
 
 def _is_own_state(path: Path) -> bool:

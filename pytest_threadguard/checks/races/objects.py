@@ -1,15 +1,17 @@
 """Record the attribute accesses of chosen instances, by patching their class."""
 
+import functools
 import threading
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
+from ...runtime import cpython_sync
 from ...runtime.attributes import slots_of
 from ...runtime.cpython import IMMUTABLE_TYPE
 from ...runtime.patching import Patcher
-from .accesses import READ, WRITE, Locations
+from .accesses import READ, WRITE, Locations, is_flag
 from .recording import PLAIN
 from .swapping import Attributes, adopt
 
@@ -18,11 +20,31 @@ def why_unwatchable(obj: object) -> str:
     cls = type(obj)
     if issubclass(cls, threading.local):
         return "each thread has its own attributes on a threading.local"
-    if issubclass(cls, type | types.ModuleType):
-        return "only instances can be watched, not classes or modules"
+    if issubclass(cls, types.ModuleType):
+        return ""
+    if issubclass(cls, type):
+        cls = cast(type, obj)
     if cls.__flags__ & IMMUTABLE_TYPE:
         return f"{cls.__name__} is a built-in type"
     return ""
+
+
+@functools.cache
+def _subclass_of(cls: Any) -> Any:
+    return type(cls)(cls.__name__, (cls,), {"__slots__": (), "__module__": cls.__module__})
+
+
+def make_patchable(obj: Any) -> Callable[[], object]:
+    """A class or a module has a type that is built in, or shared with many. Returns what undoes the change."""
+    cls: Any = type(obj)
+    subclass = _subclass_of(cls) if issubclass(type(obj), type | types.ModuleType) else None
+    if subclass is None:
+        return tuple
+    if issubclass(cls, type):
+        cpython_sync.set_metaclass(obj, subclass)
+        return lambda: cpython_sync.set_metaclass(obj, cls)
+    object.__setattr__(obj, "__class__", subclass)
+    return lambda: object.__setattr__(obj, "__class__", cls)
 
 
 class _IsData(dict[str, bool]):
@@ -55,8 +77,11 @@ class WatchedClass:
             watched.record(name, READ, "reads")
             value = real_get(obj, name)
             if type(value) not in PLAIN:
+                if value is None or value is False or watched.hand_overs:
+                    watched.has_read(name, value)
                 return value
             attributes = Attributes(obj, slots)
+            watched.has_read(name, value)
             if attributes.get(name) is not value:
                 if vars(cls).get(name) is value:
                     watched.recorder.skipped[(name,)] = "it belongs to the class"
@@ -68,7 +93,9 @@ class WatchedClass:
         def __setattr__(obj: object, name: str, value: object) -> None:
             __tracebackhide__ = True
             if (watched := instances.get(id(obj))) is not None and is_data[name]:
-                watched.record(name, WRITE, "writes")
+                old = Attributes(obj, slots).get(name) if is_flag(value) else None
+                watched.recorder.follow(value)
+                watched.record_write(name, old, value)
             real_set(obj, name, value)
 
         def __delattr__(obj: object, name: str) -> None:

@@ -24,13 +24,14 @@ _mutex = Mutex()
 class Attributes:
     """An object's own attributes as a mapping that runs none of its code."""
 
-    def __init__(self, obj: object, slots: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, obj: Any, slots: Mapping[str, Any] | None = None) -> None:
         self._obj = obj
         self._slots = slots_of(type(obj)) if slots is None else slots
-        self._dict = instance_dict(obj)
+        self._is_class = issubclass(type(obj), type)
+        self._dict: Any = vars(obj) if self._is_class else instance_dict(obj)
 
     def names(self) -> list[str]:
-        return [*self._dict, *self._slots]
+        return [name for name in (*self._dict, *self._slots) if not str(name).startswith("__")]
 
     def get(self, name: Any) -> object:
         try:
@@ -41,6 +42,8 @@ class Attributes:
     def set(self, name: Any, value: object) -> None:
         if name in self._slots:
             self._slots[name].__set__(self._obj, value)
+        elif self._is_class:
+            type.__setattr__(self._obj, name, value)
         else:
             self._dict[name] = value
 
@@ -152,7 +155,7 @@ def watch_containers(recorder: Recorder, root: Attributes | Recording, has_origi
         recorder.skipped |= _swap_all(root, lambda value: type(value) in PLAIN, replace, 2 if has_original else 1)
 
 
-def restore_containers(root: Attributes | Recording) -> None:
+def restore_containers(roots: Collection[Attributes]) -> None:
     """One that has gained an alias stays in place, and no longer records."""
 
     def is_retired(value: Any) -> bool:
@@ -160,7 +163,8 @@ def restore_containers(root: Attributes | Recording) -> None:
 
     def restore() -> bool:
         with _mutex:
-            return ALIASED not in _swap_all(root, is_retired, lambda value, _: value.copy()).values()
+            left = [_swap_all(root, is_retired, lambda value, _: value.copy()) for root in roots]
+        return all(ALIASED not in each.values() for each in left)
 
     if not restore():
         gc.collect()  # the alias may be garbage, such as a frame in a traceback

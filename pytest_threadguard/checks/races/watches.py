@@ -1,5 +1,6 @@
 """The objects being watched, and what is reported about each."""
 
+import functools
 import types
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
@@ -9,49 +10,45 @@ from ...core.records import Creation, Description, Event
 from ...model.findings import Note, Severity
 from ...runtime import cpython_sync
 from ...runtime.names import dotted_name, safe_repr
+from ...runtime.raw_locks import Mutex
 from ...runtime.real import uses_green_threads
 from ...runtime.stacks import Role, Stacks
 from .accesses import Access, Locations, Path, Race, Recorder, Whole
 from .bound_methods import BoundMethods
-from .objects import WatchedClass, stand_in_for, why_unwatchable
+from .inner_objects import InnerObjects
+from .module_globals import ModuleGlobals
+from .objects import WatchedClass, make_patchable, stand_in_for, why_unwatchable
 from .ordering import Ordering
 from .recording import PLAIN, Recording
 from .swapping import Attributes, recording_copy, restore_containers, watch_containers
 
 _SKIPPED_SHOWN = 10
 _OTHER_PAIRS_SHOWN = 3
+_MOST_INNER_OBJECTS = 1000
 _FIX = "hold one lock around both accesses, or hand the data over through a queue, an event or a join"
 
 
-class Watch:
-    def __init__(
-        self,
-        queue: FindingQueue,
-        stacks: Stacks,
-        recorder: Recorder,
-        obj: object,
-        creation: Creation,
-        severity: Severity,
-    ) -> None:
-        self.creation = creation
+class Part:
+    """What a watch has to say of one class: the watched object's, or that of some objects inside it."""
+
+    def __init__(self, watch: "Watch", obj: Any, recorder: Recorder) -> None:
         self.recorder = recorder
-        self.subject: Callable[[], Any] = lambda: None
+        self.subjects: list[Callable[[], Any]] = []
         self.cls: type | None = None
         """The patched class; None for a bare container."""
-        modules = {type(obj).__module__, *(info.module for info, _ in creation.stack if info.user)}
-        self.bound_methods = BoundMethods(obj, modules)
-        self._queue = queue
-        self._stacks = stacks
-        self._severity = severity
-        self._name, self._dotted = type(obj).__name__, dotted_name(type(obj))
+        self._creation, self._severity = watch.creation, watch.severity
+        self._stacks = recorder.stacks
+        named = obj if issubclass(type(obj), type | types.ModuleType) else type(obj)
+        self._name = named.__name__
+        self._dotted = self._name if issubclass(type(obj), types.ModuleType) else dotted_name(named)
         self._lock_names = {} if type(obj) in PLAIN else _names_of_locks(self._name, Attributes(obj))
 
-    def report(self) -> None:
+    def report(self, queue: FindingQueue) -> None:
         races = self.recorder.races.copy()
         if self.cls is None and races:  # the keys of a bare container are data, not separate causes
             races = {None: {places: race for pairs in races.values() for places, race in pairs.copy().items()}}
         for attribute, pairs in sorted(races.items(), key=lambda item: str(item[0])):
-            self._report(attribute, sorted(pairs.copy().values(), key=self._rank))
+            queue.report(*self._describe(attribute, sorted(pairs.copy().values(), key=self._rank)))
         skipped = [
             f"{self._label(path)} is not watched for races: {why}" for path, why in self.recorder.skipped.items()
         ]
@@ -60,13 +57,13 @@ class Watch:
                 f"{len(skipped) - _SKIPPED_SHOWN} more containers in {self._name} are not watched"
             ]
         for reason in skipped:
-            self._queue.cannot_check(reason, self.creation.during)
+            queue.cannot_check(reason, self._creation.during)
 
     def _rank(self, race: Race) -> tuple[object, ...]:
         """The outermost location first, and otherwise an order that does not depend on timing."""
         return len(race.path), sorted((each[3][0][0].dotted, each[3][0][1]) for each in (race.earlier, race.later))
 
-    def _report(self, attribute: Hashable, races: list[Race]) -> None:
+    def _describe(self, attribute: Hashable, races: list[Race]) -> tuple[Event, Description]:
         suffix = "" if attribute is None else f".{attribute}"
         first, label = races[0], self._label(races[0].path)
         notes = [self._note("access", first.earlier, label), self._note("other", first.later, label)]
@@ -74,10 +71,10 @@ class Watch:
         others = [line for line in dict.fromkeys(map(self._summary, races)) if line != shown]
         if others:
             notes.append(Note("likewise", tuple(others[:_OTHER_PAIRS_SHOWN])))
-        whose = str(self.creation.owner)
+        whose = str(self._creation.owner)
         message = f"race on {label} in {whose}: nothing orders these two accesses"
-        event = Event("race", self._name + suffix, self.creation, self._dotted + suffix, self._severity)
-        self._queue.report(event, Description(message=message, notes=notes, fix=_FIX))
+        event = Event("race", self._name + suffix, self._creation, self._dotted + suffix, self._severity)
+        return event, Description(message=message, notes=notes, fix=_FIX)
 
     def _label(self, path: Path) -> str:
         keys = [key for key in path if not isinstance(key, Whole)]
@@ -107,6 +104,18 @@ def _names_of_locks(owner: str, attributes: Attributes) -> Mapping[int, str]:
     }
 
 
+class Watch:
+    def __init__(self, obj: object, creation: Creation, severity: Severity, stacks: Stacks) -> None:
+        self.creation = creation
+        self.severity = severity
+        self.inner_objects = InnerObjects(obj, stacks)
+        self.parts: dict[int, Part] = {}
+        """By the id of the class, or of the module, whose name their findings bear."""
+        self.size = 0
+        modules = {type(obj).__module__, *(info.module for info, _ in creation.stack if info.user)}
+        self.undo: list[Callable[[], object]] = [BoundMethods(obj, modules).restore]
+
+
 class Watches:
     """Nothing is patched while there are none."""
 
@@ -116,6 +125,8 @@ class Watches:
         self._open: list[Watch] = []
         self._classes: dict[type, WatchedClass] = {}
         self._ordering: Ordering | None = None
+        self._globals: ModuleGlobals | None = None
+        self._mutex = Mutex()
 
     def __iter__(self) -> Iterator[Watch]:
         return iter(self._open.copy())
@@ -131,20 +142,53 @@ class Watches:
             self._queue.cannot_check(f"the {type(obj).__name__} is not watched for races: {reason}")
             return obj, None
         self._ordering = self._ordering or Ordering(self._stacks)
-        recorder = Recorder(self._ordering, self._stacks)
-        watch = Watch(self._queue, self._stacks, recorder, obj, creation, severity)
+        watch = Watch(obj, creation, severity, self._stacks)
         self._open.append(watch)
         if type(obj) in PLAIN:
-            return _watch_bare(recorder, obj), watch
-        watch.cls = cls = type(used)
+            used = _watch_bare(self._part(watch, obj).recorder, obj)
+        else:
+            self._add(watch, obj, used)
+            if isinstance(obj, dict | list | set):
+                self._queue.cannot_check(
+                    f"only the attributes of {type(obj).__name__} are watched for races, not its items"
+                )
+        self._follow_all(watch, list(watch.inner_objects.held_by(obj)))
+        return used, watch
+
+    def _part(self, watch: Watch, obj: object) -> Part:
+        assert self._ordering is not None
+        key = id(obj if issubclass(type(obj), type | types.ModuleType) else type(obj))
+        key = -key if issubclass(type(obj), type) else key  # apart from its instances
+        if key not in watch.parts:
+            watch.parts[key] = Part(watch, obj, Recorder(self._ordering, self._stacks))
+            watch.parts[key].recorder.follow = functools.partial(self._follow, watch)
+        return watch.parts[key]
+
+    def _add(self, watch: Watch, obj: Any, used: Any) -> None:
+        part = self._part(watch, obj)
+        watch.size += 1
+        watch.undo.append(make_patchable(obj))
+        part.cls = cls = type(used)
         if cls not in self._classes:
             self._classes[cls] = WatchedClass(cls)
-        watch_containers(recorder, Attributes(obj))
-        subject = self._classes[cls].add(used, Locations(recorder, ()))
-        watch.subject = subject if used is obj else lambda: obj
-        if isinstance(obj, dict | list | set):
-            self._queue.cannot_check(f"only the attributes of {cls.__name__} are watched for races, not its items")
-        return used, watch
+        watch_containers(part.recorder, Attributes(obj))
+        subject = self._classes[cls].add(used, watched := Locations(part.recorder, ()))
+        part.subjects.append(subject if used is obj else lambda: obj)
+        if issubclass(cls, types.ModuleType):
+            self._globals = self._globals or ModuleGlobals()
+            self._globals.add(obj, watched)
+
+    def _follow(self, watch: Watch, value: object) -> None:
+        if watch.inner_objects.includes(value):
+            with self._queue.guard("the race check"):
+                self._follow_all(watch, [value])
+
+    def _follow_all(self, watch: Watch, objects: list[object]) -> None:
+        with self._mutex:
+            while objects and watch in self._open and watch.size <= _MOST_INNER_OBJECTS:
+                if not self._is_watched(inner := objects.pop(0)):
+                    self._add(watch, inner, inner)
+                    objects += watch.inner_objects.held_by(inner)
 
     def _is_watched(self, obj: object) -> bool:
         if issubclass(type(obj), Recording):
@@ -154,27 +198,45 @@ class Watches:
     def end(self, watch: Watch) -> None:
         if watch not in self._open:
             return
-        self._open.remove(watch)
-        watch.recorder.is_active = False
+        with self._mutex:
+            self._open.remove(watch)
+        parts = list(watch.parts.values())
+        for part in parts:
+            part.recorder.is_active = False
         try:
-            watch.bound_methods.restore()
-            if watch.cls is not None:
-                self._release_class(watch.cls, watch.recorder)
-            if (subject := watch.subject()) is not None:
-                restore_containers(Attributes(subject))
-            watch.report()
+            for part in parts:
+                self._release_class(part)
+            while watch.undo:
+                watch.undo.pop()()
+            subjects = [subject for part in parts for get in part.subjects if (subject := get()) is not None]
+            restore_containers([Attributes(subject) for subject in subjects])
+            for part in parts:
+                part.report(self._queue)
+            if watch.size > _MOST_INNER_OBJECTS:
+                reason = f"only the first {_MOST_INNER_OBJECTS} objects inside the watched one are watched for races"
+                self._queue.cannot_check(reason, watch.creation.during)
         finally:
-            watch.subject = lambda: None
-            if not self._open and self._ordering is not None:
-                self._ordering.close()
-                self._ordering = None
+            watch.parts.clear()
+            for part in parts:
+                part.subjects.clear()
+            self._close_what_is_unused()
 
-    def _release_class(self, cls: type, recorder: Recorder) -> None:
-        instances = self._classes[cls].instances
-        for key in [key for key, watched in instances.copy().items() if watched.recorder is recorder]:
+    def _close_what_is_unused(self) -> None:
+        if self._globals is not None and not any(each.recorder.is_active for _, each in self._globals.modules.values()):
+            self._globals.close()
+            self._globals = None
+        if not self._open and self._ordering is not None:
+            self._ordering.close()
+            self._ordering = None
+
+    def _release_class(self, part: Part) -> None:
+        if part.cls is None or part.cls not in self._classes:
+            return
+        instances = self._classes[part.cls].instances
+        for key in [key for key, watched in instances.copy().items() if watched.recorder is part.recorder]:
             instances.pop(key, None)
-        if not any(watch.cls is cls for watch in self._open):
-            self._classes.pop(cls).close()
+        if not any(other.cls is part.cls for watch in self._open for other in watch.parts.values()):
+            self._classes.pop(part.cls).close()
 
 
 def _watch_bare(recorder: Recorder, container: Any) -> Any:

@@ -16,9 +16,9 @@ from .first_use import FirstUse
 from .interception import intercept
 from .loops import Loops
 from .other_threads import OtherThreads
-from .plans import PARK, Chooser, Plan, Token
+from .plans import Chooser, Plan, Token
 from .scheduler import Scheduler
-from .stalls import Outcome, is_to_blame
+from .stalls import Outcome, ends_after_a_pause, is_to_blame
 from .strategy import Strategy
 from .supervisor import Setting, Supervisor
 from .switch_points import SwitchPoints
@@ -146,10 +146,10 @@ class Explorer:
             if first_use and first_use not in self._witnesses and not trial.passed and not self._always_first_use:
                 self._remark = "; what the normal run set up on first use could not be set up again"
                 continue
-            if trial.plan.stall is not None and not trial.passed:
-                trial = self._without_excuses(trial, strategy)
-            else:
-                strategy.learn(chooser, trial)
+            if not trial.passed and self._has_excuse(trial):
+                strategy.excuse(trial.plan)
+                continue
+            strategy.learn(chooser, trial)
             if trial.failure is not None and suspect is None:
                 trial = self._on_a_clock_we_trust(trial)
                 suspect = trial if trial.failure else None
@@ -176,20 +176,17 @@ class Explorer:
         if now + (now - began) / max(self._schedules, 1) > self._deadline:
             raise Inconclusive(f"its time limit of {limit:g} s ended it after {self._schedules} of {count} schedules")
 
-    def _without_excuses(self, stalled: Trial, strategy: Strategy) -> Trial:
-        """The trial if its timer shows a race, and otherwise the same schedule with no time lost."""
-        plan, record, failure = stalled.plan, stalled.stall, stalled.failure
-        assert plan.stall is not None and record is not None
-        if failure is not None and failure.what == CYCLE:
-            return stalled
-        held = self._run(Chooser(replace(plan, stall=None, deviations={**plan.deviations, plan.stall.step: PARK})))
-        if failure is None or not held.passed:
-            return held
-        is_verdict = failure.raised_in is not None and self._points.is_in_test_file(failure.raised_in)
-        if is_to_blame(plan, record, is_verdict, self._outcome):
-            return stalled
-        strategy.excuse(plan.stall)
-        return held
+    def _has_excuse(self, trial: Trial) -> bool:
+        """Whether it went wrong only because the test counts on being in time."""
+        plan, failure = trial.plan, trial.failure
+        raised_in = failure.raised_in if failure else None
+        is_verdict = raised_in is not None and self._points.is_in_test_file(raised_in)
+        if plan.stall is not None and trial.stall is not None:
+            return failure is None or (
+                failure.what != CYCLE and not is_to_blame(plan, trial.stall, is_verdict, self._outcome)
+            )
+        is_hasty = is_verdict and bool(plan.deviations) and ends_after_a_pause(trial.visits, self._points.test)
+        return is_hasty and self._outcome(replace(plan, long_pauses=True)).passed
 
     def _outcome(self, plan: Plan) -> Outcome:
         trial = self._run(Chooser(plan))

@@ -130,13 +130,13 @@ def _watch_child(real: Function) -> Function:
 
 
 def tracer_for(scheduler: Scheduler) -> Trace:
-    points, reach = scheduler.points, scheduler.point
+    points, reach, never_traced = scheduler.points, scheduler.point, scheduler.points.never_traced
 
     def on_call(frame: FrameType, event: str, argument: object) -> Trace | None:
         if Hooks.controller is not scheduler:
             sys.settrace(None)  # in a thread that outlived the run, or a forked child
             return None
-        if not points.is_traced(frame):
+        if id(frame.f_code) in never_traced or not points.is_traced(frame):
             return None
         if points.by_opcode:
             frame.f_trace = on_step  # 3.13 heeds the next line only if this is set

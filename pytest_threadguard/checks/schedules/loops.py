@@ -29,6 +29,7 @@ _LONGEST_HOLD = 1000
 _TASKS_SHOWN = 6
 _WRAPPERS_AT_MOST = 5
 _TIMERS_OFFERED = 4
+_LONGEST_DELAY = 0.02
 _UNTIL_IDLE, _ONE_TURN = 1, 2
 _DELAYED, _OVERTAKEN = 1, 2
 
@@ -38,7 +39,7 @@ def _lateness(choice: int, delay: float) -> float:
 
     A delayed loop is later, but keeps its timers in order.
     """
-    return min(delay * 0.22, 0.005) if choice == _OVERTAKEN else min(delay * 0.6 + 0.0011, 0.02)
+    return min(delay * 0.22, 0.005) if choice == _OVERTAKEN else min(delay * 0.6 + 0.0011, _LONGEST_DELAY)
 
 
 class _ShortTimer(NamedTuple):
@@ -198,6 +199,8 @@ class Loops:
                 return real(loop, when, *args, **kwargs)
             scheduler, me = control
             when = self._vary_timer(scheduler, me, loop, when, get_frame(1))
+            if scheduler.chooser.plan.long_pauses and _is_in_sleep(get_frame(1), of=scheduler.points.test):
+                when += when - loop.time() + 2 * _LONGEST_DELAY
             if not 0 < when - loop.time() < SHORT:
                 return real(loop, when, *args, **kwargs)
             timer, task = self._describe_timer(scheduler, me, get_frame(1), args[0] if args else None)
@@ -305,11 +308,12 @@ class Loops:
         return notes[:_TASKS_SHOWN]
 
 
-def _is_in_sleep(frame: FrameType) -> bool:
-    callers = itertools.islice(traceback.walk_stack(frame), _WRAPPERS_AT_MOST)
-    return any(
-        (each.f_globals.get("__name__"), each.f_code.co_name) == ("asyncio.tasks", "sleep") for each, _ in callers
-    )
+def _is_in_sleep(frame: FrameType, of: object = None) -> bool:
+    """With `of`, in a sleep that this code awaits itself."""
+    for each, _ in itertools.islice(traceback.walk_stack(frame), _WRAPPERS_AT_MOST):
+        if (each.f_globals.get("__name__"), each.f_code.co_name) == ("asyncio.tasks", "sleep"):
+            return of is None or (each.f_back is not None and each.f_back.f_code is of)
+    return False
 
 
 def _sets_deadlines(frame: FrameType) -> bool:

@@ -62,6 +62,8 @@ class Plan:
     stall: Stall | None = None
     first_use: bool = False
     """What the normal run set up on first use is undone beforehand."""
+    long_pauses: bool = False
+    """A control: the test function's own asyncio sleeps last much longer."""
 
 
 class Offer(NamedTuple):

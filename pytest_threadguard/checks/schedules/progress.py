@@ -40,6 +40,8 @@ class Progress:
         reporter: Any = self._config.pluginmanager.get_plugin("terminalreporter")
         if reporter is not None and verdict != NO_CHOICE:
             reporter.ensure_newline()
+            if self._config.get_terminal_writer().width_of_current_line:  # the dots of -q
+                reporter.write_line("")
             number = self._counts.total() - self._counts[NO_CHOICE]
             reporter.write_line(f"threadguard [{number}] {printable(report.nodeid)}: {text}")
 

@@ -67,6 +67,8 @@ class Scheduler(Supervisor):
         """The visits at which the plan held a thread."""
         self.preemptions: deque[int] = deque(maxlen=4)
         """The last few at which a thread had used up its turn."""
+        self.after_wake_ups: set[Step] = set()
+        """The steps that came straight after their thread had ended another's wait."""
         self.stall = chooser.plan.stall and StallRecord(chooser.plan.stall)
         self.is_endless = False
         self.in_control = True
@@ -185,7 +187,10 @@ class Scheduler(Supervisor):
             if self._ends_here():
                 return False
         if self._changed or self._streak >= self._quantum:
+            blocked = len(self._blocked)
             self._wake_those_ready()
+            if len(self._blocked) < blocked:
+                self.after_wake_ups.add(step)
         if me.is_new:
             me.is_new = False
             if self.chooser.plan.start is not Start.CHILD_FIRST and me.parent in self._ready:
@@ -505,7 +510,11 @@ class Scheduler(Supervisor):
 
     def _is_stuck(self, own_thread: OwnThread, idle: float) -> bool:
         """A thread that merely gets no CPU keeps its turn, or schedules would not repeat on a busy machine."""
-        if not idle or own_thread.is_waking or own_thread.inside or own_thread.is_starting:
+        # A thread whose target is written in C reaches no switch point to end its start.
+        is_starting = own_thread.is_starting and not (
+            own_thread.is_new and own_thread.ident in cpython.running_threads()
+        )
+        if not idle or own_thread.is_waking or own_thread.inside or is_starting:
             self._sleepy_looks = 0
             return own_thread.is_waking and not own_thread.inside and own_thread.ident != 0 and idle > _WAKING_PATIENCE
         asleep = is_asleep(own_thread.native_id)

@@ -90,3 +90,9 @@ def is_to_blame(plan: Plan, record: StallRecord, is_the_tests_verdict: bool, run
         if not sooner.passed or (sooner.stall is not None and sooner.stall.timer is not None):
             return sooner.passed
     return False
+
+
+def ends_after_a_pause(visits: Sequence[Visit], test: object) -> bool:
+    """Whether the last thing that the test function awaited is a sleep, so that it looked without waiting for more."""
+    lines = (point.frame.source for _, _, point, _, _ in reversed(visits) if point.code is test and point.frame)
+    return "sleep(" in next((line for line in lines if "await " in line), "")

@@ -74,9 +74,10 @@ class Strategy:
                 return Chooser(_extended(plan, offer, self._dice.choice((1, self._dice.randint(1, offer.options)))))
         return Chooser(Plan(self._dice.choice(self._starts_used)), random.Random(self._dice.random()))
 
-    def excuse(self, stall: Stall) -> None:
-        """The test failed because it counts on that timer. After a few such schedules it is left alone."""
-        self._excuses[stall.timer] += 1
+    def excuse(self, plan: Plan) -> None:
+        """The test failed only for the time that it lost. After a few such stalls a timer is left alone."""
+        if plan.stall is not None:
+            self._excuses[plan.stall.timer] += 1
 
     def _is_open(self, offer: Offer) -> bool:
         return self._excuses[offer.timer] < _CHANCES_OF_A_TIMER
@@ -104,11 +105,17 @@ class Strategy:
             heapq.heappush(self._pairs, _Candidate(score, next(self._serial), score, plan, offer, 1))
 
     def _queue(self, plan: Plan, offers: list[Offer], depth: int, trial: Trial) -> None:
+        if depth > 1:  # only a place that is new is worth so deep a look
+            offers = [each for each in offers if (*each.step[:2], each.timer, False) not in self._times_queued]
+        if not offers:
+            return
         overtaken, after_changes = overtaken_steps(trial.visits), self._conflicts.after_changes(trial.visits)
+        nested = {step for _, step, point, _, locks in trial.visits if locks and point.kind is PointType.SYNC}
         here: Counter[tuple[object, ...]] = Counter()
         threads: defaultdict[int, set[int]] = defaultdict(set)
         for offer in offers:
-            key, point = (*offer.step[:2], offer.timer), offer.point
+            # A lock that is taken under another may close a cycle, so that is no repetition of taking it alone.
+            key, point = (*offer.step[:2], offer.timer, offer.step in nested), offer.point
             looks = self._times_queued[key] - here[key]
             if looks > (0 if depth > 1 else _MOST_LOOKS):
                 continue
@@ -116,7 +123,10 @@ class Strategy:
             handicap = _repetition(offer, here[key]) + 0.5 * depth + 0.3 * (len(threads[point.key]) - 1)
             if looks > 0:
                 handicap += 0.3 + (_SECOND_LOOK if depth or plan.first_use else 0)
-            if offer.step in after_changes:
+            if offer.step in trial.after_wake_ups and point.frame is not None:
+                handicap -= 0.5
+                self._after_changes.add(point.key)
+            elif offer.step in after_changes:
                 self._after_changes.add(point.key)
             elif point.kind not in _LOOP_KINDS and offer.timer is None and not point.is_standard:
                 handicap += 0 if offer.step in overtaken else 0.5

@@ -64,6 +64,8 @@ class SwitchPoints:
         self.stacks = stacks
         self.test = test
         """The test function's code."""
+        self.never_traced: set[int] = set()
+        """The ids of code. It spares most calls of a schedule a call of ours."""
         self._packages = tuple(f"{name}." for name in include)
         self._code: dict[int, tuple[CodeInfo, bool, bool]] = {}
         self._known: dict[tuple[object, ...], SwitchPoint] = {}
@@ -74,6 +76,8 @@ class SwitchPoints:
         # An import runs once, under a lock of its own.
         wanted = wanted and info.code.co_name != "<module>" and use_in(frame) is not Use.BOOKKEEPING
         entry = self._code[id(frame.f_code)] = (info, wanted, not wanted and info.module in _STANDARD_DATA_MODULES)
+        if not (entry[1] or entry[2]):
+            self.never_traced.add(id(frame.f_code))
         return entry
 
     def is_explored(self, frame: FrameType) -> bool:

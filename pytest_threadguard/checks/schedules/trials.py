@@ -21,7 +21,7 @@ from ..sync.wait_graph import telling
 from .explanation import data_conflict, early_end
 from .interception import tracer_for
 from .own_threads import Unwind
-from .plans import Plan, Visit
+from .plans import Plan, Step, Visit
 from .scheduler import Scheduler
 from .stalls import StallRecord
 from .supervisor import Supervisor
@@ -70,6 +70,7 @@ class Trial:
     steps: int = 0
     visits: Sequence[Visit] = ()
     holds: Sequence[int] = ()
+    after_wake_ups: Collection[Step] = ()
     stall: StallRecord | None = None
 
     @property
@@ -199,6 +200,7 @@ def _add_schedule(trial: Trial, scheduler: Scheduler) -> None:
     trial.started_threads = scheduler.main.children > 0
     trial.code = sum(scheduler.visited) & 0xFFFFFFFF
     trial.steps, trial.visits, trial.stall = scheduler.steps, scheduler.visits, scheduler.stall
+    trial.after_wake_ups = scheduler.after_wake_ups
     trial.holds = [index for index in scheduler.holds if index >= 0]
     if scheduler.is_endless and scheduler.main.was_unwound:
         summary = "the test never ends, though other schedules end at once"
