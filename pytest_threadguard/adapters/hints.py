@@ -7,20 +7,21 @@ or ran meanwhile from those that stayed idle.
 import itertools
 import os
 import shlex
+from collections.abc import Container
 
 import pytest
 
 from ..core.inventory import Inventory
 from ..core.leak_checker import LeakChecker
-from ..core.records import Record, State
+from ..core.records import Lifetime, Record, State
 from ..model.findings import Severity
 from ..reports.text import counted, printable
 from ..runtime.stacks import Stacks
 
 _TITLE = "threadguard: earlier leaks were still running"
 _CAUSES_SHOWN = 5
-_MOST_WATCHED = 200
-"""The newest records, so that a run with thousands of leaks does not slow each test."""
+_LOOKS_A_TEST = 12
+"""Older leaks take turns, so that a run with thousands of them does not slow each test."""
 
 
 class Hints:
@@ -28,12 +29,22 @@ class Hints:
         self._inventory = inventory
         self._checker = checker
         self._stacks = stacks
-        self._at_start: dict[Record, object] = {}
+        self._new: dict[Lifetime, None] = {}
+        self._progress: dict[Record, object] = {}
+        """At the latest look at each, the oldest look first."""
+        self._seen_at_start: Container[Record] = ()
+
+    def add(self, leak: Record) -> None:
+        self._new[leak.creation.owner.lifetime] = None
 
     def test_begins(self) -> None:
-        lifetimes = (each for each in reversed(self._inventory.lifetimes()) if each.ended_at is not None)
-        records = itertools.chain.from_iterable(reversed(each.resources.copy()) for each in lifetimes)
-        self._at_start = self._look([each for each in itertools.islice(records, _MOST_WATCHED) if self._is_leak(each)])
+        records = list(itertools.islice(self._progress, _LOOKS_A_TEST))
+        records += [record for lifetime in self._new for record in lifetime.resources.copy()]
+        self._new.clear()
+        for record in records:
+            self._progress.pop(record, None)
+        self._seen_at_start = seen = self._look([each for each in records if self._is_leak(each)])
+        self._progress.update(seen)
 
     def _is_leak(self, record: Record) -> bool:
         rating = record.creation.rating
@@ -52,23 +63,24 @@ class Hints:
 
     def for_failure(self, item: pytest.Item, report: pytest.TestReport) -> tuple[str, str] | None:
         """The title and text of a section for the report, if there is something to say."""
-        before = self._at_start
+        before = self._progress
         unwatched = [
             each
             for each in self._inventory.records()
             if each not in before and self._is_earlier(each, item, report) and self._is_leak(each)
         ]
         now = self._look([*before, *unwatched])
-        active = {each: "ended" for each in before if each not in now}
-        active |= {each: "ran" for each in before if each in now and now[each] != before[each]}
-        # A leak started these.
-        active |= {each: "ran" for each in unwatched if each in now and each.creation.during == item.nodeid}
+        changed = [each for each in before if each not in now or now[each] != before[each]]
+        changed.sort(key=lambda each: (each not in self._seen_at_start, each in now, -each.creation.serial))
+        active = {each: self._what_it_did(each, each in now) for each in changed}
+        started_by_a_leak = (each for each in unwatched if each in now and each.creation.during == item.nodeid)
+        active |= dict.fromkeys(started_by_a_leak, "ran during this test")
         idle = [each for each in now if each not in active]
 
         causes: dict[object, list[Record]] = {}
         for record in active:
             causes.setdefault(self._cause(record), []).append(record)
-        lines = [self._line(f"{active[group[0]]} during this test", group) for group in causes.values()]
+        lines = [self._line(active[group[0]], group) for group in causes.values()]
         if len(lines) > _CAUSES_SHOWN:
             lines[_CAUSES_SHOWN:] = [f"... and {counted(len(lines) - _CAUSES_SHOWN, 'more cause')}"]
         if idle:
@@ -77,6 +89,10 @@ class Hints:
         if suspects := [*active] or (idle if len(set(map(self._cause, idle))) == 1 else []):
             lines += _command(item, suspects[0])
         return (_TITLE, "\n".join(map(printable, lines))) if lines else None
+
+    def _what_it_did(self, record: Record, is_alive: bool) -> str:
+        when = "during this test" if record in self._seen_at_start else "during this test or shortly before"
+        return f"{'ran' if is_alive else 'ended'} {when}"
 
     def _is_earlier(self, record: Record, item: pytest.Item, report: pytest.TestReport) -> bool:
         lifetime = record.creation.owner.lifetime

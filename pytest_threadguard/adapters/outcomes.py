@@ -7,7 +7,7 @@ import pytest
 from ..core.finding_queue import FindingQueue
 from ..core.grace import LeakGroup
 from ..core.inventory import Inventory
-from ..core.records import Rating
+from ..core.records import Rating, Record
 from ..core.snapshots import LeakError
 from ..model.findings import Finding, Severity
 from ..reports.text import render
@@ -38,7 +38,8 @@ class Outcomes:
         self._inventory = inventory
         inventory.listen("leaked", self._on_leak, queue.guard(_NAME))
 
-    def _on_leak(self, record: object) -> None:
+    def _on_leak(self, record: Record) -> None:
+        self._hints.add(record)
         self._register()
         self._inventory.listen("sweep_between_tests", self._hints.test_begins, self._queue.guard(_NAME))
 

@@ -102,3 +102,25 @@ def test_tasks_and_what_has_gone(suite):
         "to run the two together: pytest project/test_it.py::test_leaks project/test_it.py::test_wakes_one",
     ]
     assert found["test_fails_by_itself"] == []
+
+
+def test_among_many_leaks_an_old_one_is_still_found(suite):
+    source = """
+    def test_culprit():
+        KEPT.append(leak("culprit", GO))
+
+    def test_many():
+        for _ in range(100):
+            leak("sleeper")
+
+    @pytest.mark.parametrize("turn", range(3))
+    def test_in_between(turn):
+        pass
+
+    def test_victim():
+        GO.set()
+        KEPT[0].join()
+        assert False
+    """
+    lines = hints(suite(SETTLED + source, level="warn", grace="0"))["test_victim"]
+    assert any(line.startswith("ended during this test or shortly before: thread 'culprit'") for line in lines)
