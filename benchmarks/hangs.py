@@ -15,7 +15,7 @@ CROWD = """
 import asyncio, threading, time
 from pytest_threadguard.checks.hang.explainer import Explainer
 
-explain = Explainer.explain
+explain = Explainer.of_thread
 
 def timed(*args):
     wall, cpu = time.perf_counter(), time.thread_time()
@@ -23,7 +23,7 @@ def timed(*args):
     print(f"explained in {time.perf_counter() - wall:.2f} s, of which {time.thread_time() - cpu:.2f} s of CPU")
     return hang
 
-Explainer.explain = timed
+Explainer.of_thread = timed
 
 class Connection:
     def __init__(self):

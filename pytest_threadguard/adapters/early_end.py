@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 import pytest
@@ -12,7 +12,6 @@ from ..core.leak_checker import LeakChecker
 from ..model.findings import Finding, Severity
 from ..reports.text import render
 from . import pytest_private
-from .junit import JUnitEntries
 from .outcomes import add_section
 from .results import Results
 from .session_end import SessionEnd
@@ -21,14 +20,18 @@ from .session_end import SessionEnd
 class HangsInReports:
     """Its hook is registered only once something has hung."""
 
-    def __init__(self, config: pytest.Config, interruption: type[BaseException]) -> None:
+    def __init__(
+        self,
+        config: pytest.Config,
+        interruption: type[BaseException],
+        take: Callable[[pytest.Item, str], tuple[Sequence[Finding], bool]],
+    ) -> None:
+        """`take` gives the hangs of a phase, and whether they fail even a test that caught the interruption."""
         self._config = config
         self._interruption = interruption
-        self._waiting: dict[pytest.Item, tuple[Sequence[Finding], bool]] = {}
+        self._take = take
 
-    def add(self, item: pytest.Item, findings: Sequence[Finding], fails: bool) -> None:
-        """To the next report of `item`. With `fails`, even a test that caught the interruption fails."""
-        self._waiting[item] = findings, fails
+    def register(self) -> None:
         if not self._config.pluginmanager.is_registered(self):
             self._config.pluginmanager.register(self, "threadguard-hangs-in-reports")
 
@@ -37,8 +40,8 @@ class HangsInReports:
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        findings, fails = self._take(item, call.when)
         report = yield
-        findings, fails = self._waiting.pop(item, ((), False))
         if fails and (not report.failed or (call.excinfo is not None and self._is_only_ours(call.excinfo.value))):
             report.outcome, report.longrepr = "failed", render(findings)
             vars(report).pop("wasxfail", None)
@@ -72,7 +75,7 @@ class EarlyEnd:
         self._checker.look_again()
         self._results.take_from_queue()
         if self._results.is_worker:
-            self._print(findings if item is None or reason == "SIGTERM" else ())
+            self._print(findings if item is None else ())
             if item is not None:
                 # The findings ride on a report that counts for nothing. xdist then fails the test itself.
                 _log(item, "setup", None)
@@ -90,6 +93,8 @@ class EarlyEnd:
         self._print(findings)
         errors = [each for each in findings if each.severity is Severity.ERROR]
         if self._junit is not None:
+            from .junit import JUnitEntries
+
             JUnitEntries(self._junit).add_what_no_test_shows(errors, [], [])
         return self._session_end.amend(has_failed=bool(errors))
 

@@ -4,6 +4,7 @@ Threads are read through their fields because a subclass may override any of the
 """
 
 import atexit
+import dis
 import functools
 import gc
 import itertools
@@ -82,7 +83,17 @@ def first_argument(frame: FrameType) -> object:
 
 def can_read_locals(code: CodeType) -> bool:
     """Up to 3.12, reading them refreshes the very dict that locals() gave the function."""
-    return sys.version_info >= (3, 13) or _USE_LOCALS.isdisjoint(code.co_names)
+    if sys.version_info >= (3, 13) or _USE_LOCALS.isdisjoint(code.co_names):
+        return True
+    return _USE_LOCALS.intersection(code.co_names) == {"locals"} and not _calls_locals_by_name(code)
+
+
+@functools.lru_cache(maxsize=256)
+def _calls_locals_by_name(code: CodeType) -> bool:
+    """As opposed to through `builtins`, which every assert that pytest rewrites does, and keeps nothing."""
+    if "@py_builtins" not in code.co_names:
+        return True
+    return any(each.argval == "locals" and each.opname == "LOAD_GLOBAL" for each in dis.get_instructions(code))
 
 
 def frame_values(frame: FrameType, names: tuple[str, ...]) -> list[object]:

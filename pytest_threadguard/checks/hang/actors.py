@@ -22,7 +22,7 @@ from ...runtime.attributes import own_attributes
 from ...runtime.known_code import TOOLS
 from ...runtime.real import Real
 from ...runtime.stacks import CodeInfo, Stacks
-from .source import Place, Source, value_of
+from .source import Place, Source, may_hold_a_lock, value_of
 
 _DEEPEST_STACK = 200
 
@@ -41,6 +41,11 @@ class Actor:
     secrets: Sequence[str] = ()
     label: str = ""
     """For what is stuck, in place of its kind and name."""
+
+    @property
+    def is_leak(self) -> bool:
+        creation = self.creation
+        return creation is not None and not creation.stands_in and creation.seconds_since_owner_ended is not None
 
     def __str__(self) -> str:
         return self.label or f"{self.kind} '{self.name}'"
@@ -152,8 +157,11 @@ class Actors:
         by_block: dict[int, list[tuple[Actor, Place, int]]] = defaultdict(list)
         by_call = by_block.copy()
         for actor in (*self.all(), *self._paused_generators()):
-            released = {id(self._released_by_waiting(actor))}
-            for place in actor.places:
+            places = [
+                each for each in actor.places if may_hold_a_lock(each.frame.f_code) and not self.info(each).hidden
+            ]
+            released = {id(self._released_by_waiting(actor))} if places else set()
+            for place in places:
                 for manager, line in self.source.entered(place):
                     if (lock := lock_of(manager)) is not None and id(lock) not in released:
                         by_block[id(lock)].append((actor, place, line))

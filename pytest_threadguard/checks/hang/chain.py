@@ -3,6 +3,7 @@
 A wait for several is followed to the first few that stand at different lines. A long chain loses its middle.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,8 +12,8 @@ from ...core.ownership import Ownership
 from ...core.records import Owner, State
 from ...model.findings import Frame, Note
 from ...reports.text import counted
-from ...runtime.real import Real
 from ...runtime.stacks import Role, Stacks
+from ...runtime.thread_clocks import Raw
 from .actors import Actor, Actors
 from .processes import Processes
 from .source import Place
@@ -21,7 +22,7 @@ from .waits import Wait, Waits
 _BRANCHES_FOLLOWED = 3
 _STEPS_AT_EACH_END = 4
 _MOST_STEPS_WITH_CALLERS = 4
-_SECONDS_TO_FOLLOW = 1.5
+_CPU_SECONDS_TO_FOLLOW = 1.5
 
 
 class Explanation(NamedTuple):
@@ -39,6 +40,7 @@ class Explanation(NamedTuple):
 class _Step(NamedTuple):
     actor: Actor
     wait: Wait
+    is_certain: bool = True
 
 
 class Chain:
@@ -67,10 +69,6 @@ class Chain:
             own_task.label = self._stuck.label
         steps = self._follow(own_task or self._stuck)
         root, fix = self._root(steps)
-        leaked = next((step.actor for step in reversed(steps) if self._is_leak(step.actor)), None)
-        if leaked is not None and leaked.creation is not None:
-            root = f"it waits for {leaked}, which {leaked.creation.owner} left running"
-            fix = f"stop that {leaked.kind} in {leaked.creation.owner}"
         notes = [*self._rows(steps), *self._ended_threads(steps), *self._others(steps)]
         origins = [frame for step in steps for frame in self._frames(step.actor) if frame.user]
         last = next((frames[0] for step in reversed(steps) if (frames := self._own_frames(step.actor))), None)
@@ -86,49 +84,45 @@ class Chain:
             return None
         tasks = self._actors.tasks.values()
         own = (task for task in tasks if any(place.frame.f_code is code for place in task.places))
-        return next((task for task in own if not self._is_leak(task)), None)
+        return next((task for task in own if not task.is_leak), None)
 
     def _follow(self, first: Actor) -> list[_Step]:
         steps: dict[Actor, _Step] = {}
         path: list[Actor] = []
-        pending = [(first, 0)]
-        deadline = Real.monotonic() + _SECONDS_TO_FOLLOW
+        pending = [(first, 0, True)]
+        deadline = Raw.own_cpu() + _CPU_SECONDS_TO_FOLLOW
         while pending:
-            actor, depth = pending.pop()
+            actor, depth, is_certain = pending.pop()
             del path[depth:]
             if actor in steps:
-                self._cycle = self._cycle or (path[path.index(actor) :] if actor in path else [])
+                if is_certain and actor in path and not self._cycle:
+                    self._cycle = path[path.index(actor) :]
                 continue
-            if steps and Real.monotonic() > deadline:
-                steps[actor] = _Step(actor, Wait("was not followed, for lack of time", root="the chain is very long"))
+            if len(steps) > 2 * _STEPS_AT_EACH_END and Raw.own_cpu() > deadline:
+                steps[actor] = _Step(actor, Wait("was not followed, for lack of time", root="the chain is too long"))
                 break
             wait = self._waits.of(actor, path)
-            steps[actor] = _Step(actor, wait)
+            steps[actor] = _Step(actor, wait, is_certain)
             path.append(actor)
-            pending += [(each, depth + 1) for each in reversed(self._branches(wait.on))]
+            if is_certain or not wait.is_unanswered:  # one guess is enough
+                pending += [(each, depth + 1, is_certain and not wait.is_unanswered) for each in _branches(wait.on)]
         return list(steps.values())
 
-    def _branches(self, actors: Sequence[Actor]) -> list[Actor]:
-        distinct: dict[object, Actor] = {}
-        for actor in sorted(
-            actors, key=lambda each: (not self._is_leak(each), each.creation.serial if each.creation else 0)
-        ):
-            distinct.setdefault(tuple((id(frame.f_code), offset) for frame, offset in actor.places) or actor, actor)
-        return list(distinct.values())[:_BRANCHES_FOLLOWED]
-
     def _root(self, steps: list[_Step]) -> tuple[str, str]:
+        """With its fix. It rests on no guess."""
+        certain = [step for step in steps if step.is_certain]
+        for actor, _, _ in reversed(certain):
+            if actor.is_leak and actor.creation is not None:
+                owner = actor.creation.owner
+                return f"it waits for {actor}, which {owner} left running", f"stop that {actor.kind} in {owner}"
         if self._cycle:
             names = [str(each) for each in self._cycle]
             who = " and ".join(names) if len(names) == 2 else f"{names[0]} and {len(names) - 1} others"
             root = f"{who} wait for each other" if len(names) > 1 else f"{names[0]} waits for itself"
             return root, "break the cycle: take locks in one order, or let one of them act before it waits"
-        waits = [step.wait for step in steps if step.wait.root]
+        waits = [step.wait for step in certain if step.wait.root]
         best = max(waits, key=lambda wait: bool(wait.fix or wait.is_unanswered), default=Wait("", root="it waits"))
         return best.root, best.fix
-
-    def _is_leak(self, actor: Actor) -> bool:
-        creation = actor.creation
-        return creation is not None and not creation.stands_in and creation.seconds_since_owner_ended is not None
 
     def _rows(self, steps: list[_Step]) -> list[Note]:
         # The standard library's helpers, such as the thread that shuts down an executor, only pass a wait on.
@@ -137,7 +131,7 @@ class Chain:
         left_out = max(len(told) - 2 * _STEPS_AT_EACH_END, 0)
         told[_STEPS_AT_EACH_END : _STEPS_AT_EACH_END + left_out] = []
         rows = []
-        for actor, wait in told:
+        for actor, wait, _ in told:
             frames = self._frames(actor)
             if len(told) > _MOST_STEPS_WITH_CALLERS:
                 frames = self._own_frames(actor)[:1] or frames[:1]
@@ -151,11 +145,11 @@ class Chain:
 
     def _whose(self, actor: Actor) -> list[str]:
         creation = actor.creation
-        if creation is None or not (self._is_leak(actor) or self._owner.type == "session"):
+        if creation is None or not (actor.is_leak or self._owner.type == "session"):
             return []
         origin = self._stacks.origin(creation.stack)
         started = f", started at {origin.file}:{origin.line}" if origin else ""
-        return [f"{'left by' if self._is_leak(actor) else 'of'} {creation.owner}{started}"]
+        return [f"{'left by' if actor.is_leak else 'of'} {creation.owner}{started}"]
 
     def _frames(self, actor: Actor) -> tuple[Frame, ...]:
         """Out to pytest, or to whatever starts the thread or job."""
@@ -187,3 +181,12 @@ class Chain:
         counts = {noun: sum(each not in told for each in group) for noun, group in groups.items()}
         text = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
         return [Note("others", (f"{text}, not on this chain",))] if text else []
+
+
+def _branches(actors: Sequence[Actor]) -> list[Actor]:
+    """One for each place, with the most telling last: a leak, or else the one that is least like the rest."""
+    alike = defaultdict(list)
+    for actor in sorted(actors, key=lambda each: each.creation.serial if each.creation else 0):
+        alike[actor.is_leak, tuple((id(frame.f_code), offset) for frame, offset in actor.places) or actor].append(actor)
+    groups = sorted(alike.values(), key=lambda group: (not group[0].is_leak, len(group)))
+    return [group[0] for group in reversed(groups[:_BRANCHES_FOLLOWED])]

@@ -1,5 +1,6 @@
 """Make the `hang` finding, from a thread that is stuck now or from the traceback of one that was."""
 
+import dis
 from collections.abc import Sequence
 from types import TracebackType
 from typing import Any, NamedTuple
@@ -11,8 +12,12 @@ from ...core.rating import Rater
 from ...core.records import Owner
 from ...model.findings import Finding, Note, Severity
 from ...model.masking import masked_finding
+from ...runtime import cpython
+from ...runtime.known_code import TIMEOUT_PLUGIN
 from ...runtime.names import code_of
+from ...runtime.real import Real
 from ...runtime.stacks import Stacks
+from .actors import places_from
 from .chain import Chain, Explanation
 from .source import Place
 
@@ -33,8 +38,21 @@ class Explainer:
         self._stacks = stacks
         self._guard = guard
 
-    def explain(self, ident: int, places: Sequence[Place], phase: str, state: str, severity: Severity) -> Hang:
+    def of_thread(self, ident: int, phase: str, state: str, severity: Severity) -> Hang:
         """`state` completes the sentence about what is stuck, as in "has been stuck for 30 s"."""
+        places = places_from(cpython.current_frames().get(ident))
+        handler = [n for n, (frame, _) in enumerate(places) if frame.f_globals.get("__name__") == TIMEOUT_PLUGIN]
+        return self._explain(ident, places[handler[-1] + 1 :] if handler else places, phase, state, severity)
+
+    def of_interrupt(self, error: BaseException, phase: str, state: str, severity: Severity) -> Hang | None:
+        """None for a KeyboardInterrupt that the test raised itself."""
+        places = _places_of_error(error)
+        frame, offset = places[0]
+        if dis.opname[frame.f_code.co_code[offset]] == "RAISE_VARARGS" and not self._stacks.of(frame).standard:
+            return None
+        return self._explain(Real.get_ident(), places, phase, state, severity)
+
+    def _explain(self, ident: int, places: Sequence[Place], phase: str, state: str, severity: Severity) -> Hang:
         ownership = self._ownership
         owner = self._stuck_owner()
         if owner.type == "session":
@@ -76,7 +94,7 @@ class Explainer:
         return Hang(masked_finding(finding, explanation.secrets), explanation.task)
 
 
-def places_of_error(error: BaseException) -> list[Place]:
+def _places_of_error(error: BaseException) -> list[Place]:
     """Where a KeyboardInterrupt struck. asyncio first cancels its main task, so then those tracebacks tell."""
     places = _places_of(error.__traceback__)
     cancelled: list[Place] = []

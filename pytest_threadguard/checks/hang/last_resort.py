@@ -36,13 +36,16 @@ class ExitTimer:
             seconds = min(max(self._fires_at - Real.monotonic(), _LEAST_DELAY), 2_000_000)  # Windows takes no more
             faulthandler.dump_traceback_later(seconds, file=self._descriptor, exit=True)
 
+    def spare_seconds(self, limit_at: float) -> float:
+        """By how much that limit may move on before the timer has to."""
+        return self._fires_at - limit_at - _LEAST_DELAY
+
     def cancel(self) -> None:
         if self._fires_at:
             self._fires_at = 0.0
             faulthandler.cancel_dump_traceback_later()
 
     def forget(self) -> None:
-        """pytest has cancelled the timer, or set it for itself."""
         self._fires_at = 0.0
 
     def dump_now(self, after_seconds: float) -> None:
@@ -57,7 +60,7 @@ class SigtermTrap:
     """
 
     def __init__(self) -> None:
-        self.is_set = False
+        self.is_set = self.was_set = False
         self._table = open_table()
         self._pipe: tuple[int, int] | None = None
         if hasattr(faulthandler, "register"):
@@ -69,7 +72,7 @@ class SigtermTrap:
         if self._pipe and not self._table.handles_sigterm(Real.getpid()) and _has_no_python_handler():
             faulthandler.unregister(signal.SIGTERM)  # a test that restored the default has replaced ours
             faulthandler.register(signal.SIGTERM, self._pipe[1], all_threads=False)
-            self.is_set = True
+            self.is_set = self.was_set = True
 
     def unset(self) -> None:
         if self.is_set and _has_no_python_handler():

@@ -13,6 +13,7 @@ from types import CodeType, FrameType, MemberDescriptorType
 from typing import Any, NamedTuple
 
 from ...runtime import cpython, cpython_sync
+from ...runtime.attributes import instance_dict
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 
@@ -120,6 +121,9 @@ class Source:
         """Without those of the functions and classes that it defines."""
         if code not in self._nodes:
             scopes = self._scopes_of(code.co_filename).get(0 if code.co_name == "<module>" else code.co_firstlineno, [])
+            if code.co_name == "<lambda>":
+                everything = ast.walk(self._scopes_of(code.co_filename)[0][0])
+                scopes = [n for n in everything if isinstance(n, ast.Lambda) and n.lineno == code.co_firstlineno]
             nodes = [child for scope in scopes for child in ast.iter_child_nodes(scope)]
             for node in nodes:
                 nodes += () if isinstance(node, _SCOPES) else ast.iter_child_nodes(node)
@@ -135,11 +139,18 @@ class Source:
             except (SyntaxError, ValueError):  # edited since it was imported, or no Python file
                 module = ast.parse("")
             scopes = self._scopes[file] = {0: [module]}
-            for node in ast.walk(module):
+            nodes: list[ast.AST] = [module]
+            for node in nodes:
+                nodes += (each for each in ast.iter_child_nodes(node) if not isinstance(each, ast.expr))
                 if isinstance(node, _SCOPES):
                     first = [*getattr(node, "decorator_list", ()), node][0]
                     scopes.setdefault(first.lineno, []).append(node)
         return self._scopes[file]
+
+
+def may_hold_a_lock(code: CodeType) -> bool:
+    """Spares us reading the source of most functions. A `with` block has an exception handler."""
+    return bool(code.co_exceptiontable) or "acquire" in code.co_names
 
 
 def value_of(node: ast.expr | None, frame: FrameType) -> Any:
@@ -147,12 +158,15 @@ def value_of(node: ast.expr | None, frame: FrameType) -> Any:
     if isinstance(node, ast.Constant):
         return node.value
     if isinstance(node, ast.Name):
-        local = cpython.frame_values(frame, (node.id,))[0]
-        return frame.f_globals.get(node.id) if local is None else local
+        code = frame.f_code
+        is_local = node.id in code.co_varnames or node.id in code.co_cellvars or node.id in code.co_freevars
+        return cpython.frame_values(frame, (node.id,))[0] if is_local else frame.f_globals.get(node.id)
     if isinstance(node, ast.Attribute) and (holder := value_of(node.value, frame)) is not None:
         name = node.attr
         if name.startswith("__") and not name.endswith("__") and "." in frame.f_code.co_qualname:
             name = f"_{frame.f_code.co_qualname.split('.')[-2].lstrip('_')}{name}"
+        if not issubclass(type(holder), type) and (found := instance_dict(holder).get(name)) is not None:
+            return found
         found = inspect.getattr_static(holder, name, None)
         if type(found) is not MemberDescriptorType or issubclass(type(holder), type):
             return found

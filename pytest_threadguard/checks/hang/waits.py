@@ -23,7 +23,7 @@ class Wait(NamedTuple):
     """For the headline, if the chain ends here."""
     fix: str = ""
     is_unanswered: bool = False
-    """Nobody was found who could end it."""
+    """Nobody was found who is sure to end it. Those in `on` then only may have a part in it."""
 
 
 class _Signal(NamedTuple):
@@ -299,11 +299,17 @@ class Waits:
             text = f"waits for {signal.what}; {other} would {signal.verb} at {self._at(place, line)}"
             return Wait(text, [each[0] for each in callers])
         waiting = set(earlier)
-        if others := [each for each in self._actors.referrers(obj) if each not in waiting and can_help(each)]:
-            return Wait(f"waits for {signal.what}, which {_some(others)} can reach", others)
         text = f"waits for {signal.what}, and no live thread or task is seen to {signal.verb}"
+        takers = self._actors.callers(obj, _ROOM.ended_by) if signal is _ITEM else ()
+        if others := [other for other, _, _ in takers if other.is_leak and other is not actor]:
+            text += f"; {_some(others)} takes from it too"
+        elif others := [each for each in self._actors.referrers(obj) if each not in waiting and can_help(each)]:
+            text += f"; it is also known to {_some(others)}"
         return Wait(
-            text, root=f"{actor} waits for {signal.what}, and nobody is seen to {signal.verb}", is_unanswered=True
+            text,
+            others[:1],
+            f"{actor} waits for {signal.what}, and nobody is seen to {signal.verb}",
+            is_unanswered=True,
         )
 
     def _for_child(self, child: Any, reads: bool) -> Wait | None:

@@ -6,14 +6,14 @@
 4. If this thread cannot run, for want of the GIL, the `ExitTimer` ends the process.
 
 A wider fixture's teardown has a clock of its own. No clock runs during grace, under a debugger or between phases.
+To be cheap, a phase only notes that it begins. Whether it still runs is read from the stack, once it has lasted a tick.
 """
 
-import functools
-import os
-import weakref
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, NoReturn, Protocol
 
+from ...core.finding_queue import CrashGuard
 from ...core.inventory import Inventory
 from ...core.ownership import Ownership
 from ...core.records import Owner
@@ -23,34 +23,44 @@ from ...runtime.known_code import DEBUGGER_PROMPTS
 from ...runtime.raw_locks import Mutex
 from ...runtime.real import Real
 from ...runtime.ticker import Ticker
-from .actors import places_from
+from . import forks
 from .last_resort import ExitTimer, SigtermTrap
 
 _TICK = 0.1
 _INTERRUPTS_AFTER = (0.0, 1.5, 2.0, 2.4, 2.7, 3.0)
 _GIVE_UP_AFTER = 3.3
-_RUNS_A_TEST_MANY_TIMES = f"{__name__.partition('.')[0]}.checks.schedules.explorer"
-INTERRUPTIBLE = ("setup", "call", "teardown")
+_SECONDS_TO_EXPLAIN = 10.0
+_PACKAGE = __name__.partition(".")[0]
+_RUNS_A_TEST_MANY_TIMES = f"{_PACKAGE}.checks.schedules.explorer"
 
 
 class Phase:
-    __slots__ = ("began", "hangs", "interrupts", "item", "limit", "name", "owner", "phase_limit", "stuck_at", "ticks")
+    """Without an item, it is "finish", the end of the session, or "exit"."""
 
-    def __init__(self, name: str, limit: float, item: Any = None) -> None:
+    def __init__(self, name: str, item: Any, limit: float, began: float) -> None:
         self.name = name
         self.item = item
         self.phase_limit = self.limit = limit
         """The second is the one in force, which may be a wider fixture's."""
-        self.began = Real.monotonic()
+        self.began = began
         self.owner: Owner | None = None
         self.stuck_at = 0.0
-        self.ticks = self.interrupts = 0
-        self.hangs: tuple[Any, ...] = ()
+        self.interrupts = 0
+        self.hangs: list[Any] = []
+
+    def includes(self, innermost: FrameType | None) -> bool:
+        """Whether this stack is inside another plugin's hook for the phase, as pytest's own runs the test."""
+        hook = f"pytest_runtest_{self.name}"
+        return self.item is None or any(
+            frame.f_code.co_name == hook
+            and not _module_of(frame).startswith(_PACKAGE)
+            and cpython.frame_values(frame, ("item",))[0] is self.item
+            for frame in _frames(innermost)
+        )
 
 
 class Listener(Protocol):
     def on_limit(self, phase: Phase) -> None: ...
-    def on_interrupt(self, phase: Phase) -> None: ...
     def on_giving_up(self, phase: Phase) -> NoReturn: ...
     def on_sigterm(self, phase: Phase | None) -> None: ...
 
@@ -62,12 +72,13 @@ class Watchdog:
         ownership: Ownership,
         inventory: Inventory,
         timer: ExitTimer,
-        guard: Any,
+        guard: CrashGuard,
         interruption: type[BaseException],
     ) -> None:
         self.is_running = False
         self.phase: Phase | None = None
-        self.also_on_tick: Callable[[], None] | None = None
+        """The last one that a tick has seen."""
+        self.also_on_tick: Callable[[Phase], None] | None = None
         self._listener = listener
         self._ownership = ownership
         self._inventory = inventory
@@ -75,10 +86,39 @@ class Watchdog:
         self._guard = guard
         self._error = interruption
         self._lock = Mutex()
-        self._ticker = Ticker(self._guarded_tick, _TICK)
+        self._ticker = Ticker(self._on_tick, _TICK)
+        self._begun: tuple[str, Any, float, float] | None = None
+        self._seen: object = None
+        self._timed: object = None
         self._is_interrupting = False
         self._grace_pauses = 0
-        self._last_tick = self._ended_at = 0.0
+        self._last_tick = self._limit = self._ready_until = 0.0
+
+    def begin(self, name: str, item: Any, limit: float) -> None:
+        now = Real.monotonic()
+        self._begun = (name, item, limit, now)
+        if now > self._ready_until or limit != self._limit:
+            self._prepare(limit, now)
+
+    def prepare_again(self) -> None:
+        """pytest has cancelled faulthandler's timer, or set it for itself."""
+        self._timer.forget()
+        self._ready_until = 0.0
+
+    def _prepare(self, limit: float, now: float) -> None:
+        if not self.is_running:
+            self._start()
+        with self._lock:
+            self.phase, self._is_interrupting = None, False
+            self._trap.unset()
+            self._follow(limit and now + limit)
+            self._limit, self._ready_until = limit, now + self._timer.spare_seconds(now + limit)
+
+    def _follow(self, limit_at: float) -> None:
+        if limit_at:
+            self._timer.follow(limit_at)
+        else:
+            self._timer.cancel()
 
     def _start(self) -> None:
         self.ident = Real.get_ident()
@@ -86,8 +126,7 @@ class Watchdog:
         self._trap = SigtermTrap()
         self.is_running = True
         self._ticker.start()
-        _listen_to_forks()
-        _RUNNING.add(self)
+        forks.LISTENERS.add(self)
 
     def stop(self) -> None:
         if self.is_running:
@@ -97,67 +136,48 @@ class Watchdog:
             self._release()
 
     def _release(self) -> None:
-        _RUNNING.discard(self)
-        self.is_running, self.phase = False, None
+        forks.LISTENERS.discard(self)
+        self.is_running, self._ready_until = False, 0.0
+        self.phase = self._begun = self._seen = self._timed = None
         self._timer.cancel()
         self._trap.close()
         self._interruption.close()
 
-    def begin(self, phase: Phase) -> None:
-        if not self.is_running:
-            self._start()
-        with self._lock:
-            self.phase = phase
-            if phase.limit:
-                self._timer.follow(phase.began + phase.limit)
-            else:
-                self._timer.cancel()
+    def _on_tick(self) -> None:
+        begun, seen = self._begun, self._seen
+        self._seen = begun
+        if self._trap.was_set:
+            self._obey_sigterm()
+        # Not sooner than its second tick: with the trap set, SIGTERM cannot end a phase that keeps the GIL.
+        if begun is not None and begun is seen:
+            with self._lock, self._guard:
+                self._ready_until = 0.0
+                if begun is self._begun:
+                    self._time(begun)
 
-    def end(self) -> None:
-        self._is_interrupting = False
-        with self._lock:
-            self.phase, self._is_interrupting = None, False
-            if self.is_running and self._trap.is_set:
-                self._trap.unset()
-
-    def _guarded_tick(self) -> None:
-        with self._lock, self._guard:
-            self._tick()
-
-    def _tick(self) -> None:
+    def _time(self, begun: tuple[str, Any, float, float]) -> None:
         now, phase = Real.monotonic(), self.phase
+        if phase is None or begun is not self._timed:
+            self.phase = phase = Phase(*begun)
+            self._timed, self._last_tick, self._grace_pauses = begun, now, self._inventory.grace_pauses
         previous, self._last_tick = self._last_tick, now
-        self._obey_sigterm()
-        if phase is None:
-            if self._ended_at:  # not at the short gap between two phases
-                self._timer.cancel()
-            self._ended_at = now
-            return
-        self._ended_at = 0.0
-        phase.ticks += 1
-        if phase.ticks < 2:
-            return
-        # Not sooner: with the trap set, SIGTERM cannot end a phase that takes the GIL and keeps it.
         self._trap.set()
         self._follow_owner(phase, now)
-        if self._stands_still(phase, now):
-            paused = now - max(previous, phase.began)
-            phase.began += paused
-            phase.stuck_at += paused if phase.stuck_at else 0
+        is_due = bool(phase.limit) and now - phase.began >= phase.limit
+        if self._stands_still(phase, is_due):
+            phase.began = now if is_due and not phase.stuck_at else phase.began + now - previous
+            phase.stuck_at += now - previous if phase.stuck_at else 0
         elif phase.stuck_at:
             self._insist(phase, now)
-        elif phase.limit and now - phase.began >= phase.limit:
-            self._timer.follow(now)
+        elif is_due:
+            self._timer.follow(now + _SECONDS_TO_EXPLAIN)
             with self._guard:
                 self._listener.on_limit(phase)
-            phase.stuck_at = Real.monotonic()
+            phase.stuck_at = self._last_tick = Real.monotonic()
             self._insist(phase, phase.stuck_at)
         elif self.also_on_tick is not None:
-            self.also_on_tick()
-        if phase.limit:
-            self._timer.follow(Real.monotonic() if phase.stuck_at else phase.began + phase.limit)
-        else:
-            self._timer.cancel()
+            self.also_on_tick(phase)
+        self._follow(phase.limit and (Real.monotonic() if phase.stuck_at else phase.began + phase.limit))
 
     def _follow_owner(self, phase: Phase, now: float) -> None:
         """Restart the clock for a wider fixture's teardown, and for the fixture that comes after a stuck one."""
@@ -170,26 +190,25 @@ class Watchdog:
             phase.limit = max(phase.phase_limit, phase.owner.lifetime.policy.timeout if is_wide else 0)
             self._is_interrupting = False
 
-    def _stands_still(self, phase: Phase, now: float) -> bool:
+    def _stands_still(self, phase: Phase, is_due: bool) -> bool:
         pauses, self._grace_pauses = self._grace_pauses, self._inventory.grace_pauses
-        if pauses != self._grace_pauses and phase.ticks > 2:
+        if pauses != self._grace_pauses:
             return True
-        is_due = bool(phase.limit) and now - phase.began >= phase.limit
         if not is_due and not cpython.has_gil():
             return False  # it is not safe to follow the frames of a running thread
-        frames = cpython.current_frames()
+        threads = cpython.current_frames()
+        own = threads.get(self.ident)
         # A breakpoint may be in any thread, but looking at them all is too slow for every tick.
-        for innermost in frames.values() if is_due else [frames.get(self.ident)]:
-            for frame, _ in places_from(innermost):
-                module = frame.f_globals.get("__name__")
-                if (module, frame.f_code.co_name) in DEBUGGER_PROMPTS or module == _RUNS_A_TEST_MANY_TIMES:
-                    phase.began = now if is_due and not phase.stuck_at else phase.began
-                    return True
-        return False
+        frames = (frame for innermost in (threads.values() if is_due else [own]) for frame in _frames(innermost))
+        return not phase.includes(own) or any(
+            (_module_of(frame), frame.f_code.co_name) in DEBUGGER_PROMPTS
+            or _module_of(frame) == _RUNS_A_TEST_MANY_TIMES
+            for frame in frames
+        )
 
     def _insist(self, phase: Phase, now: float) -> None:
         waited = now - phase.stuck_at
-        if waited >= _GIVE_UP_AFTER or phase.name not in INTERRUPTIBLE:
+        if waited >= _GIVE_UP_AFTER or phase.item is None:
             self._timer.follow(now)
             self._listener.on_giving_up(phase)
         if phase.interrupts < len(_INTERRUPTS_AFTER) and waited >= _INTERRUPTS_AFTER[phase.interrupts]:
@@ -200,48 +219,46 @@ class Watchdog:
     def _on_interrupt(self) -> None:
         """In the test's thread."""
         __tracebackhide__ = True
-        if self._is_interrupting and (phase := self.phase) is not None:
+        if self._is_interrupting and (phase := self.phase) is not None and phase.includes(cpython.get_frame()):
             self._is_interrupting = False
-            self._listener.on_interrupt(phase)
+            raise self._error
 
     def _obey_sigterm(self) -> None:
         if self._trap.has_caught():
             self._trap.unset()  # so that a second one ends the process at once
             self._timer.follow(Real.monotonic())
+            phase = self.phase if self._begun is self._timed else None
             try:
-                self._listener.on_sigterm(self.phase)
+                is_current = phase is not None and phase.includes(cpython.current_frames().get(self.ident))
+                self._listener.on_sigterm(phase if is_current else None)
             finally:
                 self._trap.end_process()
 
     def before_fork(self) -> None:
-        """A child must not inherit the trap or the timer, and Python warns of a fork beside any other thread."""
-        self._timer.cancel()
+        """A child must inherit neither the trap nor the timer, whose thread it would wait for at exit."""
+        self._ready_until = 0.0
+        self._timer.cancel()  # first, so that its thread has time to go
         self._ticker.stop(for_good=False)
-        self._timer.cancel()  # the last tick may have set it
+        self._timer.cancel()
         self._trap.unset()
 
     def after_fork_in_parent(self) -> None:
+        self._seen = self._begun  # so that the first tick, which comes at once, sets the timer again
         self._ticker.start()
 
     def after_fork_in_child(self) -> None:
         """It starts again only if the child goes on to run a test."""
-        self._lock, self._ticker = Mutex(), Ticker(self._guarded_tick, _TICK)
+        self._lock, self._ticker = Mutex(), Ticker(self._on_tick, _TICK)
         self._release()
 
 
-_RUNNING: "weakref.WeakSet[Watchdog]" = weakref.WeakSet()
+def _frames(innermost: FrameType | None) -> list[FrameType]:
+    frames = []
+    while innermost is not None:
+        frames.append(innermost)
+        innermost = innermost.f_back
+    return frames
 
 
-@functools.cache
-def _listen_to_forks() -> None:
-    """Once, since these hooks cannot be removed."""
-
-    def tell(method: Callable[[Watchdog], object]) -> Callable[[], object]:
-        return lambda: [method(watchdog) for watchdog in list(_RUNNING)]
-
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(
-            before=tell(Watchdog.before_fork),
-            after_in_parent=tell(Watchdog.after_fork_in_parent),
-            after_in_child=tell(Watchdog.after_fork_in_child),
-        )
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))

@@ -48,7 +48,7 @@ def test_cycle():  # says: thread 'one' and thread 'two' wait for each other
 def test_second_lock_of_a_with():  # says: the lock that thread 'holder' took at
     mine, theirs = threading.Lock(), held_by_a_thread(threading.Lock())
     with mine, theirs:
-        pass
+        assert mine  # pytest rewrites this to a call of locals()
 
 def test_own_lock():  # says: the test waits for itself
     class Cache:
@@ -142,6 +142,31 @@ def test_leaks_a_holder():
 def test_meets_the_leak():  # says: which test_it.py::test_leaks_a_holder left running
     with LOCK:
         pass
+
+INBOX = queue.Queue()
+
+def test_leaks_a_consumer():
+    def consume():
+        while True:
+            INBOX.get()
+    start(consume, name="consumer")
+
+def test_item_is_taken():  # says: left by test_it.py::test_leaks_a_consumer
+    INBOX.put(1)
+    while not INBOX.empty():
+        time.sleep(0.001)
+    INBOX.get()
+
+def test_knowing_an_event_makes_no_cycle():  # says: s: thread 'holder' waits for an Event, and nobody is seen
+    lock, go, taken = threading.Lock(), threading.Event(), threading.Event()
+    def work():
+        with lock:
+            taken.set()
+            go.wait()
+    holder = start(work, name="holder")
+    taken.wait()
+    start(lambda unused: lock.acquire(), go)
+    holder.join()
 
 def test_unknown_wait():  # says: the chain cannot be followed from here
     import select
