@@ -20,7 +20,7 @@ from ..model.detector import Monitor
 from ..model.findings import Severity
 from ..runtime import cpython
 from ..runtime.identity import IdentityMap
-from ..runtime.known_code import TESTING_PACKAGES, TOOLS, TRACERS
+from ..runtime.known_code import LOOPS_OWN_SOCKETS, TESTING_PACKAGES, TOOLS, TRACERS
 from ..runtime.patching import StandIn
 from ..runtime.real import Real
 from ..runtime.refcounts import freed_with
@@ -119,7 +119,8 @@ class Unclosed(BuiltInDetector):
         caller = frame = observed_caller()
         while frame.f_back is not None and self.stacks.of(frame).module == "socket":
             frame = frame.f_back
-        if frame.f_code.co_name != cpython.MAKE_LOOP_SOCKETS:  # those are part of their loop
+        maker = self.stacks.of(frame)
+        if maker.code.co_name != cpython.MAKE_LOOP_SOCKETS and maker.module not in LOOPS_OWN_SOCKETS:
             self._track(sock, self._socket, "", caller, self._fileno(sock))
 
     def _on_detach(self, sock: object, /) -> None:

@@ -58,6 +58,7 @@ LOOP_CLASSES = {
     "asyncio:BaseEventLoop": "the base of the standard library's loops",
     "uvloop:Loop": "a Python subclass of a C type, and no BaseEventLoop",
 }
+LOOPS_OWN_SOCKETS = {"trio._core._wakeup_socketpair": "wakes trio's loop, and is closed as trio.run returns"}
 ASYNC_TEST_RUNNERS = {
     "pytest_asyncio.": "makes and closes the loop of a test",
     "anyio.pytest_plugin.": "makes and closes the loop of a test",
