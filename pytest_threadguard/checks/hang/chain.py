@@ -5,7 +5,7 @@ A wait for several is followed to the first few that stand at different lines. A
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...core.inventory import Inventory
 from ...core.ownership import Ownership
@@ -21,6 +21,7 @@ from .waits import Wait, Waits
 
 _BRANCHES_FOLLOWED = 3
 _STEPS_AT_EACH_END = 4
+_FRAMES_IN_A_ROW = 4
 _MOST_STEPS_WITH_CALLERS = 4
 _CPU_SECONDS_TO_FOLLOW = 1.5
 
@@ -33,7 +34,7 @@ class Explanation(NamedTuple):
     target: str = ""
     fix: str = ""
     secrets: Sequence[str] = ()
-    task: Any = None
+    task: Actor | None = None
     """The one that runs a stuck async test or fixture."""
 
 
@@ -74,8 +75,7 @@ class Chain:
         last = next((frames[0] for step in reversed(steps) if (frames := self._own_frames(step.actor))), None)
         target = f"{last.file}:{last.function}" if last else ""
         secrets = [secret for step in steps for secret in step.actor.secrets]
-        task = own_task.subject if own_task else None
-        return Explanation(root, tuple(notes), next(iter(origins), None), target, fix, secrets, task)
+        return Explanation(root, tuple(notes), next(iter(origins), None), target, fix, secrets, own_task)
 
     def _own_task(self) -> Actor | None:
         """Each runner has its own way from the loop to an async test, so look for the test's code."""
@@ -135,10 +135,15 @@ class Chain:
             frames = self._frames(actor)
             if len(told) > _MOST_STEPS_WITH_CALLERS:
                 frames = self._own_frames(actor)[:1] or frames[:1]
+            # A report shows only a few of a row's frames, and the line to fix may be any of the callers.
+            users = tuple(frame for frame in frames if frame.user)
+            callers = users[_FRAMES_IN_A_ROW:] if len(told) < _MOST_STEPS_WITH_CALLERS else ()
+            frames = users[:_FRAMES_IN_A_ROW] if callers else frames
             if actor.label:
                 rows.append(Note(actor.label.replace("the fixture", "fixture"), (wait.text,), frames))
             else:
                 rows.append(Note(actor.kind, (f"'{actor.name}' {wait.text}", *self._whose(actor)), frames))
+            rows += [Note("", (), callers)] if callers else []
         if left_out:
             rows.insert(_STEPS_AT_EACH_END, Note("...", (f"{counted(left_out, 'more step')}",)))
         return rows

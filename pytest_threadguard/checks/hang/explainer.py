@@ -12,12 +12,12 @@ from ...core.rating import Rater
 from ...core.records import Owner
 from ...model.findings import Finding, Note, Severity
 from ...model.masking import masked_finding
-from ...runtime import cpython
+from ...runtime import cpython, cpython_waits
 from ...runtime.known_code import TIMEOUT_PLUGIN
 from ...runtime.names import code_of
 from ...runtime.real import Real
 from ...runtime.stacks import Stacks
-from .actors import places_from
+from .actors import Actor, places_from
 from .chain import Chain, Explanation
 from .source import Place
 
@@ -26,8 +26,20 @@ _MOST_CAUSES = 100
 
 class Hang(NamedTuple):
     finding: Finding
-    task: Any
+    task: Actor | None
     """The one that runs a stuck async test or fixture."""
+
+    def end_task(self, error: BaseException) -> None:
+        """On a loop that outlives the test, it would wake during a later one."""
+        if self.task is None or (loop := self.task.subject.get_loop()).is_closed() or loop.is_running():
+            return
+        awaited = self.task.subject
+        while hasattr(awaited, "get_coro"):
+            awaited = cpython.awaited_future(awaited)
+        if self.task.creation and self.task.creation.stands_in and cpython_waits.is_pending(awaited):
+            awaited.set_exception(error)  # a runner's task has later tests to run, so it must not be cancelled
+        else:
+            self.task.subject.cancel()
 
 
 class Explainer:

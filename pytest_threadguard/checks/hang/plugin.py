@@ -148,9 +148,7 @@ class Hangs:
             and (phase.item, phase.name) == (item, when)
             and not phase.includes(cpython.get_frame())
         ):
-            task = phase.hangs[0].task
-            if task is not None and not (task.get_loop().is_closed() or task.get_loop().is_running()):
-                task.cancel()  # on a loop that outlives the test, it would wake during a later one
+            phase.hangs[0].end_task(Stuck())
             return self._record_hangs(phase), True
         return self._ended_by_others.pop(item, ()), False
 

@@ -305,6 +305,13 @@ class Waits:
             text += f"; {_some(others)} takes from it too"
         elif others := [each for each in self._actors.referrers(obj) if each not in waiting and can_help(each)]:
             text += f"; it is also known to {_some(others)}"
+        else:
+            # A reply may come through a wrapper, such as a library's own future, or the client that made the call.
+            own = (place.frame for place in actor.places if not self._actors.is_standard(place))
+            for user in (cpython.first_argument(frame) for frame in own if frame.f_code.co_varnames[:1] == ("self",)):
+                if others := [each for each in self._actors.referrers(user) if each not in waiting and can_help(each)]:
+                    text += f"; {_some(others)} uses the same {type(user).__name__}"
+                    break
         return Wait(
             text,
             others[:1],

@@ -9,6 +9,7 @@ A wider fixture's teardown has a clock of its own. No clock runs during grace, u
 To be cheap, a phase only notes that it begins. Whether it still runs is read from the stack, once it has lasted a tick.
 """
 
+import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, NoReturn, Protocol
@@ -50,12 +51,14 @@ class Phase:
 
     def includes(self, innermost: FrameType | None) -> bool:
         """Whether this stack is inside another plugin's hook for the phase, as pytest's own runs the test."""
-        hook = f"pytest_runtest_{self.name}"
-        return self.item is None or any(
+        hook, frames = f"pytest_runtest_{self.name}", _frames(innermost)
+        if self.item is None or not any(_module_of(frame).startswith("pluggy") for frame in frames):
+            return True  # a greenlet's stack does not show who switched to it
+        return any(
             frame.f_code.co_name == hook
             and not _module_of(frame).startswith(_PACKAGE)
             and cpython.frame_values(frame, ("item",))[0] is self.item
-            for frame in _frames(innermost)
+            for frame in frames
         )
 
 
@@ -221,6 +224,9 @@ class Watchdog:
         __tracebackhide__ = True
         if self._is_interrupting and (phase := self.phase) is not None and phase.includes(cpython.get_frame()):
             self._is_interrupting = False
+            asyncio = sys.modules.get("asyncio")
+            if phase.interrupts > 1 and asyncio and (loop := cpython.running_loop(asyncio)):
+                loop.stop()  # uvloop only logs what a signal handler raises
             raise self._error
 
     def _obey_sigterm(self) -> None:

@@ -168,6 +168,21 @@ def test_knowing_an_event_makes_no_cycle():  # says: s: thread 'holder' waits fo
     start(lambda unused: lock.acquire(), go)
     holder.join()
 
+def test_reply_through_a_wrapper():  # says: thread 'worker' uses the same Reply
+    class Reply:
+        def __init__(self):
+            self.box = queue.Queue()
+        def get(self):
+            return self.box.get()
+    class Request:
+        def __init__(self):
+            self.reply = Reply()
+    def serve(request):
+        NEVER.wait()  # root
+    request = Request()
+    start(serve, request)
+    request.reply.get()
+
 def test_unknown_wait():  # says: the chain cannot be followed from here
     import select
     select.select([], [], [])  # root

@@ -153,6 +153,41 @@ def test_a_stuck_task_does_not_wake_in_a_later_test(suite):
 
 
 @posix
+def test_other_loops_and_greenlets_are_interrupted(suite):
+    for library in ("anyio", "uvloop", "gevent"):
+        needs(library)
+    outcome = suite(
+        """
+        import gevent, uvloop
+
+        @pytest.fixture(scope="module")
+        def anyio_backend():
+            return "asyncio"
+
+        @pytest.fixture(scope="module")
+        async def shared():
+            yield
+
+        @pytest.mark.anyio
+        class TestAnyio:
+            async def test_anyio(self, shared):
+                await asyncio.Event().wait()
+
+            async def test_same_runner(self, shared):
+                pass
+
+        def test_uvloop():
+            uvloop.run(asyncio.Event().wait())
+
+        def test_greenlet():
+            gevent.sleep(100)
+        """,
+        *("-p", "anyio", "--threadguard-timeout=0.5"),
+    )
+    assert (outcome.failed, outcome.report["complete"]) == ({"test_anyio", "test_uvloop", "test_greenlet"}, True)
+
+
+@posix
 def test_a_fork_sees_nothing_of_ours_and_the_limit_survives_it(suite):
     outcome = suite(
         """
