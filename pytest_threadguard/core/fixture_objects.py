@@ -12,7 +12,7 @@ from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from ..runtime import cpython
-from ..runtime.attributes import own_attributes
+from ..runtime.attributes import instance_dict, own_attributes
 from ..runtime.known_code import RUNS_WORK_FOR_OTHERS, TESTING_PACKAGES
 from ..runtime.names import code_of
 from ..runtime.stacks import CodeInfo, Role
@@ -20,7 +20,9 @@ from .records import Owner
 from .stack_cache import StackCache
 
 _WIDEST_FIRST = {"session": 0, "package": 1, "module": 2, "class": 3}
+_PLAIN_DATA = frozenset({"NoneType", "str", "bytes", "int", "float", "bool"})
 _MAX_HELD = 500
+_MOST_OF_A_CLASS = 20
 _MOST_UNRELATED = 5000
 
 
@@ -32,24 +34,28 @@ class FixtureObjects:
         self._stack_cache = stack_cache
         self.held_code: set[str | int] | None = None
         """The class names, packages and ids of code that adopters have. Kept for one creation."""
+        self._telling_names: dict[int, tuple[int, list[str]]] = {}
+        """By id of an object with very many attributes: their number, and those that are worth reading."""
         self._familiar: set[CodeInfo] = set()
         self._methods: dict[int, tuple[type, set[str | int]]] = {}
         """By id of a class: the names and code that mark a frame as one of its methods."""
 
     def offer(self, owner: Owner, values: Iterable[object]) -> None:
-        adopting = [value for value in values if value is not None and _may_adopt(value)]
+        adopting = [value for value in values if type(value).__name__ not in _PLAIN_DATA and _may_adopt(value)]
         if adopting:
             adopters = [*self.adopters, (owner, adopting)]
             self.adopters = sorted(adopters, key=lambda adopter: _WIDEST_FIRST.get(adopter[0].scope or "", 4))
             self.forget_unrelated_code()
 
     def forget_unrelated_code(self) -> None:
-        self.unrelated_code.clear()
+        if self.adopters or len(self.unrelated_code) >= _MOST_UNRELATED:
+            self.unrelated_code.clear()
         self._stack_cache.reset()
 
     def withdraw(self, owner: Owner) -> None:
         self.adopters = [adopter for adopter in self.adopters if adopter[0] is not owner]
         self._familiar.clear()
+        self._telling_names.clear()
         self._methods.clear()
 
     def holder_of(self, obj: object) -> Owner | None:
@@ -85,7 +91,7 @@ class FixtureObjects:
 
     def _source_of(self, handle: object, info: CodeInfo) -> Owner | None:
         """A library's handle on the fixture's object, such as a connection of its engine, acts for that object."""
-        held = _held_by(handle) if _package(type(handle)) == info.module.partition(".")[0] else ()
+        held = self._held_by(handle) if _package(type(handle)) == info.module.partition(".")[0] else ()
         for owner, values in self.adopters:
             for value in values:
                 if _package(type(value)) == _package(type(handle)) and any(each is value for each in held):
@@ -132,8 +138,33 @@ class FixtureObjects:
                 yield owner, _receiver(value)
         for owner, values in self.adopters:
             for value in values:
-                for held in _held_by(_receiver(value)):
+                for held in self._held_by(_receiver(value)):
                     yield owner, _receiver(held)
+
+    def _held_by(self, value: Any) -> list[object]:
+        kind = type(value)
+        if kind is FunctionType or kind is functools.partial or issubclass(kind, type):
+            return []
+        held: list[object] = []
+        if issubclass(kind, dict) and dict.__len__(value) <= _MAX_HELD:
+            held += list(dict.values(value))
+        for container in (list, tuple):
+            if issubclass(kind, container) and container.__len__(value) <= _MAX_HELD:
+                held += container.__iter__(value)
+        attributes = instance_dict(value)
+        if len(attributes) <= _MAX_HELD:
+            return held + [each for _, each in own_attributes(value)]
+        if self._telling_names.get(id(value), (0,))[0] != len(attributes):
+            self._telling_names[id(value)] = len(attributes), _telling_names(attributes.copy())
+        return held + [attributes.get(name) for name in self._telling_names[id(value)][1]]
+
+
+def _telling_names(attributes: dict[str, Any]) -> list[str]:
+    """A few of each class. Those that are None count as one, since they may be set on first use."""
+    by_class: dict[int, list[str]] = {}
+    for name, value in attributes.items():
+        by_class.setdefault(id(type(value)), []).append(name)
+    return [name for names in by_class.values() for name in names[:_MOST_OF_A_CLASS]][:_MAX_HELD]
 
 
 def _is_defined_by(fixture: Owner, cls: type) -> bool:
@@ -165,19 +196,6 @@ def _may_adopt(value: object) -> bool:
         if package in TESTING_PACKAGES or cls.__name__ in RUNS_WORK_FOR_OTHERS.get(package, ()):
             return False
     return True
-
-
-def _held_by(value: Any) -> list[object]:
-    kind = type(value)
-    if kind is FunctionType or kind is functools.partial or issubclass(kind, type):
-        return []
-    held: list[object] = []
-    if issubclass(kind, dict) and dict.__len__(value) <= _MAX_HELD:
-        held += list(dict.values(value))
-    for container in (list, tuple):
-        if issubclass(kind, container) and container.__len__(value) <= _MAX_HELD:
-            held += container.__iter__(value)
-    return held + [each for _, each in own_attributes(value)]
 
 
 def _is_this_function(function: Any, frame: FrameType) -> bool:

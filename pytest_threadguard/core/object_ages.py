@@ -11,7 +11,7 @@ import logging
 import sys
 import weakref
 from collections.abc import Callable, Iterable
-from types import CellType, MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from ..runtime.attributes import instance_dict
@@ -22,7 +22,7 @@ from ..runtime.references import package_of
 _NOT_SEARCHED = frozenset({*sys.stdlib_module_names, *TESTING_PACKAGES, *PYTESTS_LIBRARIES, "__main__"})
 _NOT_FOLLOWED = frozenset({*TESTING_PACKAGES, "importlib", "_frozen_importlib", "_frozen_importlib_external", "typing"})
 _CONTAINERS = (dict, list, tuple, set, frozenset)
-_SKIP, _CONTAINER, _FOLLOW, _INSTANCE, _CLASS, _CACHE = range(6)
+_SKIP, _CONTAINER, _FOLLOW, _INSTANCE, _CLASS, _CACHE, _FUNCTION = range(7)
 _DEEPEST = 8
 _LARGEST_CONTAINER = 1000
 _MOST_IN_A_LISTING = 200_000
@@ -72,12 +72,14 @@ class ObjectAges:
             level += [logging.root, logging.root.manager, *contextvars.copy_context().values()]
         seen, roles = {id(vars(sys.modules["builtins"]))}, dict[int, int]()
         for depth in range(_DEEPEST):
-            followed = []
+            followed: list[Any] = []
             for obj in filter(gc.is_tracked, level):
                 role = roles.get(id(type(obj)))
                 if role is None:
                     role = roles[id(type(obj))] = _role_of(type(obj))
-                if role and id(obj) not in seen:
+                if role == _FUNCTION:  # a decorator may keep something, but globals lead everywhere
+                    followed += obj.__closure__ or ()
+                elif role and id(obj) not in seen:
                     seen.add(id(obj))
                     if self._note(obj, role, serial if depth else serial_of_globals):
                         followed.append(obj)
@@ -109,6 +111,8 @@ def _role_of(cls: type) -> int:
         return _CONTAINER
     if issubclass(cls, type):
         return _CLASS
+    if cls is FunctionType:
+        return _FUNCTION
     if cls is CACHE_WRAPPER:
         return _CACHE
     if cls.__flags__ & IMMUTABLE_TYPE:

@@ -6,16 +6,17 @@ A thread, process, pool or handle (never a job or task) is the session's when al
    tested on the way, as in `if _client is None:`.
 2. Nobody asked for it: the user's code did not reach the holder by calling something like `start()`.
 3. After teardown the holder still leads to the resource, to the new object that started it, or to the one whose method
-   it runs. A flag that was tested on the way and is now set counts too, since it will not start another.
+   it runs. A flag or state that was tested and then set on the way counts too, since it will not start another.
 
 What a getter or a `functools.cache` function keeps counts as older, whichever test made it.
 """
 
+import enum
 import functools
 import gc
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -43,7 +44,7 @@ def older_holder(record: Record, ages: ObjectAges, with_getters: bool) -> str | 
     ids = {id(each) for each in (subject, *new)}
     for position, caller in reversed(list(enumerate(callers))):
         for name, holder in search.holders_in(caller):
-            if holder is True or holds(holder, ids):
+            if _is_set_on_the_way(name, holder, callers) or holds(holder, ids):
                 called_by_user = any(outer.info.user for outer in callers[position + 1 : position + 2])
                 return None if caller.is_start and called_by_user else name
     return None
@@ -75,8 +76,7 @@ class _Search:
             else:
                 root, shown = caller.cls, caller.info.class_name  # a new object may still test its class's attribute
             for name, content in _contents(root, slot.names):
-                if content is not True or lazy_slots.assigns(info.code, name):
-                    yield f"{shown}.{name}", content
+                yield f"{shown}.{name}", content
 
     def is_older(self, obj: object) -> bool:
         return self._ages.is_older(obj, self._serial) or (self._with_getters and self._is_kept_by_a_getter(obj))
@@ -99,6 +99,11 @@ class _Search:
     @functools.cached_property
     def _cached(self) -> set[int]:
         return {id(each) for cache in list(self._ages.caches) for each in attribute_values(cache)}
+
+
+def _is_set_on_the_way(slot: str, content: object, callers: Sequence[Caller]) -> bool:
+    is_state = content is True or issubclass(type(content), enum.Enum)
+    return is_state and any(lazy_slots.assigns(each.info.code, slot.rpartition(".")[2]) for each in callers)
 
 
 def _with_values(objects: list[Any]) -> list[Any]:

@@ -26,7 +26,8 @@ class StackCache:
         self._is_trusted = True
 
     def reset(self) -> None:
-        self.known, self._searches, self._is_trusted = [], {}, True
+        if self._searches or not self._is_trusted:
+            self.known, self._searches, self._is_trusted = [], {}, True
 
     def distrust(self) -> None:
         """A frame has decided an owner, so it may do so again from beyond the frames that we compare."""

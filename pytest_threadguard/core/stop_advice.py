@@ -95,8 +95,9 @@ def _made_at(cls: type, callers: Sequence[Caller], stacks: Stacks, fixtures: Seq
     codes: list[Any] = [*(each.info.code for each in users), *filter(None, map(code_of, fixtures))]
     own = [code for code in codes if stacks.is_users(code.co_filename)]
     lines = {(code, line) for code in own for line in _lines_naming(code, cls.__name__)}
+    lines = {each for each in lines if f"{cls.__name__}(" in stacks.frame_at(*each).source}
     if len(lines) != 1 and len(callers) > 1 and callers[0].cls is cls and callers[1].info.user:
-        lines = set(_assignment_of_receiver(callers[1]))
+        lines = set(_assignment_of_receiver(callers[1], callers[0].info.code.co_name))
     return stacks.frame_at(*lines.pop()) if len(lines) == 1 else None
 
 
@@ -107,16 +108,11 @@ def _lines_naming(code: CodeType, name: str) -> Iterator[int]:
         yield from _lines_naming(inner, name) if type(inner) is CodeType else ()
 
 
-def _assignment_of_receiver(caller: Caller) -> list[tuple[CodeType, int]]:
+def _assignment_of_receiver(caller: Caller, method: str) -> list[tuple[CodeType, int]]:
     """For `client.send()`, the last `client = ...` before it."""
     steps = [step for step in steps_of(caller.info.code) if step.offset <= caller.offset]
     on_line = [step for step in steps if line_of(step) == line_of(steps[-1])]
     pairs = itertools.pairwise(on_line)
-    names = {
-        name
-        for load, step in pairs
-        if step.opname in ("LOAD_ATTR", "LOAD_METHOD")
-        for name in locals_in(load, "LOAD")[-1:]
-    }
+    names = {name for load, step in pairs if step.argval == method for name in locals_in(load, "LOAD")[-1:]}
     stores = [step for step in steps if len(names) == 1 and names.intersection(locals_in(step, "STORE"))]
     return [(caller.info.code, line_of(step)) for step in stores[-1:]]

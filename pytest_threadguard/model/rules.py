@@ -93,7 +93,7 @@ def _tidy_pair(given_field: str, pattern: str, kinds: Collection[str]) -> tuple[
     return field, pattern
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.cache
 def _matcher(pattern: str) -> Callable[[str], object]:
     if "*" not in pattern:
         return pattern.__eq__

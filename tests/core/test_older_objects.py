@@ -37,7 +37,7 @@ class Connection:
         self.engine.idle.append(self.worker)
 """
 SUITE = """
-import functools
+import enum, functools
 import lib
 
 ENGINE, REGISTRY, KEYED, LOCAL = lib.Engine(), [], {}, threading.local()
@@ -135,6 +135,22 @@ class Service:
         if self.enabled:
             self.workers.append(leak())
 
+State = enum.Enum("State", "NEW RUNNING")
+
+class Pool:
+    state = State.NEW
+
+    def submit(self):
+        if self.state is State.NEW:
+            self.launch()
+
+    def launch(self):
+        self.state, self.worker = State.RUNNING, leak()
+
+def on_pool(pool):
+    return lambda: pool.submit()
+
+decorated = on_pool(Pool())
 LAZY, STARTED, FEEDS = Service(), Service(), Service()
 
 @pytest.fixture(scope="module")
@@ -149,6 +165,7 @@ def test_kept_keyed(): get_keyed()
 def test_kept_by_except(): get_by_except()
 def test_kept_local(): get_local()
 def test_kept_flag(): ensure_started()
+def test_kept_by_closure_and_state(): decorated()
 def test_kept_by_class(): Service.shared()
 def test_kept_by_older_object(): LAZY.send()
 def test_kept_returned_to_pool(): ENGINE.connect().open().close()

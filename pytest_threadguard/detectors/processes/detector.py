@@ -76,7 +76,7 @@ class Processes(BuiltInDetector):
 
     def _snapshot(self, alive: dict[str, object]) -> None:
         alive[self.kind] = tuple(
-            pid for pid in self._table.descendants(Real.getpid()) if not self._family.is_support(pid)
+            pid for pid in self._family.descendants(Real.getpid()) if not self._family.is_support(pid)
         )
 
     def _begin(self, frame: FrameType, handle: object = None) -> ProcessRecord | None:

@@ -19,6 +19,7 @@ class Family:
         self._pid = Real.getpid()
         self._scan: tuple[int, dict[int, list[int]]] = (-1, {})
         self._newest_tag_at_scan = 0
+        self._children: tuple[int, dict[int, list[int]]] = (-1, {})
 
     @functools.cached_property
     def tags(self) -> Tags | None:
@@ -37,6 +38,18 @@ class Family:
             self._scan = (self._inventory.look, self.tags.scan())
         running = (pid for pid in self._scan[1].get(tag, ()) if (info := self.table.info(pid)) and not info.is_zombie)
         return [pid for pid in running if pid != self._pid and not self.is_support(pid)]
+
+    def descendants(self, pid: int) -> list[int]:
+        """One scan serves a whole look."""
+        if self._children[0] != self._inventory.look:
+            children: dict[int, list[int]] = {}
+            for child, parent in self.table.parents().items():
+                children.setdefault(parent, []).append(child)
+            self._children = (self._inventory.look, children)
+        found, unseen = [pid], self._children[1].copy()
+        for ancestor in found:
+            found += unseen.pop(ancestor, ())
+        return [each for each in found if each != pid]
 
     def is_adopted(self, pid: int, seconds: float) -> bool:
         """Whether a new child is an orphan that the kernel gave us, as it does to process 1 or a subreaper.

@@ -116,7 +116,7 @@ class ProcessRecord(Record):
         from ...model import masking
 
         own = [self.pid] if self.pid is not None and self._is_running() else []
-        others = [*(self._table.descendants(own[0]) if own else ()), *self._survivors()]
+        others = [*(self._family.descendants(own[0]) if own else ()), *self._survivors()]
         commands = {pid: self._table.command(pid) for pid in (*own, *others)}
         lines = [f"pid {pid}: {masking.masked(command)}" for pid, command in commands.items()]
         if len(lines) > _PROCESSES_SHOWN:

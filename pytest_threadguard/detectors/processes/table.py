@@ -41,12 +41,16 @@ class PsutilTable:
         except (psutil.Error, OSError):
             return []
 
-    def descendants(self, pid: int) -> list[int]:
-        return self._children(pid, recursive=True)
+    def parents(self) -> dict[int, int]:
+        """Of every running process."""
+        import psutil
+
+        running = (each.info for each in psutil.process_iter(["pid", "ppid", "status"]))
+        return {each["pid"]: each["ppid"] for each in running if each["status"] != psutil.STATUS_ZOMBIE}
 
     def children(self) -> list[int]:
         """Of this process; on Linux, only those that the calling thread started."""
-        return self._children(Real.getpid(), recursive=False)
+        return [pid for pid, parent in self.parents().items() if parent == Real.getpid()]
 
     def cheap_children(self) -> list[int]:
         """Like children(), or nothing where that would take a scan of the process table."""
@@ -59,14 +63,6 @@ class PsutilTable:
     def handles_sigterm(self, pid: int) -> bool:
         """Whether it catches or ignores that signal, where we can tell."""
         return False
-
-    def _children(self, pid: int, recursive: bool) -> list[int]:
-        import psutil
-
-        try:
-            return [child.pid for child in psutil.Process(pid).children(recursive=recursive)]
-        except (psutil.Error, OSError):
-            return []
 
 
 class LinuxTable(PsutilTable):
@@ -89,12 +85,8 @@ class LinuxTable(PsutilTable):
         text = (read_file(f"/proc/{pid}/cmdline") or b"").decode(errors="backslashreplace")
         return text.rstrip("\0").split("\0") if text else []
 
-    def descendants(self, pid: int) -> list[int]:
-        parents = {each: info.parent for each in all_pids() if (info := self.info(each)) and not info.is_zombie}
-        found = [pid]
-        for ancestor in found:
-            found += [child for child, parent in parents.items() if parent == ancestor and child not in found]
-        return found[1:]
+    def parents(self) -> dict[int, int]:
+        return {each: info.parent for each in all_pids() if (info := self.info(each)) and not info.is_zombie}
 
     def age(self, pid: int) -> float:
         info = self.info(pid)
