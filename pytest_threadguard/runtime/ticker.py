@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+from .raw_locks import original
 from .real import Real
 from .thread_clocks import Raw, ThreadClocks
 
 _PATIENCE = 10.0
 _EXIT_PATIENCE = 1.0
+_ACQUIRE = original(type(Raw.new_lock()), "acquire")
+"""A suite may patch the method to forbid blocking on a loop, and a fork on a loop has to wait for this thread."""
 
 
 class Ticker:
@@ -40,7 +43,7 @@ class Ticker:
                 return
             self.is_running = False
             self._carry_on.release()
-            self._busy.acquire(timeout=_PATIENCE)
+            _ACQUIRE(self._busy, timeout=_PATIENCE)
             # The system lists it a moment longer, and os.fork() warns of any thread that is listed.
             deadline = Real.monotonic() + _EXIT_PATIENCE
             while self._clocks and self._clocks.is_known_to_exist() and Real.monotonic() < deadline:
@@ -55,7 +58,7 @@ class Ticker:
         try:
             self._clocks = ThreadClocks()
             self._tick()  # a call that holds the GIL may have kept us from starting until now
-            while not carry_on.acquire(timeout=self._interval):
+            while not _ACQUIRE(carry_on, timeout=self._interval):
                 self._tick()
         finally:
             busy.release()
