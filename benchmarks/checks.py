@@ -48,6 +48,16 @@ def test_cost(threadguard):
             print(f"> watch, {access.__name__}, {name}: {took - base:.1f} us an access")
     print(f"> taking and releasing a lock while watching: {base:.1f} us")
 """
+LOCKS = """
+import threading, timeit
+
+def test_cost():
+    outer, inner = threading.Lock(), threading.Lock()
+    def nested():
+        with outer, inner:
+            pass
+    print(f"> {min(timeit.repeat(nested, number=200, repeat=100)) / 200 * 1e6:.1f} us")
+"""
 
 
 def marked(name, check, fixed, **arguments):
@@ -63,6 +73,10 @@ def findings(folder, *args):
 def cost():
     with suite(ACCESSES) as folder:
         print(*re.findall(r"> (.*)", run_pytest(folder, [*GUARDED, "-s"]).stdout), sep="\n")
+    with suite(LOCKS) as folder:
+        for name, args in (("without", []), ("with", ["--threadguard-enable=lock-order"])):
+            took = re.search(r"> (.*)", run_pytest(folder, [*GUARDED, "-s", *args]).stdout)[1]
+            print(f"two nested locks, {name} lock-order: {took}")
     with suite(PRELUDE + marked("clean", "threads", True)) as folder:
         seconds = re.search(r"([\d.]+)s teardown", run_pytest(folder, [*GUARDED, "--durations=1"]).stdout)[1]
         print(f"100 clean schedules of the lost update: {seconds} s")

@@ -23,7 +23,7 @@ def test_example(suite, folder):
         "asyncio",
         "-o",
         "asyncio_default_fixture_loop_scope=function",
-        "--threadguard-enable=lost-error,interference,unclosed",
+        "--threadguard-enable=lost-error,interference,unclosed" + ",lock-order" * (folder == "lock_order"),
     ]
     outcome = suite.run(*options, grace="0.5")
     names = {case.get("name") for case in outcome.junit}

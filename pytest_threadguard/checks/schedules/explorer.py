@@ -30,6 +30,7 @@ _SLOWDOWN = 100
 _FROZEN_AT_START = 1000
 """3.12 starts with a few hundred. More, and the user has frozen objects, which we must not thaw."""
 _WITNESS_SEARCH = 30
+_SLOW_SHARE = 5
 _FEWEST_STEPS_ALLOWED, _STEPS_FACTOR = 20_000, 30
 """A schedule may take this many steps, or this many times those of the longest that passed."""
 NO_CHOICE = "no schedule had a choice, since nothing ran side by side"
@@ -86,6 +87,9 @@ class Explorer:
         self._deadline = Real.monotonic() + options.time_limit
         seconds = min(max(_SHORTEST_LIMIT, normal_seconds * _SLOWDOWN), options.time_limit / 2)
         self._trial = functools.partial(run_trial, subject, interrupter=interrupter, seconds=seconds, expected=expected)
+        self._seconds = seconds
+        self._is_slow = False
+        """A schedule that passed came near the time limit, so one that reaches it may only be slower."""
         self._paced = False
         self._schedules = 0
         self._witnesses: dict[bool, Plan] = {}
@@ -114,9 +118,13 @@ class Explorer:
         plan = chooser.plan
         chooser.plan = plan = replace(plan, paced=self._paced, first_use=plan.first_use or self._always_first_use)
         arguments = (self._setting, self._points, chooser, self._other_threads, self._most_steps, is_confirming)
+        began = Real.monotonic()
         with self._first_use.undone() if self._first_use and plan.first_use else contextlib.nullcontext():
             trial = self._trial(lambda: Scheduler(*arguments))
+        if _is_endless(trial) and trial.steps <= self._most_steps and self._is_slow:
+            trial.failure, trial.doubt = None, f"a schedule reached its time limit of {self._seconds:.3g} s"
         if trial.passed:
+            self._is_slow = self._is_slow or Real.monotonic() - began > self._seconds / _SLOW_SHARE
             allowed = max(_FEWEST_STEPS_ALLOWED, trial.steps * _STEPS_FACTOR)
             self._most_steps = allowed if self._most_steps == math.inf else max(self._most_steps, allowed)
         if self._other_threads.involved is not None:

@@ -21,7 +21,7 @@ from .plans import Control
 from .schedule_log import Action
 from .scheduler import FOR_EVER, Scheduler
 from .stalls import SHORT, Timer
-from .switch_points import PointType, SwitchPoint
+from .switch_points import PointType, SwitchPoint, SwitchPoints
 
 _SELECTORS = ("SelectSelector", "PollSelector", "EpollSelector", "DevpollSelector", "KqueueSelector")
 _LONGEST_HOLD = 1000
@@ -207,6 +207,8 @@ class Loops:
             stall = scheduler.stall.plan if scheduler.stall and scheduler.stall.plan.timer == timer.key else None
             if stall is not None and stall.control is Control.AT_ONCE:
                 raise TimeoutError
+            if stall is not None and stall.control is Control.ALREADY_DUE:
+                scheduler.timeline.stall_until(scheduler.timeline.now + when - loop.time())
             is_postponed = stall is not None and stall.control is Control.POSTPONED
             handle = real(loop, when + (when - loop.time()) * is_postponed, *args, **kwargs)
             self._state(loop).timers.append(_ShortTimer(timer, handle, when, task))
@@ -219,10 +221,8 @@ class Loops:
         self, scheduler: Scheduler, me: OwnThread, frame: FrameType, callback: Any
     ) -> tuple[Timer, Any]:
         point, task = scheduler.points.call(PointType.TIMER, frame), getattr(callback, "__self__", None)
-        callers = [each for each, _ in itertools.islice(traceback.walk_stack(frame), _WRAPPERS_AT_MOST)]
         if not isinstance(task, self._asyncio.Task):
-            is_deadline = not _is_in_sleep(frame) and any(map(_sets_deadlines, callers))
-            task = self._asyncio.current_task() if is_deadline else None
+            task = self._asyncio.current_task() if _sets_a_deadline(frame, scheduler.points) else None
         is_for_test = any(scheduler.points.is_in_test_file(info.code) for info, _ in scheduler.stacks.capture(frame))
         return Timer(point.key ^ me.key, point, task is not None, task is None or not is_for_test), task
 
@@ -316,9 +316,12 @@ def _is_in_sleep(frame: FrameType, of: object = None) -> bool:
     return False
 
 
-def _sets_deadlines(frame: FrameType) -> bool:
-    name = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}".lower()
-    return name == "asyncio.tasks.wait_for" or ("timeout" in name and not frame.f_code.co_name.startswith("test"))
+def _sets_a_deadline(frame: FrameType, points: SwitchPoints) -> bool:
+    """By the name of what calls the loop, which fits asyncio's timeouts and those of libraries."""
+    while frame.f_back and ((info := points.stacks.of(frame)).hidden or info.module == "asyncio.base_events"):
+        frame = frame.f_back
+    name = points.stacks.of(frame).dotted.lower()
+    return name == "asyncio.tasks.wait_for" or ("timeout" in name and not points.is_in_test_file(frame.f_code))
 
 
 def _awaiting(task: Any) -> FrameType | None:

@@ -43,6 +43,8 @@ class Control(enum.Enum):
 
     POSTPONED = enum.auto()
     AT_ONCE = enum.auto()
+    """Setting the deadline raises TimeoutError, so that none of the work begins."""
+    ALREADY_DUE = enum.auto()
 
 
 class Stall(NamedTuple):

@@ -487,10 +487,13 @@ class Scheduler(Supervisor):
             # A correct test then ends by itself, which is cleaner than being unwound.
             other = self.other_threads.restless(self.idents()) if self._running is None else None
             waits = f", waiting perhaps for thread '{other}', which it did not start" if other else ""
+            # What waits on something outside may only be slow.
+            waits_outside = any(each.wait and each.wait.is_external for each in self._blocked)
+            is_in_io = any(is_asleep(each.native_id) is not False for each in self._away)
+            self.is_endless = not (other or waits_outside or is_in_io or self.timeline.has_children)
             self.let_go(f"a schedule reached its time limit of {seconds:.3g} s{waits}")
             self.limit_to(seconds / 2)
         else:
-            self.is_endless = self.stop_reason is None or self.is_endless
             super().out_of_time(seconds)
 
     def check_progress(self, idle: float) -> None:

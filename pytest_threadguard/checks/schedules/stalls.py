@@ -82,6 +82,8 @@ def is_to_blame(plan: Plan, record: StallRecord, is_the_tests_verdict: bool, run
         return True
     if timer.may_be_a_pause and is_the_tests_verdict:
         return False
+    if timer.cancels and not timer.may_be_a_pause and run_with(stall._replace(control=Control.ALREADY_DUE)).passed:
+        return True
     # A timer that breaks the test between two of its statements shows only what the test assumes.
     if stall.step in record.around or not all(run_with(stall._replace(step=step)).passed for step in record.around):
         return False

@@ -124,6 +124,17 @@ async def test_cancelled_at_one_await(safe):
     await library.query(idle, safe)
     assert idle == ["connection"]
 
+async def test_cancelled_by_a_scope_that_raises_nothing(safe):
+    import anyio
+    idle = ["connection"]
+    with anyio.move_on_after(0.5):
+        await asyncio.sleep(0.001)
+        connection = idle.pop()
+        if not safe:
+            await asyncio.sleep(0.001)
+        idle.append(connection)
+    assert idle == ["connection"]
+
 def test_deadlock_beside_a_ticker_and_io(guard):
     import socket
     ticker, (left, right) = library.Ticker(int, 0.01), socket.socketpair()
@@ -289,7 +300,7 @@ def test_each_bug_is_found_and_told(suite):
     suite.file("library.py", LIBRARY)
     outcome = suite(BUGS, *ASYNCIO, grace="30")
     bugs = {case.get("name") for case in outcome.junit if case.get("name").endswith("[bug]")}
-    assert len(bugs) == 8
+    assert len(bugs) == 9
     assert outcome.blamed() == sorted(("deadlock" if "deadlock" in name else "interleaving", name) for name in bugs)
     assert outcome.failed == bugs
     assert outcome.report["unchecked"] == []
