@@ -3,15 +3,33 @@
 PYTEST_DONT_REWRITE: `-p pytest_threadguard` may name this module after it was imported.
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 from .runtime.unrewritten import plain_imports
 
 with plain_imports():
     from . import plugin  # noqa: F401 - loaded here, so that everything it needs is too
+
+if TYPE_CHECKING:
     from .core.snapshots import LeakError, Snapshot
     from .fixture import ThreadGuard
     from .model.detector import Creation, Detector, Monitor, Resource
-    from .model.findings import Finding, Severity
+    from .model.findings import Finding
+    from .model.severity import Severity
 
 __all__ = ["Creation", "Detector", "Finding", "LeakError", "Monitor", "Resource", "Severity", "Snapshot", "ThreadGuard"]
 
 pytest_plugins = ["pytest_threadguard.plugin"]
+
+_HOMES = ("model.severity", "model.detector", "model.findings", "core.snapshots", "fixture")
+
+
+def __getattr__(name: str) -> object:
+    """The public names are imported on first use, since most runs use none."""
+    for home in _HOMES if name in __all__ else ():
+        with plain_imports():
+            module = importlib.import_module(f".{home}", __name__)
+        if name in vars(module):
+            return globals().setdefault(name, vars(module)[name])
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

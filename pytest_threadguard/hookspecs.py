@@ -1,9 +1,14 @@
 """Hooks for other plugins. The built-in rules arrive through them too."""
 
-import pytest
+from __future__ import annotations
 
-from .model.detector import Detector
-from .model.findings import Finding
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import pytest
+
+    from .model.detector import Detector
+    from .model.findings import Finding
 
 
 def pytest_threadguard_detectors(config: pytest.Config) -> list[Detector]:  # type: ignore[empty-body]

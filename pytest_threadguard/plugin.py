@@ -3,12 +3,18 @@
 PYTEST_DONT_REWRITE: the package imports this before pytest registers it.
 """
 
+import functools
+from typing import TYPE_CHECKING
+
 import pytest
 
-from . import hookspecs, wiring
-from .adapters import markers, settings, stash
-from .fixture import ThreadGuard
+from . import hookspecs
+from .adapters import markers, settings, standby
 from .runtime import known_code
+from .runtime.unrewritten import plain_imports
+
+if TYPE_CHECKING:
+    from .fixture import ThreadGuard
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
@@ -25,9 +31,14 @@ def pytest_configure(config: pytest.Config) -> None:
     for line in markers.DESCRIPTIONS:
         config.addinivalue_line("markers", line)
     if not (config.getoption("help", False) or config.getoption("markers", False)):
-        wiring.configure(config)
-        if config.getoption("threadguard_explore") is not None:
-            config.stash[stash.LOADER].load("schedules")
+        markers.guard_must_stop(config)
+        standby.start(config, functools.partial(_configure, config))
+
+
+def _configure(config: pytest.Config, read: settings.Settings | None, running: pytest.Item | None) -> None:
+    with plain_imports():
+        from . import wiring
+    wiring.configure(config, read, running)
 
 
 def pytest_threadguard_ignore_rules() -> list[str]:
@@ -35,7 +46,11 @@ def pytest_threadguard_ignore_rules() -> list[str]:
 
 
 @pytest.fixture(scope="session")
-def threadguard(pytestconfig: pytest.Config) -> ThreadGuard:
+def threadguard(pytestconfig: pytest.Config) -> "ThreadGuard":
     """Check for leaks, lifecycles and races from inside a test, or a fixture of any scope."""
+    standby.wake_all()
+    with plain_imports():
+        from .adapters import stash
+        from .fixture import ThreadGuard
     pytestconfig.stash[stash.LOADER].start()
     return ThreadGuard(pytestconfig)

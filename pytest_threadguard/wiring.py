@@ -32,13 +32,14 @@ if TYPE_CHECKING:
     from .core.known_leaks import KnownLeaks
 
 
-def configure(config: pytest.Config) -> None:
+def configure(config: pytest.Config, read: Settings | None, running: pytest.Item | None) -> None:
+    """After standby, the settings are `read` already, and a test may be `running`."""
     extensions = Extensions(config)
     detectors = extensions.new_detectors()
     of_plugins = [detector.kind for detector in detectors]
     kinds = list(dict.fromkeys([*KINDS, *of_plugins]))
     keep = config.stash
-    keep[stash.SETTINGS] = settings = read_settings(config, kinds, of_plugins)
+    keep[stash.SETTINGS] = settings = read or read_settings(config, kinds, of_plugins)
     is_dry_run = any(config.getoption(name, False) for name in ("collectonly", "setuponly", "setupplan"))
     keep[stash.POLICIES] = policies = markers.Policies(settings.policy, kinds, is_dry_run)
 
@@ -64,9 +65,10 @@ def configure(config: pytest.Config) -> None:
     keep[stash.SESSION_END] = session_end = SessionEnd(
         config, settings, policies, loader, inventory, checker, rater, results, stale, reporting
     )
+    keep[stash.PHASES] = phases = Phases(ownership, queue, inventory, checker, stacks, policies, loader, outcomes)
     plugins: dict[str, object] = {
         "collection": Collection(settings, policies, extensions, loader, queue, inventory, rater, results, stale),
-        "phases": Phases(ownership, queue, inventory, checker, stacks, policies, loader, outcomes),
+        "phases": phases,
         "reporting": reporting,
         "session-end": session_end,
         "stale": stale,
@@ -86,9 +88,12 @@ def configure(config: pytest.Config) -> None:
 
     inventory.listen("forking", lambda: _follow_forks(config, stale), queue.guard("the support for forked tests"))
     loader.on_start = lambda: config.pluginmanager.register(LeakedExit(config), "threadguard-leaked-exit")
-    _guard_must_stop(config)
+    if running is not None:
+        phases.join(running)
     if policies.base.strictest is not Severity.OFF:
         loader.start()
+    if config.getoption("threadguard_explore") is not None:
+        loader.load("schedules")
 
 
 def _known_leaks(settings: Settings) -> "KnownLeaks | None":
@@ -112,9 +117,3 @@ def _follow_forks(config: pytest.Config, stale: StaleExemptions) -> None:
 
     if not config.pluginmanager.has_plugin("threadguard-forked-tests"):
         config.pluginmanager.register(ForkedTests(config, stale), "threadguard-forked-tests")
-
-
-def _guard_must_stop(config: pytest.Config) -> None:
-    patcher = Patcher()
-    patcher.replace(pytest.mark, "must_stop", markers.MustStopDecorator(pytest.mark.must_stop))
-    config.add_cleanup(patcher.undo)

@@ -8,10 +8,11 @@ from typing import Any
 
 import pytest
 
-from ..model.findings import Severity
 from ..model.parsing import BadValue, not_one_of, parse_duration, parse_severity
 from ..model.policy import Allowance, Policy
 from ..model.rules import FIELDS, Rule
+from ..model.severity import Severity
+from ..runtime.patching import Patcher
 
 DESCRIPTIONS = (
     "threadguard(severity='error', grace=None, timeout=None): check this test for leaks, whatever the run's level. "
@@ -145,6 +146,12 @@ def _read_threadguard(mark: pytest.Mark, policy: Policy) -> Policy:
         return policy  # a time limit says nothing about leaks
     grace = policy.grace if given.get("grace") is None else given["grace"]
     return policy._replace(marker_level=given.get("severity", Severity.ERROR), grace=grace)
+
+
+def guard_must_stop(config: pytest.Config) -> None:
+    patcher = Patcher()
+    patcher.replace(pytest.mark, "must_stop", MustStopDecorator(pytest.mark.must_stop))
+    config.add_cleanup(patcher.undo)
 
 
 class MustStopDecorator:

@@ -1,7 +1,6 @@
 """Tell the core when each test and fixture begins and ends."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
@@ -13,10 +12,27 @@ from ..core.leak_checker import LeakChecker
 from ..core.ownership import Ownership
 from ..core.records import Lifetime, Owner
 from ..model.policy import Policy
+from ..runtime import cpython
+from ..runtime.real import Real
 from ..runtime.stacks import Stacks
 from . import markers, pytest_private
 from .loader import Loader
 from .outcomes import Outcomes
+
+
+class _FunctionFixture(Owner):
+    """Lighter than its base, since a test may have many."""
+
+    __slots__ = ("_definition", "has_run")
+    type, scope = "fixture", "function"
+
+    def __init__(self, definition: Any, lifetime: Lifetime) -> None:
+        self._definition, self.lifetime, self.has_run = definition, lifetime, False
+        self.name, self.body = definition.argname, definition.func
+
+    @property
+    def finished(self) -> bool:  # type: ignore[override]
+        return self.has_run and pytest_private.is_torn_down(self._definition)
 
 
 class Phases:
@@ -41,6 +57,8 @@ class Phases:
         self._outcomes = outcomes
         self._marked: markers.Marked = []
         self._function_scoped: set[object] = set()
+        self._fixtures: dict[object, _FunctionFixture] = {}
+        self._ident = Real.get_ident()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
@@ -52,13 +70,25 @@ class Phases:
             policy, error = self._policies.policy_of(marked)
         if type(item) is not pytest.Function:
             self._locate_doctest(item)
+        if self._fixtures:
+            self._fixtures = {}
         self._checker.begin_test(item.nodeid, policy, item)
         if error is not None:
             pytest.fail(error, pytrace=False)
 
+    def join(self, item: pytest.Item) -> None:
+        """Begin a test that is under way. Standby has seen that nothing ran before it."""
+        self._marked = markers.markers_of(item)
+        self._locate_doctest(item)
+        self._checker.begin_test(item.nodeid, self._policies.policy_of(self._marked)[0], item)
+        self._ownership.find_fixture = self._find_fixture
+        self._ownership.before_watching = self._ownership.test or self._ownership.session
+
     # Outermost, so that every other plugin has cleaned up before we look.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, object, object]:
+        if self._fixtures:
+            self._ownership.find_fixture = self._find_fixture
         if self._inventory.listeners["before_teardown"]:
             self._inventory.notify("before_teardown")
         try:
@@ -66,13 +96,13 @@ class Phases:
         except (KeyboardInterrupt, pytest.exit.Exception):
             raise
         except BaseException:
-            self._judge(item)
+            self.judge(item)
             raise
-        self._judge(item)
+        self.judge(item)
         return result
 
-    def _judge(self, item: pytest.Item) -> None:
-        test = self._ownership.test
+    def judge(self, item: pytest.Item) -> None:
+        test, self._ownership.find_fixture = self._ownership.test, None
         # A test or fixture may add a marker while it runs.
         if test is not None and test.lifetime.resources and (marked := markers.markers_of(item)) != self._marked:
             test.lifetime.policy, error = self._policies.policy_of(marked)
@@ -101,16 +131,26 @@ class Phases:
                 return (yield from self._set_up_wide(fixturedef, request))
             if not hasattr(request, "param"):
                 self._function_scoped.add(fixturedef)
-        owner = Owner("fixture", fixturedef.argname, test.lifetime, fixturedef.func, "function")
-        ownership = self._ownership
-        # Finalizers run last in, first out: these two bracket the fixture's own.
-        fixturedef.addfinalizer(functools.partial(_finish, ownership, owner))
-        ownership.enter(owner)
+        owner = self._fixtures[fixturedef] = _FunctionFixture(fixturedef, test.lifetime)
+        self._ownership.enter(owner)
         try:
             return (yield)
         finally:
-            ownership.leave(owner)
-            fixturedef.addfinalizer(functools.partial(ownership.enter, owner))
+            owner.has_run = True
+            self._ownership.leave(owner)
+
+    def _find_fixture(self) -> Owner | None:
+        test = self._ownership.test
+        is_here = Real.get_ident() == self._ident
+        frame = pytest_private.fixture_frame(
+            cpython.get_frame() if is_here else cpython.current_frames().get(self._ident)
+        )
+        definition: Any = frame and cpython.first_argument(frame)
+        if test is None or definition is None or definition.scope != "function":
+            return None
+        return self._fixtures.get(definition) or self._fixtures.setdefault(
+            definition, _FunctionFixture(definition, test.lifetime)
+        )
 
     def _set_up_wide(self, fixturedef: Any, request: Any) -> Generator[None, object, object]:
         lifetime = Lifetime(self._wide_policy(request.node), node=request.node.nodeid)
@@ -157,11 +197,6 @@ class Phases:
         test = self._ownership.test
         named = [each for each in test.lifetime.policy.allowances if each.rule.names("fixture")] if test else []
         return policy._replace(allowances=(*policy.allowances, *named)) if named else policy
-
-
-def _finish(ownership: Ownership, owner: Owner) -> None:
-    owner.finished = True
-    ownership.leave(owner)
 
 
 def _namespace_of(request: Any) -> Any:

@@ -1,6 +1,7 @@
 """Every private pytest name that we use. tests/runtime/test_private_names.py pins them."""
 
 import os
+import sys
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
@@ -129,3 +130,30 @@ def running_phase(frames: Iterable[FrameType]) -> tuple[str, float]:
 
 def exits_on_faulthandler_timeout(config: pytest.Config) -> bool:
     return pytest.version_tuple >= (9,) and bool(config.getini("faulthandler_exit_on_timeout"))
+
+
+def fixture_frame(frame: FrameType | None) -> FrameType | None:
+    """The innermost frame that sets up or tears down a fixture. Its `self` is the FixtureDef."""
+    while frame is not None and frame.f_code.co_qualname not in ("FixtureDef.execute", "FixtureDef.finish"):
+        frame = frame.f_back
+    return frame
+
+
+def is_torn_down(fixturedef: Any) -> bool:
+    return fixturedef.cached_result is None
+
+
+def fixture_definition_class() -> type:
+    cls: type = sys.modules["_pytest.fixtures"].FixtureDef
+    return cls
+
+
+def is_wide_and_not_pytests(fixturedef: Any) -> bool:
+    """pytest's own start nothing. Those that it makes for setUpClass and its like have a leading underscore."""
+    is_own = str(getattr(fixturedef.func, "__module__", "")).startswith(("_pytest.", "pytest_threadguard."))
+    return fixturedef.scope != "function" and (not is_own or fixturedef.argname.startswith("_"))
+
+
+def widens_a_scope(item: Any) -> bool:
+    """As `parametrize(indirect=True, scope="module")` does."""
+    return hasattr(item, "callspec") and any(each.value != "function" for each in item.callspec._arg2scope.values())

@@ -64,12 +64,7 @@ class Reporting:
         self._has_summarized = False
 
     def pytest_report_header(self) -> str:
-        policy = self._settings.policy
-        parts = [policy.level.value, *(f"{kind}={level}" for kind, level in policy.kind_levels.items())]
-        parts.append(f"grace {policy.grace:g} s")
-        if self._settings.baseline_path is not None:
-            parts.append(f"{counted(len(self._settings.baseline), 'known finding')}")
-        return f"threadguard: {', '.join(parts)}"
+        return self._settings.header
 
     def notice(self, text: str, markup: Mapping[str, bool] = PLAIN) -> None:
         """A line for the end of the summary."""

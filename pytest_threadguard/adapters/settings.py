@@ -5,12 +5,10 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import pytest
 
-from ..model import baseline
-from ..model.findings import Severity
 from ..model.kinds import ceilings
 from ..model.parsing import (
     BadValue,
@@ -26,8 +24,11 @@ from ..model.parsing import (
 )
 from ..model.policy import Policy
 from ..model.rules import Rule
-from ..runtime import files
+from ..model.severity import Severity
 from . import pytest_private
+
+if TYPE_CHECKING:
+    from ..model.baseline import Baseline
 
 T = TypeVar("T")
 
@@ -96,7 +97,7 @@ class Settings(NamedTuple):
     rules_in_file: tuple[str, ...]
     must_stop: tuple[str, ...]
     baseline_path: Path | None
-    baseline: baseline.Baseline
+    baseline: "Baseline"
     write_baseline: bool
     fail_stale: bool
     json_path: Path | None
@@ -105,6 +106,21 @@ class Settings(NamedTuple):
     referrers: bool
     github: bool
     force_exit: bool
+
+    @property
+    def header(self) -> str:
+        policy, known = self.policy, len(self.baseline)
+        parts = [policy.level.value, *(f"{kind}={level}" for kind, level in policy.kind_levels.items())]
+        parts.append(f"grace {policy.grace:g} s")
+        if self.baseline_path is not None:
+            parts.append(f"{known} known finding{'' if known == 1 else 's'}")
+        return f"threadguard: {', '.join(parts)}"
+
+    @property
+    def needs_only_leaks(self) -> bool:
+        """A run in which nothing is started has then nothing to do or to write."""
+        asked = (self.json_path, self.html_path, self.baseline_path, self.rules, self.must_stop, self.force_exit)
+        return not any(asked) and not self.policy.timeout and self.policy.ceilings == ceilings(())
 
 
 @contextmanager
@@ -130,7 +146,7 @@ def read_settings(config: pytest.Config, kinds: Collection[str], of_plugins: Col
         timeout = timeout if config.getoption("threadguard_timeout") is not None else 0.0
     baseline_path = source.path("threadguard_baseline")
     write_baseline = config.getoption("threadguard_write_baseline")
-    graphs_path = source.path("threadguard_graphs", lambda path: files.check_writable(path / "graph.dot"))
+    graphs_path = source.path("threadguard_graphs", lambda path: _check_writable(path / "graph.dot"))
     return Settings(
         policy=Policy(
             level=level,
@@ -148,13 +164,19 @@ def read_settings(config: pytest.Config, kinds: Collection[str], of_plugins: Col
         baseline=_read_baseline(source, baseline_path, write_baseline),
         write_baseline=write_baseline,
         fail_stale=source.value("threadguard_fail_stale", parse_boolean, False),
-        json_path=source.path("threadguard_json", files.check_writable),
-        html_path=source.path("threadguard_html", files.check_writable),
+        json_path=source.path("threadguard_json", _check_writable),
+        html_path=source.path("threadguard_html", _check_writable),
         graphs_path=graphs_path,
         referrers=config.getoption("threadguard_referrers") or graphs_path is not None,
         github=source.value("threadguard_github", parse_boolean, True),
         force_exit=source.value("threadguard_force_exit", parse_boolean, False),
     )
+
+
+def _check_writable(path: Path) -> None:
+    from ..runtime.files import check_writable
+
+    check_writable(path)
 
 
 def _kinds(line: str, kinds: Collection[str]) -> list[str]:
@@ -172,16 +194,18 @@ def _kind_level(line: str, kinds: Collection[str]) -> tuple[str, Severity]:
     return parse_kind(kind.strip(), kinds), parse_severity(levels[0].strip())
 
 
-def _read_baseline(source: "Source", path: Path | None, writing: bool) -> baseline.Baseline:
+def _read_baseline(source: "Source", path: Path | None, writing: bool) -> "Baseline":
     if path is None:
         if writing:
             raise pytest.UsageError(
                 "--threadguard-write-baseline: name the file with --threadguard-baseline=PATH or threadguard_baseline."
             )
         return {}
+    from ..model import baseline
+
     with blaming(source.where("threadguard_baseline")):
         if writing:
-            files.check_writable(path)
+            _check_writable(path)
         return {} if writing and not path.exists() else baseline.load(path)
 
 

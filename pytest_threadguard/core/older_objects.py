@@ -103,7 +103,9 @@ class _Search:
 
 def _is_set_on_the_way(slot: str, content: object, callers: Sequence[Caller]) -> bool:
     is_state = content is True or issubclass(type(content), enum.Enum)
-    return is_state and any(lazy_slots.assigns(each.info.code, slot.rpartition(".")[2]) for each in callers)
+    name = slot.rpartition(".")[2]
+    names = (name, name.lstrip("_"))  # it may be set through a property
+    return is_state and any(lazy_slots.assigns(each.info.code, name) for each in callers for name in names)
 
 
 def _with_values(objects: list[Any]) -> list[Any]:

@@ -44,6 +44,10 @@ class Ownership:
         """Put a fixture in the foreground."""
         self._stack_cache = StackCache(stacks)
         self._fixture_objects = FixtureObjects(self._stack_cache)
+        self.find_fixture: Callable[[], Owner | None] | None = None
+        """Set while a test's own fixtures may run without entering, as in its teardown. It spares each two calls."""
+        self.before_watching = self.session
+        """Owns what is there already when a detector starts."""
         self.acting: dict[int, Creation] = {}
         """By thread ident: the job or loop callback that the thread is running."""
         self.running_task: Callable[[], Creation | None] | None = None
@@ -60,7 +64,8 @@ class Ownership:
     @property
     def current(self) -> Owner:
         """The owner of what the foreground starts."""
-        return self._foreground[-1]
+        owner = self._foreground[-1]
+        return (self.find_fixture() or owner) if self.find_fixture is not None and owner is self.test else owner
 
     def foreground(self) -> list[Owner]:
         return self._foreground.copy()
@@ -71,7 +76,7 @@ class Ownership:
 
     def set_test(self, test: Owner | None) -> None:
         """Begin or end a test. Either way, no fixture is left in the foreground."""
-        self.test = test
+        self.test, self.find_fixture, self.before_watching = test, None, self.session
         if test is None:
             del self._foreground[1:]
         else:
@@ -140,7 +145,7 @@ class Ownership:
         if self.collector.runs_in_this_thread():
             owner = self.session
         elif owner is None:
-            owner = self._foreground[-1]
+            owner = self.current
             if actor is not None and actor.owner is not owner:
                 owner = self._owner_acting(actor, stack)
         creation = Creation(owner, stack, self.test.name if self.test else None, self.next_serial())
@@ -173,7 +178,7 @@ class Ownership:
 
     def _owner_acting(self, actor: Creation, stack: RawStack) -> Owner:
         """When something of another owner's is running."""
-        current = self._foreground[-1]
+        current = self.current
         body = current.code
         if any(info.code is body for info, _ in stack):
             return current  # someone else's thread or task runs the test's own body

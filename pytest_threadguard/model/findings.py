@@ -1,34 +1,12 @@
 """Plain records of problems."""
 
-import enum
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-
-class Severity(enum.StrEnum):
-    """How much a finding matters. Members equal their names in lower case, and order by weight."""
-
-    OFF = "off"
-    INFO = "info"
-    WARN = "warn"
-    ERROR = "error"
-
-    def __lt__(self, other: str) -> bool:
-        return _WEIGHT[self] < _WEIGHT[other]
-
-    def __le__(self, other: str) -> bool:
-        return _WEIGHT[self] <= _WEIGHT[other]
-
-    def __gt__(self, other: str) -> bool:
-        return _WEIGHT[self] > _WEIGHT[other]
-
-    def __ge__(self, other: str) -> bool:
-        return _WEIGHT[self] >= _WEIGHT[other]
-
-
-_WEIGHT: dict[str, int] = {level: weight for weight, level in enumerate(Severity)}
+from .severity import Severity as Severity
+from .test_ids import without_parameters as without_parameters
 
 
 class Frame(NamedTuple):
@@ -172,9 +150,3 @@ class Unchecked(NamedTuple):
     reason: str
     crash: bool = False
     """True when the cause is a fault in a detector or hook."""
-
-
-def without_parameters(nodeid: str) -> str:
-    path, separator, name = nodeid.partition("::")
-    # pytest-xdist appends "@group" under --dist=loadgroup.
-    return path + separator + name.partition("[")[0].partition("@")[0]

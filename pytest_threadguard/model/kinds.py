@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from .findings import Severity
+from .severity import Severity
 
 
 class Kind(NamedTuple):

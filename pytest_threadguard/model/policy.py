@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
-from .findings import Severity
 from .rules import Rule
+from .severity import Severity
 
 STOP_METHODS = ("stop", "close", "shutdown", "aclose")
 

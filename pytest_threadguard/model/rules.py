@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from .findings import without_parameters
 from .parsing import BadValue, not_one_of, parse_kind, unquote
+from .test_ids import without_parameters
 
 FIELDS = ("kind", "name", "target", "started_by", "test", "fixture")
 _PAIR = r"""\s*(?P<field>[\w-]+)\s*=(?P<gap>\s*)(?P<pattern>"[^"]*"|'[^']*'|\S*)(?:\s+|$)"""

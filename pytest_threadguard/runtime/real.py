@@ -22,6 +22,7 @@ class Real:
     start_thread = _thread.start_new_thread
     getpid = os.getpid
     waitid: Any = getattr(os, "waitid", None)
+    any_child = (os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT) if waitid else ()
     urandom = os.urandom
     listdir = os.listdir
     access = os.access
@@ -50,6 +51,15 @@ def read_file(path: str) -> bytes | None:
         return None
     finally:
         Real.close(descriptor)
+
+
+def has_children() -> bool:
+    """Without reaping one. Only where there is waitid."""
+    try:
+        Real.waitid(*Real.any_child)
+    except ChildProcessError:
+        return False
+    return True
 
 
 def exists(path: str) -> bool:

@@ -9,7 +9,7 @@ import sys
 import time
 from typing import Any, NamedTuple
 
-from ...runtime.real import Real, read_file, reraise_alarm
+from ...runtime.real import Real, has_children, read_file, reraise_alarm
 
 
 class ProcessInfo(NamedTuple):
@@ -72,7 +72,6 @@ class LinuxTable(PsutilTable):
         self._lists_children = read_file("/proc/thread-self/children") is not None
         self._ticks_a_second = os.sysconf("SC_CLK_TCK")
         self._since_boot = functools.partial(time.clock_gettime, time.CLOCK_BOOTTIME)
-        self._any_child_without_reaping = (os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
 
     def info(self, pid: int) -> ProcessInfo | None:
         fields = (read_file(f"/proc/{pid}/stat") or b"").rpartition(b")")[2].split()
@@ -101,9 +100,7 @@ class LinuxTable(PsutilTable):
         return self.cheap_children() if self._lists_children else super().children()
 
     def cheap_children(self) -> list[int]:
-        try:
-            Real.waitid(*self._any_child_without_reaping)
-        except ChildProcessError:
+        if not has_children():
             return []
         listed = read_file("/proc/thread-self/children") if self._lists_children else None
         return list(map(int, listed.split())) if listed else []
