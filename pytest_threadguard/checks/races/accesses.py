@@ -1,9 +1,12 @@
 """Record accesses, and find the pairs that nothing orders."""
 
 import enum
+import functools
+import linecache
+import re
 import threading
 from collections.abc import Callable, Hashable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 from ...runtime.cpython import get_frame
@@ -59,7 +62,17 @@ class Recorder:
 class Locations:
     """The attributes of one object, or the keys of one container."""
 
-    __slots__ = ("_cells", "_current", "_known", "_last_stack", "_rechecked", "hand_overs", "path", "recorder")
+    __slots__ = (
+        "_cells",
+        "_current",
+        "_known",
+        "_last_stack",
+        "_rechecked",
+        "_scalars",
+        "hand_overs",
+        "path",
+        "recorder",
+    )
 
     def __init__(self, recorder: Recorder, path: Path) -> None:
         self.recorder = recorder
@@ -71,6 +84,8 @@ class Locations:
         self._last_stack: list[RawFrame] = []
         self._rechecked: dict[str, Strand] = {}
         """Who last found an attribute unset while holding a lock."""
+        self._scalars: dict[Hashable, bool] = {}
+        """Whether an attribute was last set to a number or a string, as a state or a level is."""
 
     def record_write(self, name: str, old: object, new: object) -> None:
         """Of an attribute or a global. Setting a flag hands over what came before, as setting an Event does."""
@@ -79,6 +94,7 @@ class Locations:
             verb = _SETS_ONCE
         elif is_flag(new) and (old is None or is_flag(old)):
             verb = _SETS_FLAG
+        self._scalars[name] = type(new) in (int, float, str)
         self.record(name, WRITE, verb, 3)
         if verb != "writes" and self.recorder.is_active:
             ordering.publish(self.hand_overs.setdefault(name, {}))
@@ -141,21 +157,29 @@ class Locations:
             return
         if earlier[1].ident == later[1].ident and any(_names_thread(part, later[1]) for part in path):
             return  # jobs that keep their data by worker thread
-        if not self.path and (self._only_polls(earlier, later) or self._only_polls(later, earlier)):
+        if not self.path and (self._only_polls(key, earlier, later) or self._only_polls(key, later, earlier)):
             return
         pairs = self.recorder.races.setdefault(path[0], {})
         if len(pairs) < _PAIRS_KEPT:
             pairs.setdefault(frozenset(places), Race(path, earlier, later))
 
-    def _only_polls(self, read: Access, write: Access) -> bool:
+    def _only_polls(self, name: Hashable, read: Access, write: Access) -> bool:
         if read[2] != "reads" or write[2] not in ("writes", _SETS_FLAG, _SETS_ONCE):
             return False
         if write[2] == _SETS_ONCE:
             return True
         if read[3][0][0].code is write[3][0][0].code:
             return False  # both may find it unset, and both set it
-        shown = self.recorder.stacks.resolve(read[3][:1])
-        return write[2] == _SETS_FLAG or any(frame.source.startswith("while ") for frame in shown)
+        tests = ("while ", "if ", "elif ") if self._scalars.get(name) else ("while ",)
+        return write[2] == _SETS_FLAG or _only_tests(read[3][0][0].code, str(name), tests)
+
+
+@functools.lru_cache(maxsize=1000)
+def _only_tests(code: CodeType, name: str, keywords: tuple[str, ...]) -> bool:
+    """Whether each line of a function that mentions the name begins with one of the keywords."""
+    lines = (linecache.getline(code.co_filename, line).strip() for _, _, line in code.co_lines() if line)
+    uses = [line for line in lines if re.search(rf"\b{re.escape(name)}\b", line)]
+    return bool(uses) and all(line.startswith(keywords) for line in uses)
 
 
 def is_flag(value: object) -> bool:

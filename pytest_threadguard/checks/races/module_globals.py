@@ -14,6 +14,7 @@ from .swapping import Attributes, adopt
 
 Trace = Callable[..., Any]
 _COMPUTED = object()
+_LOADS_CONSTANT = ("LOAD_CONST", "LOAD_COMMON_CONSTANT")
 
 
 class _Use(NamedTuple):
@@ -33,7 +34,7 @@ def _uses_in(code: CodeType) -> dict[int, _Use]:
             continue
         if instruction.opname in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL"):
             uses |= dict.fromkeys(offsets, _Use(instruction.argval, instruction.opname != "LOAD_GLOBAL", constant))
-        offsets, constant = [], instruction.argval if instruction.opname == "LOAD_CONST" else _COMPUTED
+        offsets, constant = [], instruction.argval if instruction.opname in _LOADS_CONSTANT else _COMPUTED
     return uses
 
 

@@ -17,7 +17,7 @@ def data_conflict(visits: Sequence[Visit], holds: Sequence[int], is_on_time: boo
     lines = [(index, who, point) for index, (_, _, point, who, _) in enumerate(visits) if point.frame is not None]
     if not holds and is_on_time:
         return next(_lost_updates(lines), None)
-    return next((found for index in holds if (found := _conflict_at(lines, index, visits[index][3]))), None)
+    return next((found for index in reversed(holds) if (found := _conflict_at(lines, index, visits[index][3]))), None)
 
 
 def early_end(visits: Sequence[Visit], stall: StallRecord | None) -> str | None:

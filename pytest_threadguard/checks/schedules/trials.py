@@ -210,7 +210,7 @@ def _add_schedule(trial: Trial, scheduler: Scheduler) -> None:
     if trial.failure is not None and trial.stall is not None:
         trial.stall.find_other_places(scheduler.visits, scheduler.points.test)
     if trial.failure is not None and scheduler.is_confirming:
-        holds = trial.holds or [index for index in reversed(scheduler.preemptions) if index >= 0]
+        holds = trial.holds or [index for index in scheduler.preemptions if index >= 0]
         cause = None if trial.failure.what == CYCLE else data_conflict(scheduler.visits, holds, trial.stall is None)
         cause = early_end(scheduler.visits, trial.stall) if cause is None else cause
         sentence = cause and f"{cause}, and then {trial.failure.summary.partition(': ')[0]}."

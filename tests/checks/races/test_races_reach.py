@@ -125,6 +125,15 @@ def test_polled_state(till, safe):
             time.sleep(0.001)
     together(poll, lambda: setattr(till, "state", "closed"), lambda: safe or till.state.upper())
 
+def test_tested_level(till, safe):
+    def test():
+        if till.state == "open":
+            return True
+    def test_and_use():
+        if till.state == "open":
+            return till.state
+    together(test if safe else test_and_use, lambda: setattr(till, "state", "closed"))
+
 def test_checked_again_under_the_lock(till, safe):
     def connect():
         if till.client is None:
@@ -153,6 +162,7 @@ RACES = {
     "flag_hands_over_what_came_before": "shop.Till.result",
     "flag_that_each_may_set": "shop.Till.done",
     "polled_state": "shop.Till.state",
+    "tested_level": "shop.Till.state",
     "checked_again_under_the_lock": "shop.Till.client",
 }
 
