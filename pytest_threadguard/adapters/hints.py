@@ -5,8 +5,6 @@ or ran meanwhile from those that stayed idle.
 """
 
 import itertools
-import os
-import shlex
 from collections.abc import Container
 
 import pytest
@@ -17,6 +15,7 @@ from ..core.records import Lifetime, Record, State
 from ..model.findings import Severity
 from ..reports.text import counted, printable
 from ..runtime.stacks import Stacks
+from .commands import as_argument, command_line
 
 _TITLE = "threadguard: earlier leaks were still running"
 _CAUSES_SHOWN = 5
@@ -117,16 +116,9 @@ def _command(victim: pytest.Item, suspect: Record) -> list[str]:
     culprit = creation.owner.lifetime.test or creation.during
     if culprit is None or culprit == victim.nodeid:
         return []
-    tests = [_as_argument(config, each) for each in (culprit, victim.nodeid)]
+    tests = [as_argument(config, each) for each in (culprit, victim.nodeid)]
     if config.getoption("loadgroup", False):  # pytest-xdist then appends "@group"
         tests = [each.rpartition("@")[0] if each.rfind("@") > each.rfind("]") else each for each in tests]
     in_order = ["-p", "no:randomly"] if config.pluginmanager.has_plugin("randomly") else []
     in_order += ["-n0"] if hasattr(config, "workerinput") else []
-    return [f"to run the two together: {shlex.join(['pytest', *in_order, *tests])}"]
-
-
-def _as_argument(config: pytest.Config, nodeid: str) -> str:
-    """An id is relative to the rootdir, and an argument to where pytest was started."""
-    path, separator, rest = nodeid.partition("::")
-    start, file = config.invocation_params.dir, config.rootpath / path
-    return (os.path.relpath(file, start) if start.drive == file.drive else str(file)) + separator + rest
+    return [f"to run the two together: {command_line(['pytest', *in_order, *tests])}"]

@@ -55,7 +55,7 @@ def _is_alone(config: pytest.Config) -> bool:
         "setupplan",
     )
     return (
-        Real.waitid is not None
+        sys.platform == "linux"  # elsewhere psutil has to be loaded before a test can mock it
         and not _is_extended(config)
         and not any(config.getoption(name, None) for name in others)
         and pytest_private.is_command_line_run()

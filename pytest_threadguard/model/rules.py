@@ -89,6 +89,7 @@ def _tidy_pair(given_field: str, pattern: str, kinds: Collection[str]) -> tuple[
     if field in ("started_by", "test"):
         path, separator, rest = pattern.partition("::")
         path, bracket, parameters = path.partition("[")
+        path = path[0].upper() + path[1:] if path[1:3] in (":/", ":\\") else path  # a drive letter has no case
         return field, path.replace("\\", "/").removeprefix("./") + bracket + parameters + separator + rest
     return field, pattern
 

@@ -189,6 +189,11 @@ def before_joining_threads(callback: Callable[[], object]) -> None:
     _threading._register_atexit(callback)
 
 
+def given_environment(arguments: Sequence[object]) -> object:
+    """From the arguments of Popen's EXECUTE_CHILD. None if the child inherits ours."""
+    return arguments[6] if len(arguments) > 6 else None
+
+
 def uses_shell(arguments: Sequence[object]) -> bool:
     """From the arguments of Popen's EXECUTE_CHILD."""
     return any(arguments[9:10])

@@ -1,4 +1,4 @@
-"""Every private CPython name that the race and schedule checks use, and the only use of ctypes.
+"""Every private CPython name that the race and schedule checks use, and their use of ctypes.
 
 tests/runtime/test_cpython_sync.py pins them. Ask `why_untested()` before anything here that changes the interpreter.
 """
@@ -29,6 +29,8 @@ RELEASE_FULLY = "_release_save"
 ACQUIRE_AGAIN = "_acquire_restore"
 BOUND_BY_CONDITION = ("acquire", "release", RELEASE_FULLY, ACQUIRE_AGAIN)
 """A Condition copies these from its lock when it is made."""
+CONDITIONS_WAITER = "waiter"
+"""The local of Condition.wait that has the lock on which it sleeps."""
 BARRIER_SLEEP = "Barrier._wait"
 LOCK_FUTURES = "_AcquireFutures"
 IDLE_WORKER = "_worker"
@@ -163,6 +165,19 @@ def selector_of(loop: Any) -> object:
 
 def wake_up_file(loop: Any) -> int:
     return int(loop._ssock.fileno())
+
+
+def wake_loop(loop: Any) -> None:
+    loop._write_to_self()
+
+
+def proactors_operations(loop: Any, proactor: Any) -> list[Callable[[], bool]]:
+    """For each one that it waits for, other than its own wake-up: whether it is done. Asking changes nothing."""
+    return [
+        getattr(future, "_poll", lambda overlapped=overlapped: not overlapped.pending)
+        for future, overlapped, *_ in proactor._cache.copy().values()
+        if not future.done() and future is not loop._self_reading_future
+    ]
 
 
 def stepped_by(handle: Any) -> object:

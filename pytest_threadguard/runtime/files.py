@@ -1,13 +1,19 @@
 """Write a file whole or not at all."""
 
 import contextlib
+import math
 import os
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 from ..model.parsing import BadValue
+from .real import Real
+
+T = TypeVar("T")
+_SECONDS_TO_OPEN = 2.0
 
 
 def check_writable(path: Path) -> None:
@@ -46,22 +52,38 @@ def one_writer(path: Path) -> Iterator[None]:
     """Around reading a file and replacing it. The lock is on something that is not replaced, and dies with us."""
     folder = path.resolve().parent
     folder.mkdir(parents=True, exist_ok=True)
-    if sys.platform == "win32":
-        import msvcrt
-
-        descriptor = os.open(folder / f".{path.name}.lock", os.O_RDWR | os.O_CREAT | os.O_TEMPORARY)
-    else:
-        import fcntl
-
-        descriptor = os.open(folder, os.O_RDONLY)
-    try:
+    with contextlib.ExitStack() as cleanup:
         if sys.platform == "win32":
-            msvcrt.locking(descriptor, msvcrt.LK_LOCK, 1)
+            import msvcrt
+
+            lock = folder / f".{path.name}.lock"
+            cleanup.callback(_remove_unless_open, lock)
+            descriptor = _once_permitted(lambda: os.open(lock, os.O_RDWR | os.O_CREAT), _SECONDS_TO_OPEN)
+            cleanup.callback(os.close, descriptor)
+            _once_permitted(lambda: msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1), math.inf)
         else:
+            import fcntl
+
+            descriptor = os.open(folder, os.O_RDONLY)
+            cleanup.callback(os.close, descriptor)
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
-    finally:
-        os.close(descriptor)
+
+
+def _once_permitted(attempt: Callable[[], T], seconds: float) -> T:
+    """Windows refuses, rather than waits, while another process has locked a file or is removing it."""
+    deadline = Real.monotonic() + seconds
+    while Real.monotonic() < deadline:
+        with contextlib.suppress(PermissionError):
+            return attempt()
+        Real.sleep(0.01)
+    return attempt()
+
+
+def _remove_unless_open(path: Path) -> None:
+    """Windows does not remove a file that another process has open, so all who wait have the same one."""
+    with contextlib.suppress(OSError):
+        path.unlink()
 
 
 def is_stream(path: Path) -> bool:

@@ -5,8 +5,8 @@ import signal
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from . import cpython_sync
-from .raw_locks import Gate
+from . import cpython, cpython_sync
+from .raw_locks import Gate, force_release
 from .real import Real, read_file
 
 _IDLE_SECONDS = 0.05
@@ -39,11 +39,12 @@ class Interruption:
                 signal.signal(_SIGNAL, self._handler)
 
     def send(self) -> None:
-        """A signal also ends a sleep or a read. Without one, only Python code can be interrupted."""
+        """A signal also ends a sleep or a read. Without one, the error waits for the thread's next Python code."""
         if _SIGNAL is not None and self._handler is not None:
             signal.pthread_kill(self._ident, _SIGNAL)
         else:
             cpython_sync.raise_in_thread(self._ident, self._error)
+            _wake(self._ident)
 
     def _on_signal(self, number: int, frame: object) -> None:
         __tracebackhide__ = True
@@ -93,6 +94,24 @@ class Interrupter:
                     self._guard(watched.tick)
         finally:
             self._reply.open()
+
+
+def _wake(ident: int) -> None:
+    """End the waits that may end early: an event loop's, and a Condition's, as in events, queues and futures."""
+    frame = cpython.current_frames().get(ident)
+    while frame is not None:
+        name = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}"
+        if name == "threading.Condition.wait":
+            waiter: Any = cpython.frame_values(frame, (cpython_sync.CONDITIONS_WAITER,))[0]
+            if waiter is not None:
+                force_release(waiter)
+            return
+        if name == f"asyncio.base_events.BaseEventLoop.{cpython_sync.RUN_LOOP_TURN}":
+            loop: Any = cpython.frame_values(frame, ("self",))[0]
+            if loop is not None:
+                cpython_sync.wake_loop(loop)
+            return
+        frame = frame.f_back
 
 
 def is_asleep(native_id: int) -> bool | None:

@@ -26,6 +26,7 @@ BY_DESIGN = {
     "kind=thread target=*.resource_sharer._ResourceSharer._serve": "serves every connection that is sent to a process",
     "kind=loop-timer target=aiohttp.*._send_heartbeat": "a closed websocket may leave its private timer armed",
     "kind=thread target=asyncio.unix_events.*._do_waitpid": "ends with its child, which is judged itself",
+    "kind=task target=asyncio.windows_events.*.accept_coro": "closes the spare socket of a server's next connection",
     "kind=task target=anyio._backends._asyncio._shutdown_process_pool_on_exit": "waits to be cancelled at loop close",
 }
 
@@ -33,6 +34,7 @@ BY_DESIGN = {
 HELPER_COMMANDS = {
     r"from [\w.]*\b(resource|semaphore)_tracker import main": "cleans up after the whole process",
     r"from [\w.]*\bforkserver import main": "starts every later worker",
+    r"(?i:\\conhost\.exe)\b": "Windows' console for a child, which ends with its last user",
     r" -m anyio\.to_process$": "anyio keeps its workers for the next call, and ends them itself",
 }
 

@@ -30,7 +30,7 @@ class Project:
         top = inside_install.partition(os.sep)[0]
         folders, names = self._layout
         is_named = top.removesuffix(".py").lower() in names
-        for folder in folders.get(top, ()):
+        for folder in folders.get(os.path.normcase(top), ()):
             source = read_file(path := os.path.join(folder, inside_install))
             if source is not None and (is_named or (source and source == read_file(file))):
                 return path
@@ -45,7 +45,7 @@ class Project:
             entries = _entries(project)
             for folder in (*(os.path.join(project, each) for each in _SOURCE_FOLDERS if each in entries), project):
                 for entry in _entries(folder):
-                    folders.setdefault(entry, []).append(folder)
+                    folders.setdefault(os.path.normcase(entry), []).append(folder)
             texts = (read_file(os.path.join(project, each)) or b"" for each in _PROJECT_FILES if each in entries)
             if project == self._root and (name := next(filter(None, (re.search(_NAME, t) for t in texts)), None)):
                 names.add(name[1].decode().lower().replace("-", "_"))

@@ -15,6 +15,8 @@ class Real:
     """freezegun and pyfakefs rewrite module globals, but leave class attributes alone."""
 
     monotonic = time.monotonic
+    wall_time = time.time
+    environ = os.environ
     sleep = time.sleep
     get_ident = threading.get_ident
     native_ident = threading.get_native_id

@@ -15,6 +15,7 @@ from .project import Project
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+_IGNORES_CASE = os.name == "nt"
 _TEST_RUNNING_MODULES = frozenset(
     f"_pytest.{name}" for name in ("runner", "python", "fixtures", "unittest", "doctest", "main", "config")
 )
@@ -90,6 +91,20 @@ RawStack = Sequence[RawFrame]
 """Innermost first. The number is a bytecode offset, which is cheaper to get than a line."""
 
 
+def _fold(path: str) -> str:
+    """On Windows one file has many spellings: an editor starts pytest in c:, where a shell says C:."""
+    return path.lower().replace("/", "\\") if _IGNORES_CASE else path
+
+
+def _is_in(file: str, folder: str) -> bool:
+    return _fold(file[: len(folder)]) == _fold(folder)
+
+
+def portable_path(path: str) -> str:
+    """With forward slashes and a capital drive letter, as rules and reports have it."""
+    return (path[0].upper() + path[1:] if path[1:2] == ":" else path).replace(os.sep, "/")
+
+
 def is_at(frame: FrameType | None, stack: RawStack) -> bool:
     """Whether `frame` and its callers are where `stack` says. Comparing frames is cheaper than recording them."""
     for info, offset in stack:
@@ -130,17 +145,20 @@ class Stacks:
     def is_users(self, file: str) -> bool:
         if file.startswith("<"):
             return file in self.aliases
-        if file.startswith(_PACKAGE):
+        if _is_in(file, _PACKAGE):
             return False
         if self._inside_install(file) is not None:
             return self._source_of(file) is not None
-        if file.startswith(self._root) and not _STANDARD_LIBRARY.startswith(self._root):
+        if self._is_in_checkout(file):
             return True
-        return not file.startswith(_STANDARD_LIBRARY) or self._root == _STANDARD_LIBRARY
+        return not _is_in(file, _STANDARD_LIBRARY) or _fold(self._root) == _fold(_STANDARD_LIBRARY)
+
+    def _is_in_checkout(self, file: str) -> bool:
+        return _is_in(file, self._root) and not _is_in(_STANDARD_LIBRARY, self._root)
 
     def _inside_install(self, file: str) -> str | None:
         """Its path from site-packages. A rootdir may itself be in there."""
-        if file.startswith(self._root) and not _STANDARD_LIBRARY.startswith(self._root):
+        if self._is_in_checkout(file):
             file = file[len(self._root) - 1 :]
         return next((file.rpartition(folder)[2] for folder in _INSTALLED if folder in file), None)
 
@@ -193,7 +211,7 @@ class Stacks:
             if info.hidden and not info.is_wrapper:
                 continue
             file = info.code.co_filename
-            names += [info.module, info.dotted, self.display_path(file), file.replace(os.sep, "/")]
+            names += [info.module, info.dotted, self.display_path(file), portable_path(file)]
             # Stored rules may name a wrapper, or look past an installed project as they would past a library.
             if self._source_of(file):
                 names.append(str(self._inside_install(file)).replace(os.sep, "/"))
@@ -207,13 +225,14 @@ class Stacks:
             return self.display_path(self.aliases[file][0]) if file in self.aliases else file
         file = self._source_of(file) or file
         if not self.is_users(file):
-            for folder in (*_INSTALLED, _STANDARD_LIBRARY):
+            for folder in _INSTALLED:
                 file = file.rpartition(folder)[2]
-        elif file.startswith(self._root):
+            file = file[len(_STANDARD_LIBRARY) :] if _is_in(file, _STANDARD_LIBRARY) else file
+        elif _is_in(file, self._root):
             file = os.path.normpath(file[len(self._root) :])
-        elif os.path.isabs(file) and os.path.splitdrive(file)[0] == os.path.splitdrive(self._root)[0]:
+        elif os.path.isabs(file) and _fold(os.path.splitdrive(file)[0]) == _fold(os.path.splitdrive(self._root)[0]):
             file = os.path.relpath(file, self._root)
-        return file.replace(os.sep, "/")
+        return portable_path(file)
 
     def frame_at(self, code: CodeType, line: int) -> Frame:
         file, lines_before = self.aliases.get(code.co_filename, (code.co_filename, 0))

@@ -1,11 +1,18 @@
 """What the operating system knows of a thread's time. Only Linux answers all of it."""
 
+import functools
 import os
 import sys
 import time
 from collections.abc import Callable
+from typing import Any
 
 from .real import Real
+
+_IS_WINDOWS = os.name == "nt"
+CPU_TICK = 1 / 64 if _IS_WINDOWS else 0.0
+"""The seconds by which a thread's CPU clock moves at a time."""
+_QUERY_LIMITED_INFORMATION = 0x0800
 
 
 class Raw:
@@ -37,15 +44,45 @@ def _read_linux_clock(clock: int) -> float | None:
         return None
 
 
+@functools.cache
+def _windows_clock() -> Callable[[int], float | None]:
+    """Reads the CPU time of a thread by its id."""
+    import ctypes
+
+    kernel: Any = ctypes.PyDLL("kernel32")  # keeps the GIL, which a busy thread would be slow to give back
+    kernel.OpenThread.restype = handle_type = ctypes.c_void_p
+    times = ctypes.c_uint64 * 4
+
+    def read(native_id: int) -> float | None:
+        if not (opened := kernel.OpenThread(_QUERY_LIMITED_INFORMATION, False, native_id)):
+            return None
+        handle, values = handle_type(opened), times()
+        is_known = kernel.GetThreadTimes(handle, *(ctypes.byref(values, 8 * index) for index in range(4)))
+        kernel.CloseHandle(handle)
+        _created, _exited, in_kernel, in_user_code = values
+        return float(in_kernel + in_user_code) / 1e7 if is_known else None
+
+    return read
+
+
+def prepare_cpu_clocks() -> None:
+    """Do now what would otherwise hold up the first look at a thread."""
+    if _IS_WINDOWS:
+        _windows_clock()
+
+
 class ThreadClocks:
     """Made in the thread itself, and read from any."""
 
     def __init__(self) -> None:
         self.ident = Raw.ident()
-        self._folder = f"/proc/self/task/{Real.native_ident()}"
+        self._native_id = Real.native_ident()
+        self._folder = f"/proc/self/task/{self._native_id}"
         self._clock = Raw.clock_of_thread(self.ident) if Raw.clock_of_thread else None
 
     def cpu(self) -> float | None:
+        if _IS_WINDOWS:
+            return _windows_clock()(self._native_id)
         try:
             return None if self._clock is None or Raw.read_clock is None else float(Raw.read_clock(self._clock))
         except OSError:  # it has ended
@@ -67,6 +104,8 @@ class ThreadClocks:
 
     def _read(self, name: str, resumed: Callable[[], object]) -> bytes:
         """Each system call gives up the GIL. `resumed` is called whenever we have it back."""
+        if _IS_WINDOWS:
+            return b""
         try:
             descriptor = Real.open(f"{self._folder}/{name}", os.O_RDONLY)
             try:

@@ -217,7 +217,9 @@ class Watchdog:
         if phase.interrupts < len(_INTERRUPTS_AFTER) and waited >= _INTERRUPTS_AFTER[phase.interrupts]:
             phase.interrupts += 1
             self._is_interrupting = True
-            self._interruption.send()
+            # Explaining took time, and without a signal nothing in the test's thread looks again.
+            if phase.includes(cpython.current_frames().get(self.ident)):
+                self._interruption.send()
 
     def _on_interrupt(self) -> None:
         """In the test's thread."""

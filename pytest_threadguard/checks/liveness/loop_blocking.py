@@ -19,7 +19,7 @@ from ...runtime.names import dotted_name
 from ...runtime.patching import Function, Patcher
 from ...runtime.real import Real, uses_green_threads
 from ...runtime.stacks import RawStack, Stacks
-from ...runtime.thread_clocks import Raw, ThreadClocks
+from ...runtime.thread_clocks import Raw, ThreadClocks, prepare_cpu_clocks
 from ...runtime.ticker import Ticker
 from .spinning import Spins
 from .stopwatch import Collections, Stopwatch
@@ -72,7 +72,7 @@ class LoopBlockingCheck:
         self._limits = limits
         self._guard = self._queue.guard(CHECK_NAME)
         self._patcher = Patcher()
-        self._active = False
+        self._active = self._has_undecided = False
         self._interval = min(max(limits.threshold / _SAMPLES_PER_THRESHOLD, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
         self._ticker = Ticker(self._sample, self._interval)
         self._collections = Collections()
@@ -86,6 +86,7 @@ class LoopBlockingCheck:
         if uses_green_threads():
             self._unseen["loops among the green threads of gevent or eventlet"] = None
             return
+        prepare_cpu_clocks()
         self._active = True
         gc.callbacks.append(self._collections)
         for name, patch in (
@@ -209,6 +210,8 @@ class LoopBlockingCheck:
 
     def _consider(self, stopwatch: Stopwatch, cpu_now: float | None, callback: str, actor: Creation | None) -> None:
         computed = stopwatch.computed(cpu_now)
+        if computed + stopwatch.waited <= self._limits.threshold and stopwatch.is_blind:
+            self._has_undecided = True
         if computed + stopwatch.waited <= self._limits.threshold and not stopwatch.trail:
             return
         if actor is not None and actor.owner.lifetime.ended_at is not None:
@@ -236,6 +239,11 @@ class LoopBlockingCheck:
             self._emit(max(blocks, key=lambda block: block.seconds), len(blocks))
         for loops in self._unseen.copy():
             self._queue.cannot_check(f"no_loop_blocking cannot see {loops}; it times only asyncio's own")
+        if self._has_undecided:
+            self._queue.cannot_check(
+                "no_loop_blocking could not tell whether a slow callback was waiting: "
+                "this system does not give a thread's CPU time to another thread"
+            )
 
     def _emit(self, block: _Block, count: int) -> None:
         users = [info for info, _ in block.stack if info.user]

@@ -13,10 +13,11 @@ from ...runtime import cpython
 from ...runtime.known_code import ASYNC_TEST_RUNNERS, TRACERS
 from ...runtime.real import Real
 from ...runtime.stacks import RawFrame, RawStack, Stacks
-from ...runtime.thread_clocks import Raw, ThreadClocks
+from ...runtime.thread_clocks import CPU_TICK, Raw, ThreadClocks
 
 _STACK_DEPTH = 100
 _LONGEST_TRAIL = 1000
+_TICKS_OF_PROOF = 3
 _WRAPPING_MODULE = f"{__package__}.loop_blocking"
 _OUR_WORK = tuple(
     f"pytest_threadguard.{part}." for part in ("model", "runtime", "core", "adapters", "reports", "fixture")
@@ -78,6 +79,8 @@ class Stopwatch:
     _moved_at = 0.0
     _queued: float | None = None
     _debt = 0.0
+    _unproven = 0.0
+    """A wait so far too short for a coarse CPU clock to show that the thread is not running."""
 
     def __init__(self, clocks: ThreadClocks) -> None:
         self.clocks = clocks
@@ -86,6 +89,11 @@ class Stopwatch:
 
     def computed(self, cpu_now: float | None) -> float:
         return 0.0 if cpu_now is None else max(0.0, cpu_now - self.cpu_at_start - self.collecting - self.excused)
+
+    @property
+    def is_blind(self) -> bool:
+        """It was sampled without a CPU clock, so its waits may have been undercounted."""
+        return self._last is not None and self._last.cpu is None
 
     def busiest_place(self) -> RawStack:
         places = self.places.copy().values() if self.places else ()
@@ -100,7 +108,7 @@ class Stopwatch:
         place = self._look(stacks, collections, cpu, is_still)
         self._last = now
         if not is_still:
-            self._moved_at = now.at
+            self._moved_at, self._unproven = now.at, 0.0
         if place is None:
             return
 
@@ -111,9 +119,11 @@ class Stopwatch:
                 self._look(stacks, collections, cpu_now, is_still=False)
 
         if last is not None and is_still:
-            waited = self._wait_while_still(last, now, longest_gap, resumed)
+            self._unproven += self._wait_while_still(last, now, longest_gap, resumed)
+            waited = self._unproven if now.at - self._moved_at >= _TICKS_OF_PROOF * CPU_TICK else 0.0
+            self._unproven -= waited
         else:
-            waited = self._wait(last, now, interval, resumed)
+            waited = 0.0 if CPU_TICK else self._wait(last, now, interval, resumed)
         place.seconds += waited if cpu is not None else interval
         self.waited += waited
 

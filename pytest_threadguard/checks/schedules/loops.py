@@ -5,7 +5,7 @@ import itertools
 import traceback
 import types
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
@@ -80,6 +80,7 @@ class Loops:
         self._asyncio = module
         self._patcher.wrap(module.BaseEventLoop, cpython_sync.RUN_LOOP_TURN, self._watch_turn)
         self._patcher.wrap(module.BaseEventLoop, "call_at", self._watch_timer)
+        self._patcher.wrap(getattr(module, "IocpProactor", None), "select", self._watch_proactor)
 
     def _patch_mocks(self, module: ModuleType) -> None:
         self._patcher.wrap(module.AsyncMockMixin, cpython_sync.AWAIT_MOCK, self._watch_mock)
@@ -249,7 +250,6 @@ class Loops:
             loop = self._running_loop()
             state = self._states.get(loop) if loop and cpython_sync.selector_of(loop) is selector else None
             events: list[Any] = []
-            timer = None
 
             def attempt(seconds: float) -> bool:
                 events[:] = real(selector, None if seconds < 0 else seconds)
@@ -263,23 +263,58 @@ class Loops:
 
             # A loop always listens on a socket of its own, through which other threads wake it.
             is_external = len(selector.get_map() or ()) > (state is not None)
-            wait = Wait("I/O" if is_external else "something to wake its event loop", is_over, is_external=is_external)
-            if state is not None:
-                wait.details = functools.partial(self._describe_tasks, scheduler, loop)
-                if timeout and state.delays:
-                    timeout += state.delays.get(min(cpython_sync.timer_deadlines(loop), default=0), 0)
-                if (
-                    timeout
-                    and timeout >= SHORT
-                    and min(cpython_sync.timer_deadlines(loop), default=0) > loop.time() + FOR_EVER
-                ):
-                    timeout = None  # asyncio looks once a day at a timer that never comes
-                if timeout and timeout < SHORT and state.timers:
-                    timer = min(state.timers, key=lambda each: each.when).timer
-            scheduler.wait(me, wait, attempt, -1 if timeout is None else max(timeout, 0), timer)
+            self._wait(scheduler, me, loop if state else None, is_external, is_over, attempt, timeout)
             return self._vary_io(scheduler, me, loop, state, events) if state and is_external else events
 
         return select
+
+    def _watch_proactor(self, real: Function) -> Function:
+        """Windows' loop. Its select completes futures, so no other thread may call it to look."""
+
+        def select(proactor: Any, /, timeout: Any = None) -> Any:
+            __tracebackhide__ = True
+            control, loop = controlled(), self._running_loop()
+            if control is None or not loop or cpython_sync.selector_of(loop) is not proactor:
+                return real(proactor, timeout)
+            operations = cpython_sync.proactors_operations(loop, proactor)
+            completed: list[Any] = []
+
+            def is_over() -> bool:
+                return bool(cpython_sync.ready_handles(loop)) or any(is_done() for is_done in operations)
+
+            def attempt(seconds: float) -> bool:
+                completed.extend(real(proactor, None if seconds < 0 else seconds))
+                return bool(completed) or is_over()
+
+            self._wait(*control, loop, bool(operations), is_over, attempt, timeout)
+            return completed
+
+        return select
+
+    def _wait(
+        self,
+        scheduler: Scheduler,
+        me: OwnThread,
+        loop: Any,
+        is_external: bool,
+        is_over: Callable[[], bool],
+        attempt: Callable[[float], bool],
+        timeout: float | None,
+    ) -> None:
+        __tracebackhide__ = True
+        wait = Wait("I/O" if is_external else "something to wake its event loop", is_over, is_external=is_external)
+        timer = None
+        if loop is not None:
+            state = self._state(loop)
+            wait.details = functools.partial(self._describe_tasks, scheduler, loop)
+            next_timer = min(cpython_sync.timer_deadlines(loop), default=0) if timeout else 0
+            if timeout and state.delays:
+                timeout += state.delays.get(next_timer, 0)
+            if timeout and timeout >= SHORT and next_timer > loop.time() + FOR_EVER:
+                timeout = None  # asyncio looks once a day at a timer that never comes
+            if timeout and timeout < SHORT and state.timers:
+                timer = min(state.timers, key=lambda each: each.when).timer
+        scheduler.wait(me, wait, attempt, -1 if timeout is None else max(timeout, 0), timer)
 
     def _vary_io(
         self, scheduler: Scheduler, me: OwnThread, loop: Any, state: _LoopState, events: list[Any]

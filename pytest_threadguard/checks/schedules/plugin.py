@@ -3,16 +3,14 @@
 import contextlib
 import functools
 import math
-import os
-import shlex
 import sys
 from collections.abc import Callable, Generator
-from pathlib import Path
 from typing import Any
 
 import pytest
 
 from ...adapters import markers, pytest_private
+from ...adapters.commands import command_line, path_as_argument
 from ...adapters.stash import INVENTORY, OWNERSHIP, PATCHER, POLICIES, QUEUE, RESULTS, STACKS
 from ...core.records import Description, Event, Owner
 from ...model.findings import Note, Severity, without_parameters
@@ -333,9 +331,8 @@ class ExploredTest:
             self._tell(progress.FOUND, f"{failed.failure.kind} under schedule {result.schedules}")
             token = Token(_test_key(item), failed.code, failed.plan)
             nodeid = item.nodeid if item.nodeid.endswith(item.name) else item.nodeid.rpartition("@")[0] or item.nodeid
-            file = Path(os.path.relpath(item.path, item.config.invocation_params.dir)).as_posix()
-            test = f"{file}::{nodeid.partition('::')[2]}"
-            command = f"pytest {shlex.quote(test)} --threadguard-replay={token}"
+            test = f"{path_as_argument(item.config, item.path)}::{nodeid.partition('::')[2]}"
+            command = f"{command_line(['pytest', test])} --threadguard-replay={token}"
             notes = (Note("schedule", tuple(failed.log)), Note("replay", (command,)))
             when = "under the replayed schedule" if self._token else f"under schedule {result.schedules}"
             is_cancelled = failed.stall is not None and failed.stall.cancelled is not None

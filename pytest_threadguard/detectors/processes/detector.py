@@ -21,8 +21,9 @@ from ...runtime.names import call_name, dotted_name
 from ...runtime.patching import Function
 from ...runtime.real import Real, current_ident
 from .family import Family
+from .orphans import Launch
 from .record import ProcessRecord
-from .table import open_table
+from .table import LinuxTable, open_table
 
 _RECORDS_BEFORE_PRUNING = 200
 
@@ -42,7 +43,7 @@ class Processes(BuiltInDetector):
 
     def start_monitoring(self, monitor: Monitor) -> None:
         self._table = open_table()
-        self._family = Family(self._table, self.inventory)
+        self._family = Family(self._table, self.inventory, self.queue.cannot_check)
         monitor.observe(
             f"subprocess:Popen.{cpython.EXECUTE_CHILD}", functools.partial(self._on_launch, _describe_popen)
         )
@@ -84,13 +85,17 @@ class Processes(BuiltInDetector):
             return None
         return ProcessRecord(self.ownership.worker_creation(frame, handle), self._family)
 
-    def _tag(self, record: ProcessRecord) -> None:
+    def _tag(self, record: ProcessRecord, handle: object = None, environment: Any = None) -> None:
         self._launching[current_ident()] = record
         policy = record.creation.owner.lifetime.policy
         # Under a run's level of off, a block in the test may still ask.
-        if (policy.marker_level or policy.kind_levels.get(self.kind)) is not Severity.OFF and self._family.tags:
+        if (policy.marker_level or policy.kind_levels.get(self.kind)) is Severity.OFF:
+            return
+        if self._family.tags is not None:
             self._is_tagged, record.tag = True, self._family.tags.next()
             self._family.tags.put(record.tag)
+        elif not isinstance(self._table, LinuxTable):
+            record.tag = Launch(record.creation.owner, handle, environment)
 
     def _end(self, record: ProcessRecord, pid: object) -> None:
         if not self._family.is_active_here():
@@ -107,7 +112,9 @@ class Processes(BuiltInDetector):
     def _finish(self, record: ProcessRecord, pid: int) -> None:
         info = self._table.info(pid)
         record.pid, record.started = pid, info.started if info else None
-        if info and self._family.tags is not None and record.tag is not None:
+        if isinstance(record.tag, Launch):
+            self._family.follow(record.tag, pid)
+        elif info and self._family.tags is not None and record.tag is not None:
             self._family.tags.put(record.tag, pid)  # a fork server's child did not inherit it from us
         self._known_pids[pid] = None
         if len(self._known_pids) > 2 * len(self._children_at_last_sweep) + 1000:
@@ -132,7 +139,7 @@ class Processes(BuiltInDetector):
         if record := self._begin(caller, handle):
             pid = None
             try:
-                self._tag(record)
+                self._tag(record, handle, cpython.given_environment(args))
                 record.handle = weakref.ref(handle)
                 describe(record, handle, args)
                 yield

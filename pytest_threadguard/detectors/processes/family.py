@@ -2,10 +2,13 @@
 
 import functools
 import re
+from collections.abc import Callable
+from typing import Any
 
 from ...core.inventory import Inventory
 from ...runtime.known_code import HELPER_COMMANDS
 from ...runtime.real import Real
+from .orphans import Launch, Orphans
 from .table import PsutilTable, Tags, open_tags
 
 _SUPPORT_COMMAND = "|".join(HELPER_COMMANDS)
@@ -13,11 +16,12 @@ _CLOCK_TICKS = 0.05
 
 
 class Family:
-    def __init__(self, table: PsutilTable, inventory: Inventory) -> None:
+    def __init__(self, table: PsutilTable, inventory: Inventory, cannot_check: Callable[[str], None]) -> None:
         self.table = table
         self._inventory = inventory
+        self._cannot_check = cannot_check
         self._pid = Real.getpid()
-        self._scan: tuple[int, dict[int, list[int]]] = (-1, {})
+        self._scan: tuple[int, dict[Any, list[int]]] = (-1, {})
         self._newest_tag_at_scan = 0
         self._children: tuple[int, dict[int, list[int]]] = (-1, {})
 
@@ -25,15 +29,27 @@ class Family:
     def tags(self) -> Tags | None:
         return open_tags(self.table)
 
+    @functools.cached_property
+    def _orphans(self) -> Orphans:
+        return Orphans(self.table, self._cannot_check)
+
+    def follow(self, launch: Launch, pid: int) -> None:
+        self._orphans.add(launch, pid)
+        self._scan = (-1, {})
+
     def is_active_here(self) -> bool:
         """False in a forked child, whose launches keep the tag of the fork."""
         return Real.getpid() == self._pid
 
-    def carrying(self, tag: int | None) -> list[int]:
+    def carrying(self, tag: int | Launch | None) -> list[int]:
         """The running processes that descend from a launch. One scan serves a whole look."""
-        if tag is None or self.tags is None:
+        is_old = self._scan[0] != self._inventory.look
+        if tag is None:
             return []
-        if self._scan[0] != self._inventory.look or tag > self._newest_tag_at_scan:
+        if isinstance(tag, Launch):
+            if is_old:
+                self._scan = (self._inventory.look, self._orphans.scan())
+        elif self.tags is not None and (is_old or tag > self._newest_tag_at_scan):
             self._newest_tag_at_scan = self.tags.next()
             self._scan = (self._inventory.look, self.tags.scan())
         running = (pid for pid in self._scan[1].get(tag, ()) if (info := self.table.info(pid)) and not info.is_zombie)

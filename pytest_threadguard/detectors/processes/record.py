@@ -1,5 +1,6 @@
 """What we know about one child process and its descendants."""
 
+import os
 import re
 import weakref
 from collections.abc import Sequence
@@ -9,10 +10,16 @@ from ...core.records import Creation, Description, Record, State
 from ...model.findings import Note
 from ...runtime.real import Real, exists
 from .family import Family
+from .orphans import Launch
 from .table import ProcessInfo
 
 _PROCESSES_SHOWN = 5
 _LONGEST_NAME = 80
+_WHOLE_FAMILY = (
+    "its whole process tree while it runs (taskkill /T /F /PID)"
+    if os.name == "nt"
+    else "its whole process group (start_new_session=True, then os.killpg)"
+)
 
 
 class ProcessRecord(Record):
@@ -24,7 +31,7 @@ class ProcessRecord(Record):
     def __init__(self, creation: Creation, family: Family) -> None:
         super().__init__(creation)
         self.pid: int | None = None
-        self.tag: int | None = None
+        self.tag: int | Launch | None = None
         self.started: float | None = None
         self.given_name = self.given_target = ""
         self.given_command: list[str] = []
@@ -127,7 +134,7 @@ class ProcessRecord(Record):
             fix = "terminate it and wait for it, in the test or in a fixture's teardown"
         elif others:
             label, problem = "orphaned", "has ended, but what it started outlived"
-            fix = "end its whole process group (start_new_session=True, then os.killpg), or have it end its children"
+            fix = f"end {_WHOLE_FAMILY}, or have it end its children"
         else:
             label, problem, lines = "exited", "exited, and was never waited for by", [f"pid {self.pid}"]
             fix = "wait for it or join it"

@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ...runtime.real import Real, has_children, read_file, reraise_alarm
@@ -19,34 +20,69 @@ class ProcessInfo(NamedTuple):
     is_zombie: bool
 
 
+@functools.cache
+def _psutil() -> tuple[Any, Callable[[], list[int]], tuple[type[Exception], ...]]:
+    """A copy of the class behind psutil.Process, the list of ids, and what they raise.
+
+    The public names call each other, so a test's mock of one would see our calls. They also keep a cache.
+    """
+    import psutil
+
+    system = vars(psutil)["_psplatform"]
+    slots = {*system.Process.__slots__, "__slots__"}
+    copy = type("Process", (), {name: each for name, each in vars(system.Process).items() if name not in slots})
+    return copy, system.pids, (psutil.Error, OSError)
+
+
 class PsutilTable:
-    """Works everywhere. psutil is imported at the first question, so after a test has started a process."""
+    """Works everywhere. The first is made before any test can have mocked psutil, or the platform that it loads for."""
+
+    keeps_dead_parents = os.name == "nt"
+    """An orphan still has its parent's id, which may since have been reused. There are no zombies."""
+
+    def __init__(self) -> None:
+        self._process, self.pids, self._errors = _psutil()
+
+    def _ask(self, pid: int, question: str, default: Any = None) -> Any:
+        try:
+            return getattr(self._process(pid), question)()
+        except self._errors:
+            return default
+
+    def started(self, pid: int) -> float | None:
+        """Cheaper than info()."""
+        started: float | None = self._ask(pid, "create_time")
+        return started
 
     def info(self, pid: int) -> ProcessInfo | None:
-        import psutil
-
-        try:
-            process = psutil.Process(pid)
-            if process.status() == psutil.STATUS_ZOMBIE:
-                return ProcessInfo(process.ppid(), 0, True)
-            return ProcessInfo(process.ppid(), process.create_time(), False)
-        except (psutil.Error, OSError):
+        if (parent := self._ask(pid, "ppid")) is None:
             return None
+        if not self.keeps_dead_parents and self._ask(pid, "status") == "zombie":
+            return ProcessInfo(parent, 0, True)
+        return None if (started := self.started(pid)) is None else ProcessInfo(parent, started, False)
 
     def command(self, pid: int) -> list[str]:
-        import psutil
+        return list(self._ask(pid, "cmdline", ()))
 
-        try:
-            return psutil.Process(pid).cmdline()
-        except (psutil.Error, OSError):
-            return []
+    def environment(self, pid: int) -> dict[str, str]:
+        return dict(self._ask(pid, "environ", ()))
+
+    def folder(self, pid: int) -> str:
+        return str(self._ask(pid, "cwd", ""))
+
+    def born_since(self, moment: float) -> dict[int, ProcessInfo]:
+        """The running processes that are no older. On Windows, asking for one's parent is itself a scan."""
+        young = (pid for pid in self.pids() if (self.started(pid) or 0) >= moment)
+        return {pid: info for pid in young if (info := self.info(pid)) and not info.is_zombie}
 
     def parents(self) -> dict[int, int]:
-        """Of every running process."""
-        import psutil
-
-        running = (each.info for each in psutil.process_iter(["pid", "ppid", "status"]))
-        return {each["pid"]: each["ppid"] for each in running if each["status"] != psutil.STATUS_ZOMBIE}
+        """Of every running process that may descend from this one."""
+        young = self.born_since(self.started(Real.getpid()) or 0)
+        return {
+            pid: info.parent
+            for pid, info in young.items()
+            if info.parent in young and young[info.parent].started <= info.started
+        }
 
     def children(self) -> list[int]:
         """Of this process; on Linux, only those that the calling thread started."""
