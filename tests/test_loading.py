@@ -32,7 +32,8 @@ def test_nothing_heavy_is_imported_until_needed(suite):
         import sys
 
         def test_modules():
-            heavy = ("psutil", "objgraph", "multiprocessing", "pytest_threadguard.checks")
+            heavy = ("objgraph", "multiprocessing", "pytest_threadguard.checks")
+            heavy += ("psutil",) if sys.platform == "linux" else ()  # elsewhere it must be there before a mock is
             heavy += ("asyncio",) if sys.version_info < (3, 14) else ()  # which pytest loads there, through pdb
             assert [name for name in heavy if name in sys.modules] == []
         """,

@@ -1,6 +1,7 @@
 """Write a file whole or not at all."""
 
 import contextlib
+import errno
 import math
 import os
 import shutil
@@ -73,11 +74,13 @@ def one_writer(path: Path) -> Iterator[None]:
 def _once_permitted(attempt: Callable[[], T], seconds: float) -> T:
     """Windows refuses, rather than waits, while another process has locked a file or is removing it."""
     deadline = Real.monotonic() + seconds
-    while Real.monotonic() < deadline:
-        with contextlib.suppress(PermissionError):
+    while True:
+        try:
             return attempt()
+        except OSError as error:
+            if error.errno not in (errno.EACCES, 0) or Real.monotonic() > deadline:  # Wine gives no number
+                raise
         Real.sleep(0.01)
-    return attempt()
 
 
 def _remove_unless_open(path: Path) -> None:

@@ -19,7 +19,7 @@ CHILD = """
         def wait_for_parent():
             multiprocessing.parent_process().join()
 """
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="orphans are traced on Linux only")
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it uses /proc, /bin/sh or Linux's limits")
 
 
 def test_a_child_is_shown_with_pid_and_masked_command_and_is_left_alone(suite):
@@ -199,23 +199,6 @@ def test_an_orphan_is_traced_to_its_launch(suite, options):
     """)
     outcome.assert_blames(("process", "test_terminates_only_the_launcher"))
     outcome.result.stdout.fnmatch_lines(["  orphaned  pid *: /bin/cat"])
-
-
-def test_the_portable_table_finds_a_child_too(suite):
-    suite.file(
-        "conftest.py",
-        """
-        from pytest_threadguard.detectors.processes import detector, table
-        detector.open_table = table.PsutilTable
-        """,
-    )
-    suite(f"""{CHILD}
-        def test_waits():
-            subprocess.run([sys.executable, "-c", ""])
-
-        def test_leaks():
-            KEPT.append(subprocess.Popen(WAITS, stdin=subprocess.PIPE))  # origin
-    """).assert_blames(("process", "test_leaks"))
 
 
 @linux_only

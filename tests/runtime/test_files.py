@@ -1,0 +1,52 @@
+import subprocess
+import sys
+
+from pytest_threadguard.runtime.files import one_writer
+
+COUNTS = """
+import sys
+from pathlib import Path
+from pytest_threadguard.runtime.files import one_writer, write_whole
+
+path = Path(sys.argv[1])
+print(flush=True)
+sys.stdin.read()
+for _ in range(25):
+    with one_writer(path):
+        write_whole(path, str(int(path.read_text()) + 1))
+"""
+HOLDS = """
+import sys
+from pathlib import Path
+from pytest_threadguard.runtime.files import one_writer
+
+with one_writer(Path(sys.argv[1])):
+    print(flush=True)
+    sys.stdin.read()
+"""
+
+
+def started(source, path):
+    child = subprocess.Popen([sys.executable, "-c", source, path], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    child.stdout.readline()
+    return child
+
+
+def test_writers_take_turns_and_leave_nothing_beside_the_file(tmp_path):
+    path = tmp_path / "count"
+    path.write_text("0")
+    children = [started(COUNTS, path) for _ in range(3)]
+    for child in children:
+        child.stdin.close()
+    for child in children:
+        with child:
+            assert child.wait() == 0
+    assert (path.read_text(), list(tmp_path.iterdir())) == ("75", [path])
+
+
+def test_the_lock_dies_with_its_holder(tmp_path):
+    with started(HOLDS, tmp_path / "count") as child:
+        child.kill()
+    with one_writer(tmp_path / "count"):
+        pass
+    assert list(tmp_path.iterdir()) == []
