@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the checks load at the start")
+
 pytestmark = pytest.mark.skipif(
     sys.version_info >= (3, 14) or not hasattr(os, "waitid"),
     reason="there is no standby without waitid, or where pytest itself imports asyncio",

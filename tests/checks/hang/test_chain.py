@@ -286,15 +286,19 @@ def test_waits_are_followed(suite, source):
     if source is PROCESSES and sys.platform != "linux":
         pytest.skip("pipes are traced through /proc")
     source = textwrap.dedent(HELPERS + source)
-    outcome = suite(source, *ASYNCIO, "--threadguard-timeout=0.4", level="info")
-    failures = {case.get("name"): "".join(case.itertext()) for case in outcome.junit}
-    expected = scenarios(source)
-    assert outcome.blamed() == sorted(("hang", name) for name in expected)
+    suite.write(source)
+    expected, blamed, failures = scenarios(source), [], {}
+    while left := [f"test_it.py::{name}" for name in expected if name not in failures]:
+        outcome = suite.run(*left, *ASYNCIO, "--threadguard-timeout=0.4", level="info")
+        blamed += outcome.blamed()
+        failures |= {case.get("name"): "".join(case.itertext()) for case in outcome.junit}
+        assert left[0].partition("::")[2] in failures
+        if sys.platform != "win32":  # where a wait for a lock cannot be interrupted, and ends the run
+            assert (outcome.report["complete"], outcome.report["unchecked"]) == (True, [])
+    assert sorted(blamed) == sorted(("hang", name) for name in expected)
     assert {name: [text for text in texts if text not in failures[name]] for name, texts in expected.items()} == {
         name: [] for name in expected
     }
-    assert outcome.report["unchecked"] == []
-    assert outcome.report["complete"]
 
 
 def test_a_long_chain_among_bystanders_is_short(suite):
