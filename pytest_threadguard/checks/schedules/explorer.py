@@ -116,7 +116,8 @@ class Explorer:
 
     def _run(self, chooser: Chooser, is_confirming: bool = False) -> Trial:
         plan = chooser.plan
-        chooser.plan = plan = replace(plan, paced=self._paced, first_use=plan.first_use or self._always_first_use)
+        if plan.paced != self._paced or self._always_first_use:
+            chooser.plan = plan = replace(plan, paced=self._paced, first_use=plan.first_use or self._always_first_use)
         arguments = (self._setting, self._points, chooser, self._other_threads, self._most_steps, is_confirming)
         began = Real.monotonic()
         with self._first_use.undone() if self._first_use and plan.first_use else contextlib.nullcontext():

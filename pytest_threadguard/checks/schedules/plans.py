@@ -6,7 +6,7 @@ import random
 import struct
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...model.parsing import BadValue, unquote
@@ -119,7 +119,8 @@ class Chooser:
 
     @property
     def followed(self) -> Plan:
-        return replace(self.plan, deviations=dict(self.taken), stall=self.plan.stall if self._has_stalled else None)
+        plan = self.plan
+        return Plan(plan.start, dict(self.taken), plan.paced, plan.stall if self._has_stalled else None, plan.first_use)
 
 
 @dataclass(frozen=True)

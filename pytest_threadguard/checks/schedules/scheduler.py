@@ -74,7 +74,7 @@ class Scheduler(Supervisor):
         self.in_control = True
         self.doubt: str | None = None
         """Why this run proves nothing."""
-        self._running: OwnThread | None = self.main
+        self.running = self.main
         self._ready: deque[OwnThread] = deque()
         self._parked: deque[OwnThread] = deque()
         self._blocked: list[OwnThread] = []
@@ -165,11 +165,11 @@ class Scheduler(Supervisor):
         return me.key, point.key, visit
 
     def _come_back(self, me: OwnThread) -> bool:
-        if self._running is me:
+        if self.running is me:
             return False
         self._away.remove(me)
         self._ready.append(me)
-        if self._running is None:
+        if self.running is None:
             self._dispatch()
         return True
 
@@ -277,7 +277,7 @@ class Scheduler(Supervisor):
         return not self.in_control
 
     def describe_running(self) -> list[Note]:
-        running = self._running
+        running = self.running
         place = running and running.point and running.point.frame
         return [*super().describe_running(), *([Note("repeats", (), (place,))] if place and not place.user else [])]
 
@@ -319,9 +319,9 @@ class Scheduler(Supervisor):
 
     def _dispatch(self) -> None:
         """Give the turn to the next thread. If none can run yet, the interrupter comes back here."""
-        if (leaving := self._running) is not None and leaving.changes and leaving not in self._away:
+        if (leaving := self.running) is not None and leaving.changes and leaving not in self._away:
             self.tell(leaving, leaving.name, Action.WAITS, None, "")
-        self._running, self._streak = None, 0
+        self.running, self._streak = None, 0
         self._wake_those_ready()
         if not self._ready and not self._parked:
             if self.stall is not None and self._stalled is not None:
@@ -334,7 +334,7 @@ class Scheduler(Supervisor):
             self.steps += 1
             self.timeline.end_idling()
             self._stuck_since = None
-            self._running = own_thread = queue.popleft()
+            self.running = own_thread = queue.popleft()
             own_thread.is_waking = True
             own_thread.gate.open()
 
@@ -371,7 +371,7 @@ class Scheduler(Supervisor):
         __tracebackhide__ = True
         wait.deadline = self.timeline.now + timeout if 0 <= timeout < FOR_EVER else None
         while self.in_control:
-            if self._running is me:
+            if self.running is me:
                 if attempt(0):
                     return True
                 if wait.deadline is not None and self.timeline.now >= wait.deadline:
@@ -452,7 +452,7 @@ class Scheduler(Supervisor):
             for queue in (self._ready, self._away):
                 if own_thread in queue:
                     queue.remove(own_thread)
-            if self._running is own_thread or self._running is None:
+            if self.running is own_thread or self.running is None:
                 self._dispatch()
 
     def finish(self) -> None:
@@ -485,7 +485,7 @@ class Scheduler(Supervisor):
     def out_of_time(self, seconds: float) -> None:
         if self.in_control:
             # A correct test then ends by itself, which is cleaner than being unwound.
-            other = self.other_threads.restless(self.idents()) if self._running is None else None
+            other = self.other_threads.restless(self.idents()) if self.running is None else None
             waits = f", waiting perhaps for thread '{other}', which it did not start" if other else ""
             # What waits on something outside may only be slow.
             waits_outside = any(each.wait and each.wait.is_external for each in self._blocked)
@@ -499,16 +499,16 @@ class Scheduler(Supervisor):
     def check_progress(self, idle: float) -> None:
         if self.other_threads.involved is not None:
             self.let_go("the test works with a thread that it did not start")
-        running, steps = self._running, self.steps
+        running, steps = self.running, self.steps
         is_stuck = running is not None and self.in_control and self._is_stuck(running, idle)
         with self._mutex:
             if not self.in_control:
                 return
-            if running is not None and is_stuck and self.steps == steps and self._running is running:
+            if running is not None and is_stuck and self.steps == steps and self.running is running:
                 self._away.append(running)
                 self.timeline.is_doubtful = True
                 self._dispatch()
-            elif self._running is None:
+            elif self.running is None:
                 self._dispatch()
 
     def _is_stuck(self, own_thread: OwnThread, idle: float) -> bool:

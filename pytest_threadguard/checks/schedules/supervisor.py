@@ -67,6 +67,8 @@ class Supervisor:
         """Where the threads were when time ran out."""
         self.spared: list[OwnThread] = []
         self.steps = 0
+        self.running: OwnThread | None = None
+        """Whose turn it is, under the scheduler."""
         self.on_first_start: Callable[[], object] = tuple
         self._threads: IdentityMap[OwnThread] = IdentityMap()
         self._jobs = itertools.count(-1, -1)
@@ -131,11 +133,12 @@ class Supervisor:
         caller, use = real_caller(frame)
         if (me := self._user_of(lock, use)) is None:
             return attempt(timeout)
-        is_signal = use_in(frame) is Use.SLEEPS and type(lock) is cpython_sync.Lock
+        is_signal = frame is not caller and type(lock) is cpython_sync.Lock and use_in(frame) is Use.SLEEPS
         if use is not Use.INCIDENTAL and (frame is caller or frame.f_code.co_name == "__enter__"):
             self.before_operation(me, caller)
-        what, key = ("a Condition to be notified", None) if is_signal else ("a lock", id(lock))
-        got = self.wait(me, Wait(what, functools.partial(is_free, lock), key), attempt, timeout)
+        if not (got := self.running is me and attempt(0)):
+            what, key = ("a Condition to be notified", None) if is_signal else ("a lock", id(lock))
+            got = self.wait(me, Wait(what, functools.partial(is_free, lock), key), attempt, timeout)
         if got and not is_signal:
             known = self.holdings.get(id(lock))
             if known is None or known.holder is not me:
@@ -143,11 +146,12 @@ class Supervisor:
                 self.holdings[id(lock)] = Holding(lock, me, (self.stacks.of(caller), caller.f_lasti))
         return got
 
-    def released(self, lock: object, frame: FrameType) -> None:
+    def released(self, lock: object) -> None:
         holding = self.holdings.get(id(lock))
-        if type(lock) is cpython_sync.Lock or (holding and holding.holder is self.me() and not cpython_sync.owns(lock)):
-            if holding is not None:
-                holding.holder.locks -= 1
+        if holding and (
+            type(lock) is cpython_sync.Lock or (holding.holder is self.me() and not cpython_sync.owns(lock))
+        ):
+            holding.holder.locks -= 1
             self.holdings.pop(id(lock), None)
         self.after_change()
 

@@ -130,15 +130,15 @@ class SwitchPoints:
         """For something that `frame` does, on behalf of the nearest explored code."""
         outer: FrameType | None = frame
         for _ in range(_SEARCH_DEPTH):
-            if outer is None or self.is_explored(outer):
+            if outer is None or (id(outer.f_code) not in self.never_traced and self.is_explored(outer)):
                 break
             outer = outer.f_back
         else:
             outer = None
-        self.is_explored(frame)  # keeps its code, and so its id, alive
-        key = (id(frame.f_code), frame.f_lineno, kind, outer and (id(outer.f_code), outer.f_lineno))
-        detail = "" if frame is outer else _name(frame.f_code, frame.f_lineno)
-        return self._known.get(key) or self._learn(key, kind, outer, detail)
+        key = (id(frame.f_code), frame.f_lineno, id(kind), outer and (id(outer.f_code), outer.f_lineno))
+        if (point := self._known.get(key)) is None:
+            point = self._learn(key, kind, outer, "" if frame is outer else _name(frame.f_code, frame.f_lineno))
+        return point
 
     def fixed(self, kind: PointType) -> SwitchPoint:
         return self._known.get((kind,)) or self._learn((kind,), kind, None, "")

@@ -99,7 +99,7 @@ def _release(fully: bool, real: Function) -> Function:
             observer.releasing(lock, _caller(), fully)
         result = real(lock, *args)
         if (controller := Hooks.controller) is not None:
-            controller.released(lock, _caller())
+            controller.released(lock)
         return result
 
     return release
