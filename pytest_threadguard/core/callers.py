@@ -6,7 +6,8 @@ searching waits until then.
 
 import weakref
 from collections.abc import Sequence
-from types import FrameType
+from itertools import compress
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from ..runtime import cpython
@@ -15,6 +16,10 @@ from ..runtime.references import attribute_values, package_of
 from ..runtime.stacks import MAX_DEPTH, CodeInfo, Role, Stacks
 
 _HANDLES_READ = 2
+_RUNS_BODY = Role.RUNS_BODY
+_has_weak_references = attrgetter("__weakrefoffset__")
+RawCallers = Sequence[Sequence[Any]]
+"""The fields of each Caller, which is made only for a leak."""
 
 
 class Caller(NamedTuple):
@@ -24,41 +29,42 @@ class Caller(NamedTuple):
     """Of the `self` of a method."""
     receiver: "weakref.ref[Any] | None" = None
     held: Sequence["weakref.ref[Any]"] = ()
-    """For a library's handle, such as a connection: what it holds of its own package, such as the engine."""
+    """For a library's handle, such as a connection: what it holds, such as the engine."""
 
     def objects(self) -> list[Any]:
-        """Those that still exist, its `self` first."""
-        return [obj for ref in (self.receiver, *self.held) if ref is not None and (obj := ref()) is not None]
+        """Those that still exist: its `self`, then what that holds of its own package."""
+        receiver = self.receiver and self.receiver()
+        held = [
+            obj
+            for ref in self.held
+            if (obj := ref()) is not None and package_of(type(obj)) == package_of(self.cls or object)
+        ]
+        return held if receiver is None else [receiver, *held]
 
     @property
     def is_start(self) -> bool:
         return not {"start", "astart", "restart", "startup"}.isdisjoint(self.info.code.co_name.split("_"))
 
 
-def callers_of(innermost: FrameType, stacks: Stacks) -> list[Caller]:
+def callers_of(frame: Any, stacks: Stacks) -> RawCallers:
     """Innermost first."""
-    callers = []
+    calls: list[Any] = []
     handles: list[tuple[int, object]] = []
-    frame: FrameType | None = innermost
-    for _ in range(MAX_DEPTH):
-        if frame is None or (info := stacks.of(frame)).role is Role.RUNS_BODY:
+    known = stacks.known.get
+    while frame is not None and len(calls) < MAX_DEPTH:
+        info = known(id(frame.f_code)) or stacks.learn(frame)
+        if info.role is _RUNS_BODY:
             break
         if not info.hidden and not (info.standard and info.module.startswith(STARTS_FOR_OTHERS)):
-            receiver = cpython.first_argument(frame) if info.class_name else None
-            if receiver is None:
-                callers.append(Caller(info, frame.f_lasti))
-            else:
+            if info.receiver_name and (receiver := cpython.local_of(frame, info.receiver_name)) is not None:
                 if not info.user and not info.standard:
-                    handles.append((len(callers), receiver))
-                callers.append(Caller(info, frame.f_lasti, type(receiver), _weak(receiver)))
+                    handles.append((len(calls), receiver))
+                cls = type(receiver)
+                calls.append([info, frame.f_lasti, cls, weakref.ref(receiver) if cls.__weakrefoffset__ else None])
+            else:
+                calls.append((info, frame.f_lasti))
         frame = frame.f_back
     for position, handle in handles[-_HANDLES_READ:]:
-        package = package_of(type(handle))
-        held = [each for each in attribute_values(handle) if type(each).__weakrefoffset__]
-        refs = [weakref.ref(each) for each in held if package_of(type(each)) == package]
-        callers[position] = callers[position]._replace(held=refs)
-    return callers
-
-
-def _weak(obj: object) -> "weakref.ref[Any] | None":
-    return weakref.ref(obj) if type(obj).__weakrefoffset__ else None
+        held = attribute_values(handle)
+        calls[position].append(list(map(weakref.ref, compress(held, map(_has_weak_references, map(type, held))))))
+    return calls

@@ -6,6 +6,7 @@ in the function that it returned. So the worker of a module's `client` is the fi
 """
 
 import functools
+import gc
 import sys
 from collections.abc import Iterable, Iterator
 from types import FrameType, FunctionType, MethodType, ModuleType
@@ -29,11 +30,14 @@ _MOST_UNRELATED = 5000
 class FixtureObjects:
     def __init__(self, stack_cache: StackCache) -> None:
         self.adopters: list[tuple[Owner, list[object]]] = []
-        self.unrelated_code: dict[int, object] = {}
-        """By id: plain code, and classes, that no adopter has. Kept for one test, since adopters gain attributes."""
+        self.unrelated_code: dict[int, Any] = {}
+        """By id: the CodeInfo of plain code, and classes, that no adopter has."""
         self._stack_cache = stack_cache
-        self.held_code: set[str | int] | None = None
-        """The class names, packages and ids of code that adopters have. Kept for one creation."""
+        self._held_code: set[str | int] = set()
+        """The class names, packages and ids of code that adopters have."""
+        self._containers: list[object] = []
+        self._contents: list[type] | None = None
+        """The types of what the adopters held when we last looked, which is cheap to compare."""
         self._telling_names: dict[int, tuple[int, list[str]]] = {}
         """By id of an object with very many attributes: their number, and those that are worth reading."""
         self._familiar: set[CodeInfo] = set()
@@ -45,15 +49,36 @@ class FixtureObjects:
         if adopting:
             adopters = [*self.adopters, (owner, adopting)]
             self.adopters = sorted(adopters, key=lambda adopter: _WIDEST_FIRST.get(adopter[0].scope or "", 4))
-            self.forget_unrelated_code()
+            self.begin_test()
 
-    def forget_unrelated_code(self) -> None:
-        if self.adopters or len(self.unrelated_code) >= _MOST_UNRELATED:
-            self.unrelated_code.clear()
+    def begin_test(self) -> None:
+        self._contents = None
         self._stack_cache.reset()
+
+    def refresh(self) -> None:
+        """Before a search, since adopters gain attributes."""
+        contents = list(map(type, gc.get_referents(*self._containers)))
+        if contents == self._contents:
+            return
+        values = [value for _, values in self.adopters for value in values]
+        held_code: set[str | int] = {f"{_package(type(value))}." for value in values}
+        alike = {}
+        for _, held in self._everything_held():
+            if type(held) is FunctionType or type(held) is functools.partial:
+                held_code.add(id(code_of(held)))
+            else:
+                alike[id(_classes(held)[0])] = held
+        held_code.update(*map(self._marks_of_methods, alike.values()))
+        if held_code != self._held_code or len(self.unrelated_code) >= _MOST_UNRELATED:
+            self._held_code = held_code
+            self.unrelated_code.clear()
+        holders = [each for value in map(_receiver, values) for each in (value, instance_dict(value))]
+        self._containers = [each for each in holders if not _is_large(each)]
+        self._contents = list(map(type, gc.get_referents(*self._containers)))
 
     def withdraw(self, owner: Owner) -> None:
         self.adopters = [adopter for adopter in self.adopters if adopter[0] is not owner]
+        self._containers, self._contents = [], None
         self._familiar.clear()
         self._telling_names.clear()
         self._methods.clear()
@@ -99,17 +124,7 @@ class FixtureObjects:
         return None
 
     def _may_run(self, info: CodeInfo) -> bool:
-        held_code = self.held_code
-        if held_code is None:
-            held_code = {f"{_package(type(value))}." for _, values in self.adopters for value in values}
-            seen = set()
-            for _, held in self._everything_held():
-                if type(held) is FunctionType or type(held) is functools.partial:
-                    held_code.add(id(code_of(held)))
-                elif (key := id(_classes(held)[0])) not in seen:
-                    seen.add(key)
-                    held_code |= self._marks_of_methods(held)
-            self.held_code = held_code
+        held_code = self._held_code
         package = info.module.partition(".")[0]
         may_be_handle = info.class_name and not info.user and package not in sys.stdlib_module_names
         return (
@@ -157,6 +172,10 @@ class FixtureObjects:
         if self._telling_names.get(id(value), (0,))[0] != len(attributes):
             self._telling_names[id(value)] = len(attributes), _telling_names(attributes.copy())
         return held + [attributes.get(name) for name in self._telling_names[id(value)][1]]
+
+
+def _is_large(value: Any) -> bool:
+    return any(issubclass(type(value), kind) and kind.__len__(value) > _MAX_HELD for kind in (dict, list, tuple, set))
 
 
 def _telling_names(attributes: dict[str, Any]) -> list[str]:

@@ -11,6 +11,8 @@ import logging
 import sys
 import weakref
 from collections.abc import Callable, Iterable
+from itertools import chain, compress
+from operator import attrgetter
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -22,7 +24,8 @@ from ..runtime.references import package_of
 _NOT_SEARCHED = frozenset({*sys.stdlib_module_names, *TESTING_PACKAGES, *PYTESTS_LIBRARIES, "__main__"})
 _NOT_FOLLOWED = frozenset({*TESTING_PACKAGES, "importlib", "_frozen_importlib", "_frozen_importlib_external", "typing"})
 _CONTAINERS = (dict, list, tuple, set, frozenset)
-_SKIP, _CONTAINER, _FOLLOW, _INSTANCE, _CLASS, _CACHE, _FUNCTION = range(7)
+_SKIP, _CONTAINER, _FOLLOW, _INSTANCE, _CLASS, _CACHE = range(6)
+_closure_of = attrgetter("__closure__")
 _DEEPEST = 8
 _LARGEST_CONTAINER = 1000
 _MOST_IN_A_LISTING = 200_000
@@ -72,16 +75,17 @@ class ObjectAges:
             level += [logging.root, logging.root.manager, *contextvars.copy_context().values()]
         seen, roles = {id(vars(sys.modules["builtins"]))}, dict[int, int]()
         for depth in range(_DEEPEST):
-            followed: list[Any] = []
-            for obj in filter(gc.is_tracked, level):
-                role = roles.get(id(type(obj)))
-                if role is None:
-                    role = roles[id(type(obj))] = _role_of(type(obj))
-                if role == _FUNCTION:  # a decorator may keep something, but globals lead everywhere
-                    followed += obj.__closure__ or ()
-                elif role and id(obj) not in seen:
-                    seen.add(id(obj))
-                    if self._note(obj, role, serial if depth else serial_of_globals):
+            # Most objects are functions or plain values, so those are dealt with in C.
+            level = list(filter(gc.is_tracked, level))
+            kinds = list(map(id, map(type, level)))
+            classes = dict(zip(kinds, map(type, level), strict=True))
+            roles |= {key: _role_of(cls) for key, cls in classes.items() if key not in roles}
+            functions = compress(level, map(id(FunctionType).__eq__, kinds))
+            followed: list[Any] = [*chain.from_iterable(filter(None, map(_closure_of, functions)))]  # for decorators
+            for obj in compress(level, map(roles.__getitem__, kinds)):
+                if (key := id(obj)) not in seen:
+                    seen.add(key)
+                    if self._note(obj, roles[id(type(obj))], serial if depth else serial_of_globals):
                         followed.append(obj)
             if not followed or len(seen) > _MOST_IN_A_LISTING:
                 break
@@ -111,8 +115,6 @@ def _role_of(cls: type) -> int:
         return _CONTAINER
     if issubclass(cls, type):
         return _CLASS
-    if cls is FunctionType:
-        return _FUNCTION
     if cls is CACHE_WRAPPER:
         return _CACHE
     if cls.__flags__ & IMMUTABLE_TYPE:

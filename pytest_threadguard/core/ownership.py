@@ -27,10 +27,12 @@ from ..runtime.stacks import MAX_DEPTH, RawFrame, RawStack, Role, Stacks
 from .callers import callers_of
 from .fixture_objects import FixtureObjects
 from .records import Creation, Lifetime, Owner, Record
-from .stack_cache import StackCache
+from .stack_cache import CREATIONS_FIRST, StackCache
 
 _FRAMES_FROM_ORIGIN = 6
 _FRAMES_INHERITED = 24
+_DEPTHS = range(MAX_DEPTH)
+_RUNS_BODY = Role.RUNS_BODY
 _POOL_PACKAGES = ("multiprocessing.", "concurrent.futures.")
 
 
@@ -50,12 +52,13 @@ class Ownership:
         """Owns what is there already when a detector starts."""
         self.acting: dict[int, Creation] = {}
         """By thread ident: the job or loop callback that the thread is running."""
-        self.running_task: Callable[[], Creation | None] | None = None
+        self.running_task: Callable[[], Record | None] | None = None
         self.running_thread: Callable[[int], Creation | None] = lambda ident: None
         self.pools_at_work: dict[int, Record] = {}
         """By thread ident: the pool that may be starting its workers there."""
         self.find_maker: Callable[[FrameType, object], Record | None] | None = None
         self.next_serial = itertools.count(1).__next__
+        self._counts_from = 0
         self._stacks = stacks
         self._main_thread = (Real.getpid(), Real.native_ident())
         self._foreign = Creation(self.session, (), None, 0)
@@ -81,7 +84,8 @@ class Ownership:
             del self._foreground[1:]
         else:
             self._foreground[1:] = (test,)
-            self._fixture_objects.forget_unrelated_code()
+            self._fixture_objects.begin_test()
+            self._counts_from = self.next_serial() + CREATIONS_FIRST
 
     def continue_in_fork(self) -> None:
         """This process is a forked child that runs tests itself."""
@@ -96,14 +100,15 @@ class Ownership:
 
     def running(self) -> Creation | None:
         """The creation of the task, callback, job or thread that is running; None in the foreground."""
-        creation = self.running_task() if self.running_task else None
-        if creation is None:
+        if self.running_task is not None and (task := self.running_task()) is not None:
+            creation: Creation | None = task.creation
+        else:
             ident = current_ident()
             creation = self.acting.get(ident) or self.running_thread(ident)
             if creation is None:
                 pid, native_ident = self._main_thread
                 return None if Real.native_ident() == native_ident or Real.getpid() != pid else self._foreign
-        return None if creation.stands_in else creation
+        return None if creation is None or creation.stands_in else creation
 
     def act_as(self, creation: Creation | None) -> Creation | None:
         """Make this thread act for `creation`. Pass the result back in afterwards."""
@@ -130,25 +135,27 @@ class Ownership:
         With `held`, the subject is a thread, process, pool or handle, which a fixture or an older object may hold.
         `reach` is how many frames are searched beyond the recorded ones. `task` is the running one, if known.
         """
-        stack_cache = self._stack_cache
+        stack_cache, fixture_objects, serial = self._stack_cache, self._fixture_objects, self.next_serial()
         stack = stack_cache.recognise(frame) if stack_cache.known else None
         owner, has_origin, is_repeat = None, True, stack is not None
         if stack is None:
-            stack, owner, has_origin = self._walk(frame, subject, reach, held)
+            if fixture_objects.adopters:
+                fixture_objects.refresh()
+            stack, owner, has_origin = self._walk(frame, subject, reach)
             if owner is not None:
                 stack_cache.distrust()
-            elif has_origin:
-                stack_cache.count(frame, stack, reach, self._fixture_objects.unrelated_code)
-        if held and owner is None and subject is not None and self._fixture_objects.adopters:
-            owner = self._fixture_objects.holder_of(subject)
+            elif has_origin and serial > self._counts_from:
+                stack_cache.count(frame, stack, reach, fixture_objects.unrelated_code)
+        if held and owner is None and subject is not None and fixture_objects.adopters:
+            owner = fixture_objects.holder_of(subject)
         actor = self.running() if task is None or task.creation.stands_in else task.creation
         if self.collector.runs_in_this_thread():
             owner = self.session
         elif owner is None:
-            owner = self.current
+            owner = self._foreground[-1] if self.find_fixture is None else self.current
             if actor is not None and actor.owner is not owner:
                 owner = self._owner_acting(actor, stack)
-        creation = Creation(owner, stack, self.test.name if self.test else None, self.next_serial())
+        creation = Creation(owner, stack, self.test.name if self.test else None, serial)
         creation.has_origin = has_origin
         if held:
             is_plain_repeat = is_repeat and not any(info.class_name for info, _ in stack)
@@ -188,35 +195,27 @@ class Ownership:
                 return self.session  # a callback of an owner that was found clean
         return actor.owner
 
-    def _walk(
-        self, innermost: FrameType, subject: object, reach: int, thorough: bool
-    ) -> tuple[list[RawFrame], Owner | None, bool]:
-        """The creating frames, the owner that they decide if any, and whether one is the user's.
-
-        `thorough` asks again about methods, whose class an adopter may have gained since the last creation.
-        """
-        unrelated_code = self._fixture_objects.unrelated_code
-        self._fixture_objects.held_code = None
+    def _walk(self, frame: Any, subject: object, reach: int) -> tuple[list[RawFrame], Owner | None, bool]:
+        """The creating frames, the owner that they decide if any, and whether one is the user's."""
+        unrelated, known = self._fixture_objects.unrelated_code.get, self._stacks.known.get
         owner = None
         stack: list[RawFrame] = []
         room = _FRAMES_FROM_ORIGIN
         awaited = False
-        frame: FrameType | None = innermost
-        inner = innermost
-        for _ in range(MAX_DEPTH):
-            if frame is None:
-                break
+        inner = frame
+        for _ in _DEPTHS:
             # Nearly every frame is plain code that decides nothing, and costs only this look-up.
-            info: Any = unrelated_code.get(id(frame.f_code))
-            if info is None or (thorough and info.class_name):
-                info = self._stacks.of(frame)
-                if info.role is Role.RUNS_BODY:
+            info: Any = unrelated(key := id(frame.f_code))
+            if info is None:
+                info = known(key) or self._stacks.learn(frame)
+                role = info.role
+                if role is _RUNS_BODY:
                     if room < 0 and (outermost := self._stacks.of(inner)).user:
                         stack.append((outermost, inner.f_lasti))  # the test's own line, however deep the call
                     break
-                if info.role is Role.SINGLETON or id(inner.f_code) in info.cached_callees:
+                if role is Role.SINGLETON or id(inner.f_code) in info.cached_callees:
                     owner = self.session
-                awaited = awaited or info.role is Role.AWAITS_TASK
+                awaited = awaited or role is Role.AWAITS_TASK
                 if owner is None and (owner := self._fixture_objects.claim(frame, info)) and awaited:
                     # A fixture that only runs its caller's coroutine to the end adopts nothing.
                     owner = None if _was_handed(frame, subject) else owner
@@ -227,7 +226,8 @@ class Ownership:
             elif (room := room - 1) < -reach:
                 break
             inner = frame
-            frame = frame.f_back
+            if (frame := frame.f_back) is None:
+                break
         return stack, owner, room < _FRAMES_FROM_ORIGIN
 
 

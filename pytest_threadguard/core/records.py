@@ -14,7 +14,7 @@ from ..model.policy import Policy
 from ..runtime.names import code_of
 from ..runtime.real import Real
 from ..runtime.stacks import RawStack
-from .callers import Caller
+from .callers import Caller, RawCallers
 
 
 class Lifetime:
@@ -89,49 +89,33 @@ class Rating(NamedTuple):
 class Creation:
     """Who made something, where and when. What a thread, task or callback starts inherits from its creation."""
 
-    __slots__ = (
-        "callers",
-        "during",
-        "has_origin",
-        "kept_by",
-        "maker",
-        "owner",
-        "parent",
-        "pool",
-        "rating",
-        "serial",
-        "stack",
-        "stands_in",
-        "test_stack",
-        "thread",
-        "was_dropped",
-    )
+    # Defaults stand in the class, since a test may make very many.
+    parent = 0
+    """The serial of the background resource that started it."""
+    maker: "Record | None" = None
+    """The tracked instance in whose method it was started."""
+    pool: "Record | None" = None
+    """For a pool's own threads: the pool, which also takes in what they start."""
+    stands_in = False
+    """True for what runs other owners' code, such as a test runner's task. It is not background."""
+    rating: Rating | None = None
+    has_origin = False
+    """Whether the user's code was on the stack."""
+    callers: RawCallers | None = None
+    """For what an older object may hold, which is never a job or task."""
+    thread: "Creation | None" = None
+    """Of the outermost background thread from which it descends."""
+    test_stack: RawStack = ()
+    """For what background work starts: where the user's code first began that work."""
+    kept_by = ""
+    """The older holder for whose sake it became the session's."""
+    was_dropped = False
 
     def __init__(self, owner: Owner, stack: RawStack, during: str | None, serial: int) -> None:
         self.owner = owner
         self.stack = stack
         self.during = during
         self.serial = serial
-        self.parent = 0
-        """The serial of the background resource that started it."""
-        self.maker: Record | None = None
-        """The tracked instance in whose method it was started."""
-        self.pool: Record | None = None
-        """For a pool's own threads: the pool, which also takes in what they start."""
-        self.stands_in = False
-        """True for what runs other owners' code, such as a test runner's task. It is not background."""
-        self.rating: Rating | None = None
-        self.has_origin = False
-        """Whether the user's code was on the stack."""
-        self.callers: Sequence[Caller] | None = None
-        """For what an older object may hold, which is never a job or task."""
-        self.thread: Creation | None = None
-        """Of the outermost background thread from which it descends."""
-        self.test_stack: RawStack = ()
-        """For what background work starts: where the user's code first began that work."""
-        self.kept_by = ""
-        """The older holder for whose sake it became the session's."""
-        self.was_dropped = False
 
     @property
     def seconds_since_owner_ended(self) -> float | None:
@@ -197,7 +181,7 @@ class Record:
         return None
 
     def starting_calls(self) -> Sequence[Caller]:
-        return self.creation.callers or ()
+        return [Caller(*each) for each in self.creation.callers or ()]
 
     def runs_method_of(self) -> Any:
         """The object that it works for, such as the server of a thread in `serve_forever`."""

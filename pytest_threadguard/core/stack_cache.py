@@ -1,8 +1,8 @@
 """Spare a test that starts very many things from one place a search of the stack for each.
 
-After 20 searches of one stack in a test found nothing that decides an owner, later calls only compare their innermost
-frames with it. The cache is emptied for each test and each new fixture, and is given up once any frame decides
-an owner.
+Once a test has made 20 things, and 20 more searches of one stack found nothing that decides an owner, later calls only
+compare their innermost frames with it.
+The cache is emptied for each test and each new fixture, and is given up once any frame decides an owner.
 """
 
 from collections.abc import Container
@@ -10,7 +10,7 @@ from types import FrameType
 
 from ..runtime.stacks import MAX_DEPTH, RawFrame, RawStack, Role, Stacks, is_at
 
-_SEARCHES_FIRST = 20
+CREATIONS_FIRST = _SEARCHES_FIRST = 20
 _MOST_KNOWN = 4
 _MOST_COUNTED = 1000
 

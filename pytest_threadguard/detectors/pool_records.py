@@ -57,7 +57,7 @@ class PoolRecord(Record):
         return self.ref()
 
     def starting_calls(self) -> Sequence[Caller]:
-        return (self.loop or self).creation.callers or ()
+        return [Caller(*each) for each in (self.loop or self).creation.callers or ()]
 
     def runs_method_of(self) -> object:
         return self.loop and self.loop.ref()

@@ -152,8 +152,8 @@ class Threads(BuiltInDetector):
         alive[self.kind] = tuple(cpython.running_threads().copy().values())
 
     def _creation_of_running(self, ident: int) -> Creation | None:
-        record = self._records.get(cpython.running_threads().get(ident))
-        return None if record is None else record.creation
+        entry = self._records.entries.get(id(cpython.running_threads().get(ident)))
+        return None if entry is None else entry.value.creation
 
     def _on_start(self, thread: threading.Thread) -> None:
         with self.guard:

@@ -81,6 +81,15 @@ def first_argument(frame: FrameType) -> object:
     return arguments[0] if type(arguments) is tuple and arguments else None
 
 
+def local_of(frame: FrameType, name: str) -> object:
+    """Like frame_values, for one name of a function whose locals can be read."""
+    variables = frame.f_locals
+    value = variables.get(name)
+    if type(variables) is dict and sys.getrefcount(variables) <= 3:
+        variables.clear()
+    return value
+
+
 def can_read_locals(code: CodeType) -> bool:
     """Up to 3.12, reading them refreshes the very dict that locals() gave the function."""
     if sys.version_info >= (3, 13) or _USE_LOCALS.isdisjoint(code.co_names):
@@ -293,12 +302,8 @@ def seconds_until_woken(loop: Any, future: Any) -> float | None:
     return None
 
 
-def hide_wrapper_from_debug_trace(handle_or_task: Any) -> None:
-    """In debug mode asyncio trims its own frames from a creation trace by counting them."""
-    trace = handle_or_task._source_traceback
-    if trace:
-        del trace[-1]
-
+debug_trace_of = operator.attrgetter("_source_traceback")
+"""Of a handle or task. In debug mode asyncio trims its own frames from it by counting them, so we take off ours."""
 
 QUEUE_PUT = "_put"
 QUEUE_GET = "_get"

@@ -46,7 +46,8 @@ class IdentityMap(Generic[V]):
     def _drop(self, entry: Entry[V]) -> None:
         if self.entries.get(entry.key) is entry:
             del self.entries[entry.key]
-            value = self._release(entry)
+            value = entry.value
+            del entry.value
             if self._on_collected is not None:
                 self._on_collected(entry.key, value)
 

@@ -50,6 +50,7 @@ class CodeInfo:
         "is_ours",
         "is_wrapper",
         "module",
+        "receiver_name",
         "role",
         "standard",
         "user",
@@ -67,6 +68,7 @@ class CodeInfo:
         self.is_wrapper = False
         holder = code.co_qualname.rpartition(".")[0]
         self.class_name = "" if holder.endswith(">") or not code.co_argcount else holder.rpartition(".")[2]
+        self.receiver_name = code.co_varnames[0] if self.class_name and cpython.can_read_locals(code) else ""
         self.cached_callees = frozenset() if self.hidden else singletons.cached_callees(code, frame.f_globals)
         self.role = self._role(frame)
 

@@ -1,38 +1,40 @@
 """Loop callbacks act for whoever registered them."""
 
 import functools
-from collections.abc import Callable, Sequence
-from types import FrameType, ModuleType
+import weakref
+from collections.abc import Callable, Container, Sequence
+from types import BuiltinMethodType, FrameType, ModuleType
 from typing import Any
 
 from ...core.monitor import BuiltInDetector
 from ...core.records import Creation, Description, Record, State
 from ...model.detector import Monitor
 from ...runtime import cpython
-from ...runtime.identity import Entry, IdentityMap
 from ...runtime.names import code_of, dotted_name
 from ...runtime.patching import Function
+from ...runtime.real import current_ident
 from .loops import LoopRecord, Loops
 
 _SCHEDULING_MODULE = "asyncio.base_events"
+_FROM_ANOTHER_THREAD = f"{_SCHEDULING_MODULE}.BaseEventLoop.call_soon_threadsafe"
+_Handed = tuple[weakref.ref[Any], weakref.ref[Any], Creation]
+"""A handle, its loop, and who handed it over."""
 
 
 class HandedCallback(Record):
     """Work sent to another thread's loop. Until it has run, we cannot know what it will start."""
 
     kind = "task"
-    ref: Entry["HandedCallback"]
 
-    def __init__(self, creation: Creation, callback: object, loop: LoopRecord) -> None:
+    def __init__(self, creation: Creation, callback: object, loop: LoopRecord, is_queued: Callable[[], bool]) -> None:
         super().__init__(creation)
         self.target = dotted_name(callback)
         self.name = self.target.rpartition(".")[2]
-        self.has_run = False
+        self._is_queued = is_queued
         self._loop = loop
 
     def state(self) -> State:
-        is_queued = not self.has_run and self.ref() is not None
-        return State.RUNNING if is_queued and self._loop.state_of_pending() is State.RUNNING else State.GONE
+        return State.RUNNING if self._is_queued() and self._loop.state_of_pending() is State.RUNNING else State.GONE
 
     def describe(self, parts: Sequence[Record]) -> Description:
         return Description(problem="was left queued on a busy loop by", fix="wait until it has run")
@@ -42,20 +44,25 @@ class Callbacks(BuiltInDetector):
     kind = "task"
 
     def __init__(self) -> None:
+        self.known_tasks: Container[int] = ()
+        self.on_unknown_task: Callable[[Any, FrameType], None] = lambda task, frame: None
         self.is_creating_task = False
-        """Spares on_task_step the first step of a task that create_task is about to record."""
-        self.on_task_step: Callable[[Any, FrameType], None] = lambda task, frame: None
+        """Spares on_unknown_task the first step of a task that create_task is about to record."""
         self.on_timer: Callable[[Any, object, LoopRecord, Creation], None] = lambda timer, callback, loop, creation: (
             None
         )
         self.on_timer_fired: Callable[[object], None] = lambda timer: None
-        self._creations: IdentityMap[Creation] = IdentityMap()
-        self._handed: IdentityMap[HandedCallback] = IdentityMap(lambda _, record: record.forget())
+        self.creations: dict[int, Creation] = {}
+        """By id of the handle, until it runs. Each new handle replaces what a dead one left under its id."""
+        self._handed: dict[int, _Handed] = {}
+        """Those from other threads. Nearly all have run by the next sweep, so only the rest get a record."""
+        self._recorded: weakref.WeakSet[Creation] = weakref.WeakSet()
 
     def start_monitoring(self, monitor: Monitor) -> None:
         self._loops = self.needs(Loops)
         self.observer.when_imported("asyncio", self._patch_handles)
         self._loops.for_each_loop_class(self._patch_uvloop)
+        self.listen("sweep", self._sweep)
 
     def _patch_handles(self, asyncio: ModuleType) -> None:
         # Saved, since a test may mock them.
@@ -64,45 +71,49 @@ class Callbacks(BuiltInDetector):
         self.patcher.wrap(asyncio.Handle, cpython.RUN_HANDLE, self._watch_callback)
 
     def _watch_registration(self, original: Function) -> Function:
-        task_class, guard = self._task_class, self.guard
+        task_class, timer_class, creations = self._task_class, self._timer_class, self.creations
+        ownership, debug_trace_of, get_frame = self.ownership, cpython.debug_trace_of, cpython.get_frame
 
         def make_handle(handle: Any, callback: Any, args: Any, loop: Any, context: Any = None) -> None:
             original(handle, callback, args, loop, context)
             try:  # cheaper than `with`, and this runs for every step of every task
-                cpython.hide_wrapper_from_debug_trace(handle)
-                kind = type(callback).__name__
-                if kind == cpython.TASK_STEP:
-                    if not self.is_creating_task:
-                        self.on_task_step(callback.__self__, cpython.get_frame(1))
-                elif kind != "builtin_function_or_method" or not isinstance(callback.__self__, task_class):
-                    self._register(handle, callback, args, self._loops.record_of(loop), context, cpython.get_frame(1))
+                if trace := debug_trace_of(handle):
+                    del trace[-1]
+                kind = type(callback)
+                if creations:
+                    creations.pop(id(handle), None)
+                if kind is BuiltinMethodType and isinstance(callback.__self__, task_class):
+                    return  # it wakes a task
+                if kind.__name__ == cpython.TASK_STEP:
+                    if not self.is_creating_task and id(callback.__self__) not in self.known_tasks:
+                        self.on_unknown_task(callback.__self__, get_frame(1))
+                elif isinstance(handle, timer_class):
+                    self._register_timer(handle, callback, loop, get_frame(1))
+                elif context is not None:
+                    creations[id(handle)] = self._creation_of_done_callback(callback, args, loop)
+                else:
+                    creation = creations[id(handle)] = ownership.creation(get_frame(1))
+                    for info, _ in creation.stack[:3]:
+                        if info.dotted == _FROM_ANOTHER_THREAD:
+                            self._hand_over(handle, loop, creation)
             except Exception as error:
-                guard.caught(error)
+                self.guard.caught(error)
 
         return make_handle
 
-    def _register(
-        self, handle: Any, callback: object, args: Any, loop: LoopRecord, context: object, frame: FrameType
-    ) -> None:
-        ownership = self.ownership
-        if isinstance(handle, self._timer_class):
-            if _is_asyncios_own_timer(frame):
-                return
-            creation = ownership.creation(frame.f_back or frame)
-            self.on_timer(handle, callback, loop, creation)
-        elif context is None:
-            creation = ownership.creation(frame)
-            if any(info.code.co_name == "call_soon_threadsafe" and info.standard for info, _ in creation.stack[:3]):
-                self._hand_over(handle, callback, loop, creation)
-        else:
-            creation = self._creation_of_done_callback(callback, args, loop)
-        self._creations.add(handle, creation)
+    def _register_timer(self, timer: object, callback: object, loop: object, frame: FrameType) -> None:
+        if not _is_asyncios_own_timer(frame):
+            creation = self.creations[id(timer)] = self.ownership.creation(frame.f_back or frame)
+            self.on_timer(timer, callback, self._loops.record_of(loop), creation)
 
-    def _creation_of_done_callback(self, callback: object, args: Any, loop: LoopRecord) -> Creation:
+    def _creation_of_done_callback(self, callback: object, args: Any, event_loop: object) -> Creation:
         """add_done_callback is C code, so we see only who finished the future."""
         ownership = self.ownership
         finisher = ownership.running() or ownership.creation_for(ownership.current)
-        if not loop.creation.owner.is_wide_fixture or (args and isinstance(args[0], self._task_class)):
+        if args and isinstance(args[0], self._task_class):
+            return finisher
+        loop = self._loops.record_of(event_loop)
+        if not loop.creation.owner.is_wide_fixture:
             return finisher
         # On a shared loop the callback may be any fixture's, unless the finisher's own body defines it.
         body = finisher.owner.code
@@ -110,30 +121,47 @@ class Callbacks(BuiltInDetector):
         is_own = body is not None and code is not None and code.co_qualname.startswith(f"{body.co_qualname}.")
         return finisher if is_own or finisher.owner.lifetime.test is None else loop.creation
 
-    def _hand_over(self, handle: object, callback: object, loop: LoopRecord, creation: Creation) -> None:
-        if creation.owner.type != "session" and creation.owner.lifetime.ended_at is None:
-            record = HandedCallback(creation, callback, loop)
-            record.ref = self._handed.add(handle, record)
-            self.inventory.add(record)
+    def _hand_over(self, handle: object, loop: object, creation: Creation) -> None:
+        if creation.owner.lifetime.ended_at is None and creation.owner.type != "session":
+            self._handed[id(handle)] = (weakref.ref(handle), weakref.ref(loop), creation)
+
+    def _sweep(self) -> None:
+        for key, handed in self._handed.copy().items():
+            handle, loop, creation = handed[0](), handed[1](), handed[2]
+            if handle is None or loop is None:
+                self._handed.pop(key, None)
+            elif creation not in self._recorded:
+                self._recorded.add(creation)
+                callback = handle.__wrapped__ if type(handle) is _Acting else cpython.handle_callback(handle)
+                is_queued = functools.partial(self._is_queued, key, handed)
+                self.inventory.add(HandedCallback(creation, callback, self._loops.record_of(loop), is_queued))
+
+    def _is_queued(self, key: int, handed: _Handed) -> bool:
+        return self._handed.get(key) is handed and handed[0]() is not None
 
     def _has_run(self, handle: object) -> None:
-        if (record := self._handed.pop(handle)) is not None:
-            record.has_run = True
-            record.forget()
+        self._handed.pop(id(handle), None)
 
     def _watch_callback(self, original: Function) -> Function:
-        creations, act_as = self._creations.entries, self.ownership.act_as
+        creations, handed, acting, timer_class = self.creations, self._handed, self.ownership.acting, self._timer_class
 
         def run_callback(handle: Any) -> Any:
-            entry = creations.get(id(handle))
-            previous = act_as(entry.value) if entry else None
+            creation = creations.pop(id(handle), None) if creations else None
+            if creation is not None:  # as Ownership.act_as does, which would double the cost
+                previous = acting.get(ident := current_ident())
+                acting[ident] = creation
             try:
                 return original(handle)
             finally:
-                if entry:
-                    act_as(previous)
-                    self.on_timer_fired(handle)
-                    self._has_run(handle)
+                if creation is not None:
+                    if previous is None:
+                        acting.pop(ident, None)
+                    else:
+                        acting[ident] = previous
+                    if isinstance(handle, timer_class):
+                        self.on_timer_fired(handle)
+                    elif handed:
+                        handed.pop(id(handle), None)
                 del handle  # a failed callback's traceback reaches this frame, and would close a cycle
 
         return run_callback
@@ -155,7 +183,7 @@ class Callbacks(BuiltInDetector):
                     creation = ownership.creation(cpython.get_frame(1))
                     callback = _Acting(args[position], creation, ownership.act_as, self._has_run)
                     if name == "call_soon_threadsafe":
-                        self._hand_over(callback, args[position], self._loops.record_of(loop), creation)
+                        self._hand_over(callback, loop, creation)
                     args = (*args[:position], callback, *args[position + 1 :])
             return original(loop, *args, **kwargs)
 

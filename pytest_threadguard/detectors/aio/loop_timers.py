@@ -93,6 +93,7 @@ class LoopTimers(BuiltInDetector):
         self._loops, callbacks, self._tasks = self.needs(Loops), self.needs(Callbacks), self.needs(Tasks)
         callbacks.on_timer = self._armed
         callbacks.on_timer_fired = self._disarmed
+        self._callbacks = callbacks
         self._loops.on_close.append(self._before_close)
         self.observer.when_imported("asyncio", self._patch_asyncio)
 
@@ -102,6 +103,7 @@ class LoopTimers(BuiltInDetector):
     def _watch_cancel(self, original: Function) -> Function:
         def cancel(timer: object, /) -> Any:
             self._disarmed(timer)
+            self._callbacks.creations.pop(id(timer), None)
             return original(timer)
 
         return cancel

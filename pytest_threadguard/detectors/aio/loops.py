@@ -87,7 +87,11 @@ class Loops(BuiltInDetector):
         record = self._records.get(loop)
         if record is None:
             ownership = self.ownership
-            creation = ownership.creation(made_in, held=True) if made_in else ownership.creation_for(ownership.session)
+            actor = ownership.running()
+            is_held = actor is None or actor.callers is None  # one that a thread makes goes with that thread
+            creation = (
+                ownership.creation(made_in, held=is_held) if made_in else ownership.creation_for(ownership.session)
+            )
             if any(_is_asyncios_getter(info) for info, _ in creation.stack[:6]):
                 creation.owner = ownership.session  # the thread's implicit loop is a singleton
             record = LoopRecord(creation, cpython.lists_its_timers(type(loop)))

@@ -31,40 +31,27 @@ def in_leaked_thread(creation: Creation, loop: LoopRecord, alive: Mapping[int, R
 
 
 class TaskRecord(Record):
-    __slots__ = (
-        "_stacks",
-        "fate",
-        "first_seen_cancelled",
-        "loop",
-        "name_at_end",
-        "parent",
-        "ref",
-        "signal",
-        "spared",
-        "stack_at_end",
-        "starter",
-        "target",
-    )
     kind = "task"
     may_have_holder = True
     ref: Entry["TaskRecord"]
+    # Defaults stand in the class, since a test may make very many.
+    starter: "TaskRecord | None" = None
+    """The task that awaits this one through gather, wait_for, a task group or the like."""
+    parent: Entry["TaskRecord"] | None = None
+    """The task that made it. Weak, since a chain of tasks may be endless."""
+    spared = False
+    fate = ""
+    """Set when it was found pending as its loop ended, after which it cannot be examined."""
+    name_at_end = ""
+    stack_at_end: RawStack = ()
+    signal: weakref.ref[Any] | None = None
+    """The event or queue on which it then waited."""
+    first_seen_cancelled: tuple[float, int, RawStack, int] | None = None
 
     def __init__(self, creation: Creation, target: str, loop: LoopRecord, stacks: Stacks) -> None:
-        self.creation, self.home = creation, None  # cheaper than super(), and a test may make many tasks
+        self.creation, self.home = creation, None
         self.target = target
         self.loop = loop
-        self.starter: TaskRecord | None = None
-        """The task that awaits this one through gather, wait_for, a task group or the like."""
-        self.parent: Entry[TaskRecord] | None = None
-        """The task that made it. Weak, since a chain of tasks may be endless."""
-        self.spared = False
-        self.fate = ""
-        """Set when it was found pending as its loop ended, after which it cannot be examined."""
-        self.name_at_end = ""
-        self.stack_at_end: RawStack = ()
-        self.signal: weakref.ref[Any] | None = None
-        """The event or queue on which it then waited."""
-        self.first_seen_cancelled: tuple[float, int, RawStack, int] | None = None
         self._stacks = stacks
 
     @property

@@ -37,7 +37,7 @@ class Tasks(BuiltInDetector):
     def start_monitoring(self, monitor: Monitor) -> None:
         self._loops, self._callbacks = self.needs(Loops), self.needs(Callbacks)
         self._loops.on_close.append(self._before_close)
-        self._callbacks.on_task_step = self._notice_direct_task
+        self._callbacks.known_tasks, self._callbacks.on_unknown_task = self._records.entries, self._notice_direct_task
         self.observer.when_imported("asyncio", self._patch_asyncio)
         self._loops.for_each_loop_class(self._patch_loop)
         self.listen("snapshot", self._snapshot)
@@ -63,7 +63,7 @@ class Tasks(BuiltInDetector):
     def _patch_asyncio(self, asyncio: ModuleType) -> None:
         self._all_tasks, self._current_task = asyncio.all_tasks, asyncio.current_task  # a test may mock them
         self._running_loop = cpython.running_loop_getter(asyncio)
-        self.ownership.running_task = self._creation_of_running
+        self.ownership.running_task = self.running
         self.patcher.wrap(asyncio.runners, cpython.CANCEL_ALL_TASKS, self._watch_runner_cancel)
 
     def _patch_loop(self, cls: type) -> None:
@@ -78,10 +78,6 @@ class Tasks(BuiltInDetector):
         loop = self._running_loop()
         entry = None if loop is None else self._records.entries.get(id(self._current_task(loop)))
         return None if entry is None else entry.value
-
-    def _creation_of_running(self) -> Creation | None:
-        record = self.running()
-        return None if record is None else record.creation
 
     def _watch_create_task(self, original: Function) -> Function:
         ownership, guard, callbacks = self.ownership, self.guard, self._callbacks
@@ -137,16 +133,16 @@ class Tasks(BuiltInDetector):
                 record.loop.generators_closing = [*(ref for ref in record.loop.generators_closing if ref()), record.ref]
             if self._recently_collected:
                 self._recently_collected.clear()
-            cpython.hide_wrapper_from_debug_trace(task)
+            if trace := cpython.debug_trace_of(task):
+                del trace[-1]
         except Exception as error:
             self.guard.caught(error)
 
     def _notice_direct_task(self, task: Any, scheduling: FrameType) -> None:
         """`asyncio.Task(coro)` bypasses create_task, but schedules its first step."""
-        if id(task) not in self._records.entries:
-            creator = scheduling.f_back and scheduling.f_back.f_back
-            if creator is not None and not _is_loops_own(self.stacks.of(creator)):
-                self._record_unseen(task, self.ownership.creation(creator))
+        creator = scheduling.f_back and scheduling.f_back.f_back
+        if creator is not None and not _is_loops_own(self.stacks.of(creator)):
+            self._record_unseen(task, self.ownership.creation(creator))
 
     def _record_unseen(self, task: Any, creation: Creation) -> TaskRecord:
         record = self._new_record(task.get_loop(), task.get_coro(), creation, self.running())
