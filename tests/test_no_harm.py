@@ -208,7 +208,7 @@ def test_the_rule_for_a_child_whose_start_was_not_seen_hides_no_other(suite):
             os.posix_spawn(sys.executable, [sys.executable, "-c", "open(0).read()"], {}, file_actions=actions)
 
         def test_other():
-            KEPT.append(subprocess.Popen([sys.executable, "-c", "open(0).read()"], stdin=READ))  # origin
+            KEPT.append(subprocess.Popen([sys.executable, "-c", "input()"], stdin=READ))  # origin
     """).errors
     suite.run(f"--threadguard-ignore={unseen['allow']}").assert_blames(("process", "test_other"))
 

@@ -52,7 +52,9 @@ def test_a_passing_rerun_does_not_turn_the_run_green(suite, plugin, marker):
     source = f"""
         @pytest.mark.{marker}
         def test_leaks():
-            KEPT.append(KEPT or leak())
+            KEPT.append("attempt")
+            if len(KEPT) == 1:
+                leak()
             assert len(KEPT) > 1
     """
     outcome = suite(source, "-p", plugin)
@@ -79,7 +81,9 @@ def test_hypothesis(suite):
 
         @given(strategies.integers())
         def test_leaks(number):
-            KEPT.append(KEPT or leak())
+            KEPT.append(number)
+            if len(KEPT) == 1:
+                leak()
 
         @given(strategies.integers())
         def test_bystander(number):

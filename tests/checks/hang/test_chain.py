@@ -288,11 +288,14 @@ def test_waits_are_followed(suite, source):
     source = textwrap.dedent(HELPERS + source)
     suite.write(source)
     expected, blamed, failures = scenarios(source), [], {}
-    while left := [f"test_it.py::{name}" for name in expected if name not in failures]:
-        outcome = suite.run(*left, *ASYNCIO, "--threadguard-timeout=0.4", level="info")
+    while left := [name for name in expected if name not in failures]:
+        names = [name for name in re.findall(r"def (test_\w+)", source) if name in left or name not in expected]
+        outcome = suite.run(
+            *(f"test_it.py::{name}" for name in names), *ASYNCIO, "--threadguard-timeout=0.4", level="info"
+        )
         blamed += outcome.blamed()
         failures |= {case.get("name"): "".join(case.itertext()) for case in outcome.junit}
-        assert left[0].partition("::")[2] in failures
+        assert left[0] in failures
         if sys.platform != "win32":  # where a wait for a lock cannot be interrupted, and ends the run
             assert (outcome.report["complete"], outcome.report["unchecked"]) == (True, [])
     assert sorted(blamed) == sorted(("hang", name) for name in expected)
