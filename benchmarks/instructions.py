@@ -1,11 +1,12 @@
-"""Instructions for 3,000 trivial tests against plain pytest, counted by valgrind's cachegrind.
+"""Instructions for a clean run against plain pytest, counted by valgrind's cachegrind.
 
-python benchmarks/instructions.py [--quick] [--no-peers]
+python benchmarks/instructions.py [--no-peers] [WORKLOAD...]
 """
 
 import argparse
 import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from common import GUARDED, PLAIN, entry_point, run_pytest, suite, trivial_tests
 
@@ -13,9 +14,13 @@ TESTS = 3000
 CACHEGRIND = ["valgrind", "--tool=cachegrind", "--cache-sim=no", "--cachegrind-out-file=/dev/null"]
 FIVE_FIXTURES = "import pytest\n" + "".join(f"@pytest.fixture\ndef {name}():\n    yield\n" for name in "abcde")
 WORKLOADS = {
-    "trivial tests": trivial_tests,
-    "five fixtures a test": lambda count: FIVE_FIXTURES + trivial_tests(count, "a, b, c, d, e"),
+    "web": Path(__file__).with_name("web_suite.py").read_text(),
+    "trivial": trivial_tests(TESTS),
+    "fixtures": FIVE_FIXTURES + trivial_tests(TESTS, "a, b, c, d, e"),
+    "one": trivial_tests(1),
 }
+# Importing threading ends standby, as it does in most real suites.
+WORKLOADS |= {f"{name}-awake": f"import threading\n{WORKLOADS[name]}" for name in ("trivial", "fixtures", "one")}
 
 
 def peers():
@@ -33,27 +38,22 @@ def instructions(source, args):
     return int(counted[1].replace(",", ""))
 
 
-def measure(workload, args, quick):
-    if not quick:
-        return instructions(workload(TESTS), args)
-    few, more = instructions(workload(100), args), instructions(workload(400), args)
-    return few + (more - few) / 300 * (TESTS - 100)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="count 100 and 400 tests, and extend the line")
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
     parser.add_argument("--no-peers", action="store_true")
     options = parser.parse_args()
-    plugins = {"plain pytest": PLAIN, "pytest-threadguard": GUARDED, **({} if options.no_peers else peers())}
+    if unknown := set(options.workloads) - set(WORKLOADS):
+        parser.error(f"unknown workload {unknown.pop()!r}; choose from {', '.join(WORKLOADS)}")
     with ThreadPoolExecutor(2) as pool:
-        for title, workload in WORKLOADS.items():
-            counts = [pool.submit(measure, workload, args, options.quick) for args in plugins.values()]
+        for title in options.workloads or WORKLOADS:
+            others = {} if options.no_peers or title.endswith("-awake") else peers()
+            plugins = {"plain pytest": PLAIN, "pytest-threadguard": GUARDED, **others}
+            counts = [pool.submit(instructions, WORKLOADS[title], args) for args in plugins.values()]
             print(title)
             for name, count in zip(plugins, counts, strict=True):
-                print(
-                    f"  {name:24} {count.result() / 1e9:7.3f} G  {count.result() / counts[0].result():.3f}", flush=True
-                )
+                ratio = count.result() / counts[0].result()
+                print(f"  {name:24} {count.result() / 1e9:7.3f} G  {ratio:.3f}", flush=True)
 
 
 if __name__ == "__main__":

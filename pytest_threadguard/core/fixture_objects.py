@@ -8,7 +8,7 @@ in the function that it returned. So the worker of a module's `client` is the fi
 import functools
 import gc
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -32,6 +32,8 @@ class FixtureObjects:
         self.adopters: list[tuple[Owner, list[object]]] = []
         self.unrelated_code: dict[int, Any] = {}
         """By id: the CodeInfo of plain code, and classes, that no adopter has."""
+        self.on_new_code: Callable[[], object] = lambda: None
+        """Called when `unrelated_code` has to be learnt anew."""
         self._stack_cache = stack_cache
         self._held_code: set[str | int] = set()
         """The class names, packages and ids of code that adopters have."""
@@ -72,6 +74,7 @@ class FixtureObjects:
         if held_code != self._held_code or len(self.unrelated_code) >= _MOST_UNRELATED:
             self._held_code = held_code
             self.unrelated_code.clear()
+            self.on_new_code()
         holders = [each for value in map(_receiver, values) for each in (value, instance_dict(value))]
         self._containers = [each for each in holders if not _is_large(each)]
         self._contents = list(map(type, gc.get_referents(*self._containers)))
@@ -97,7 +100,7 @@ class FixtureObjects:
         """The fixture whose function or method runs in `frame`."""
         if info not in self._familiar:
             if info.hidden or not self._may_run(info):
-                if info.role is Role.PLAIN and len(self.unrelated_code) < _MOST_UNRELATED:
+                if info.role in (Role.PLAIN, Role.AWAITS_TASK) and len(self.unrelated_code) < _MOST_UNRELATED:
                     self.unrelated_code[id(info.code)] = info
                 return None
             self._familiar.add(info)

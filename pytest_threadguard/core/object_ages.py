@@ -11,8 +11,8 @@ import logging
 import sys
 import weakref
 from collections.abc import Callable, Iterable
-from itertools import chain, compress
-from operator import attrgetter
+from itertools import chain, compress, repeat
+from operator import attrgetter, is_, not_
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -77,11 +77,13 @@ class ObjectAges:
         for depth in range(_DEEPEST):
             # Most objects are functions or plain values, so those are dealt with in C.
             level = list(filter(gc.is_tracked, level))
+            is_function = list(map(is_, map(type, level), repeat(FunctionType)))
+            closures = filter(None, map(_closure_of, compress(level, is_function)))  # for decorators
+            followed: list[Any] = [*chain.from_iterable(closures)]
+            level = list(compress(level, map(not_, is_function)))
             kinds = list(map(id, map(type, level)))
             classes = dict(zip(kinds, map(type, level), strict=True))
             roles |= {key: _role_of(cls) for key, cls in classes.items() if key not in roles}
-            functions = compress(level, map(id(FunctionType).__eq__, kinds))
-            followed: list[Any] = [*chain.from_iterable(filter(None, map(_closure_of, functions)))]  # for decorators
             for obj in compress(level, map(roles.__getitem__, kinds)):
                 if (key := id(obj)) not in seen:
                     seen.add(key)

@@ -4,8 +4,7 @@ The first rule that applies gives the owner:
 1. A pool's workers and helpers are the pool's.
 2. What an import or a `functools.cache` function starts is the session's. So is what a finalizer starts during a
    garbage collection, which may run in any test.
-3. What a wider fixture's object starts is that fixture's (fixture_objects.py). Of 2 and 3, the outermost import or
-   cache wins, and otherwise the innermost fixture.
+3. What a wider fixture's object starts is that fixture's (fixture_objects.py). stack_search.py finds 2 and 3.
 4. What a background thread, task, job or callback starts has the same owner as that.
 5. Otherwise it is the fixture's that is being set up or torn down, or else the running test's, or else the session's.
 
@@ -14,25 +13,21 @@ One more rule waits until something has leaked: older_objects.py.
 
 import itertools
 from collections.abc import Callable, Iterable
-from inspect import CO_VARARGS
 from types import FrameType
 from typing import Any
 
 from ..model.policy import Policy
-from ..runtime import cpython
 from ..runtime.collector import Collector
-from ..runtime.names import code_of
 from ..runtime.real import Real, current_ident
-from ..runtime.stacks import MAX_DEPTH, RawFrame, RawStack, Role, Stacks
+from ..runtime.stacks import MAX_DEPTH, RawStack, Stacks
 from .callers import callers_of
 from .fixture_objects import FixtureObjects
 from .records import Creation, Lifetime, Owner, Record
 from .stack_cache import CREATIONS_FIRST, StackCache
+from .stack_search import StackSearch
 
-_FRAMES_FROM_ORIGIN = 6
 _FRAMES_INHERITED = 24
-_DEPTHS = range(MAX_DEPTH)
-_RUNS_BODY = Role.RUNS_BODY
+_NOT_ASKED: Any = object()
 _POOL_PACKAGES = ("multiprocessing.", "concurrent.futures.")
 
 
@@ -46,6 +41,7 @@ class Ownership:
         """Put a fixture in the foreground."""
         self._stack_cache = StackCache(stacks)
         self._fixture_objects = FixtureObjects(self._stack_cache)
+        self._search = StackSearch(stacks, self._fixture_objects, self.session).search
         self.find_fixture: Callable[[], Owner | None] | None = None
         """Set while a test's own fixtures may run without entering, as in its teardown. It spares each two calls."""
         self.before_watching = self.session
@@ -98,9 +94,11 @@ class Ownership:
     def withdraw(self, fixture: Owner) -> None:
         self._fixture_objects.withdraw(fixture)
 
-    def running(self) -> Creation | None:
+    def running(self, task: Record | None = _NOT_ASKED) -> Creation | None:
         """The creation of the task, callback, job or thread that is running; None in the foreground."""
-        if self.running_task is not None and (task := self.running_task()) is not None:
+        if task is _NOT_ASKED:
+            task = None if self.running_task is None else self.running_task()
+        if task is not None:
             creation: Creation | None = task.creation
         else:
             ident = current_ident()
@@ -128,12 +126,13 @@ class Ownership:
         subject: object = None,
         held: bool = False,
         reach: int = MAX_DEPTH,
-        task: Record | None = None,
+        task: Record | None = _NOT_ASKED,
     ) -> Creation:
         """Apply the ownership rules to the call in `frame`, which starts `subject`.
 
         With `held`, the subject is a thread, process, pool or handle, which a fixture or an older object may hold.
-        `reach` is how many frames are searched beyond the recorded ones. `task` is the running one, if known.
+        `reach` is how many frames are searched beyond the recorded ones. `task` is the running one or None,
+        if the caller has asked already.
         """
         stack_cache, fixture_objects, serial = self._stack_cache, self._fixture_objects, self.next_serial()
         stack = stack_cache.recognise(frame) if stack_cache.known else None
@@ -141,14 +140,14 @@ class Ownership:
         if stack is None:
             if fixture_objects.adopters:
                 fixture_objects.refresh()
-            stack, owner, has_origin = self._walk(frame, subject, reach)
+            stack, owner, has_origin = self._search(frame, subject, reach)
             if owner is not None:
                 stack_cache.distrust()
             elif has_origin and serial > self._counts_from:
                 stack_cache.count(frame, stack, reach, fixture_objects.unrelated_code)
         if held and owner is None and subject is not None and fixture_objects.adopters:
             owner = fixture_objects.holder_of(subject)
-        actor = self.running() if task is None or task.creation.stands_in else task.creation
+        actor = self.running(task)
         if self.collector.runs_in_this_thread():
             owner = self.session
         elif owner is None:
@@ -194,47 +193,3 @@ class Ownership:
             if actor.rating is None:
                 return self.session  # a callback of an owner that was found clean
         return actor.owner
-
-    def _walk(self, frame: Any, subject: object, reach: int) -> tuple[list[RawFrame], Owner | None, bool]:
-        """The creating frames, the owner that they decide if any, and whether one is the user's."""
-        unrelated, known = self._fixture_objects.unrelated_code.get, self._stacks.known.get
-        owner = None
-        stack: list[RawFrame] = []
-        room = _FRAMES_FROM_ORIGIN
-        awaited = False
-        inner = frame
-        for _ in _DEPTHS:
-            # Nearly every frame is plain code that decides nothing, and costs only this look-up.
-            info: Any = unrelated(key := id(frame.f_code))
-            if info is None:
-                info = known(key) or self._stacks.learn(frame)
-                role = info.role
-                if role is _RUNS_BODY:
-                    if room < 0 and (outermost := self._stacks.of(inner)).user:
-                        stack.append((outermost, inner.f_lasti))  # the test's own line, however deep the call
-                    break
-                if role is Role.SINGLETON or id(inner.f_code) in info.cached_callees:
-                    owner = self.session
-                awaited = awaited or role is Role.AWAITS_TASK
-                if owner is None and (owner := self._fixture_objects.claim(frame, info)) and awaited:
-                    # A fixture that only runs its caller's coroutine to the end adopts nothing.
-                    owner = None if _was_handed(frame, subject) else owner
-            if room > 0:
-                stack.append((info, frame.f_lasti))
-                if info.user or room < _FRAMES_FROM_ORIGIN:
-                    room -= 1
-            elif (room := room - 1) < -reach:
-                break
-            inner = frame
-            if (frame := frame.f_back) is None:
-                break
-        return stack, owner, room < _FRAMES_FROM_ORIGIN
-
-
-def _was_handed(frame: FrameType, coroutine: object) -> bool:
-    code = frame.f_code
-    count = code.co_argcount + code.co_kwonlyargcount + bool(code.co_flags & CO_VARARGS)
-    arguments: list[Any] = cpython.frame_values(frame, code.co_varnames[:count])
-    arguments += [item for argument in arguments if type(argument) is tuple for item in argument]
-    coroutine_code = getattr(coroutine, "cr_code", coroutine)
-    return any(argument is coroutine or code_of(argument) is coroutine_code for argument in arguments)

@@ -3,7 +3,6 @@
 import functools
 import gc
 import threading
-from collections import OrderedDict
 from typing import Any
 
 
@@ -14,11 +13,10 @@ class Collector:
     """
 
     def __init__(self) -> None:
-        self._phases = OrderedDict.fromkeys(("start", "stop"))
-        self._latest: dict[str, object] = {}
+        self._latest = BaseException("stop", None)  # only because its __init__ keeps any arguments
         self._of_thread = threading.local()
         in_thread = functools.partial(setattr, self._of_thread)
-        self._callbacks: list[Any] = [self._latest.__setitem__, in_thread, self._phases.move_to_end]
+        self._callbacks: list[Any] = [in_thread, self._latest.__init__]  # type: ignore[misc]
 
     def start_watching(self) -> None:
         gc.callbacks.extend(self._callbacks)
@@ -27,5 +25,5 @@ class Collector:
         gc.callbacks[:] = [each for each in gc.callbacks if not any(each is ours for ours in self._callbacks)]
 
     def runs_in_this_thread(self) -> bool:
-        is_running = [*self._phases][-1] == "start"
-        return is_running and getattr(self._of_thread, "start", None) is self._latest["start"]
+        phase, details = self._latest.args
+        return phase == "start" and getattr(self._of_thread, "start", None) is details

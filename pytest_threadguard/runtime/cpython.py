@@ -97,12 +97,14 @@ def can_read_locals(code: CodeType) -> bool:
     return _USE_LOCALS.intersection(code.co_names) == {"locals"} and not _calls_locals_by_name(code)
 
 
-@functools.lru_cache(maxsize=256)
 def _calls_locals_by_name(code: CodeType) -> bool:
     """As opposed to through `builtins`, which every assert that pytest rewrites does, and keeps nothing."""
     if "@py_builtins" not in code.co_names:
         return True
-    return any(each.argval == "locals" and each.opname == "LOAD_GLOBAL" for each in dis.get_instructions(code))
+    # The argument's lowest bit is a flag. Passing over EXTENDED_ARG can only say yes too often.
+    argument = code.co_names.index("locals") * 2 % 256
+    wanted = {(dis.opmap["LOAD_GLOBAL"], argument + flag) for flag in (0, 1)}
+    return not wanted.isdisjoint(zip(code.co_code[::2], code.co_code[1::2], strict=True))
 
 
 def frame_values(frame: FrameType, names: tuple[str, ...]) -> list[object]:

@@ -3,6 +3,8 @@
 import gc
 import logging
 from collections.abc import Container
+from itertools import compress, repeat
+from operator import is_
 from types import AsyncGeneratorType, CodeType, CoroutineType, FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
@@ -18,10 +20,15 @@ def package_of(cls: type) -> str:
     return module.partition(".")[0] if type(module) is str else ""
 
 
+def of_type(cls: type, objects: list[Any]) -> list[Any]:
+    """Those of exactly that type, without a step in Python for each."""
+    return list(compress(objects, map(is_, map(type, objects), repeat(cls))))
+
+
 def attribute_values(obj: object) -> list[Any]:
     """Cheaper than reading its `__dict__` and slots. The values of a dict among them are included."""
     found = gc.get_referents(obj)
-    return found + gc.get_referents(*[each for each in found if type(each) is dict and len(each) < 100])
+    return found + gc.get_referents(*[each for each in of_type(dict, found) if len(each) < 100])
 
 
 def referents(obj: Any) -> list[Any]:

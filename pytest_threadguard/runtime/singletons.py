@@ -6,6 +6,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from .cpython import CACHE_WRAPPER
+from .references import of_type
 
 
 def is_decorated_with_cache(code: CodeType, namespace: dict[str, Any]) -> bool:
@@ -20,10 +21,10 @@ def is_decorated_with_cache(code: CodeType, namespace: dict[str, Any]) -> bool:
 
 def cached_callees(code: CodeType, namespace: dict[str, Any]) -> frozenset[int]:
     """Ids of the code that `code` calls through an alias such as `get_client = cache(Client)`."""
-    named = [namespace.get(name) for name in code.co_names]
-    modules = [value for value in named if type(value) is ModuleType]
-    named += [vars(module).get(name) for module in modules for name in code.co_names]
-    return frozenset(id(callee) for value in named if type(value) is CACHE_WRAPPER for callee in _cached_code(value))
+    named = list(map(namespace.get, code.co_names))
+    for module in of_type(ModuleType, named):
+        named += map(vars(module).get, code.co_names)
+    return frozenset(id(callee) for cache in of_type(CACHE_WRAPPER, named) for callee in _cached_code(cache))
 
 
 def _cached_code(function: Any) -> Iterator[CodeType]:

@@ -93,3 +93,24 @@ def test_what_a_cached_function_starts_is_the_sessions():
     run = FakeRun()
     run.begin()
     assert cached_start(run).creation.owner is run.ownership.session
+
+
+def test_a_remembered_path_gives_the_same_stack_and_tells_twins_apart():
+    def one(run):
+        return run.start()
+
+    def other(run):
+        return run.start()
+
+    run = FakeRun()
+    stacks = [run.stacks.resolve(start(run).creation.stack) for start in [one, other] * 4]
+    assert [stack[0].function for stack in stacks[:2]] == ["one", "other"]
+    assert stacks == stacks[:2] * 4
+
+
+def test_a_remembered_path_does_not_hide_a_later_fixture():
+    run = FakeRun()
+    test, shared = run.begin(), Client(run)
+    assert {shared.send().creation.owner for _ in range(4)} == {test}
+    fixture = run.wide_fixture(returns=shared)
+    assert shared.send().creation.owner is fixture

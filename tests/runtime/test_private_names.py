@@ -6,6 +6,7 @@ import dataclasses
 import doctest
 import functools
 import importlib
+import inspect
 import multiprocessing
 import multiprocessing.managers
 import multiprocessing.pool
@@ -14,7 +15,9 @@ import pkgutil
 import socket
 import sqlite3
 import subprocess
+import sys
 import threading
+import traceback
 import weakref
 from unittest import mock
 
@@ -38,6 +41,7 @@ from pytest_threadguard.runtime import cpython
         (dataclasses, cpython.MAKE_DATACLASS),
         (doctest.DocTestRunner, "_DocTestRunner__run"),
         (threading, "_register_atexit"),
+        (threading.Thread, cpython.THREAD_BODY),
         (threading, cpython.MAKE_THREAD_HOOK),
         (multiprocessing.pool.MapResult, cpython.SET_POOL_RESULT),
         (concurrent.futures.Future, cpython.FUTURE_READERS[0]),
@@ -48,7 +52,9 @@ def test_what_we_wrap_or_call_exists(holder, name):
     assert callable(getattr(holder, name))
 
 
-@pytest.mark.parametrize("name", sorted(cpython.RUNNING_FRAMES - {"doctest.DocTestRunner.__run"}))
+@pytest.mark.parametrize(
+    "name", [*sorted(cpython.RUNNING_FRAMES - {"doctest.DocTestRunner.__run"}), cpython.WAIT_FOR_FUTURES]
+)
 def test_the_frames_that_end_a_stack_exist(name):
     assert callable(pkgutil.resolve_name(name))
 
@@ -166,7 +172,7 @@ def test_a_tasks_fields():
         await asyncio.sleep(0)
         assert 0 < cpython.seconds_until_woken(loop, cpython.awaited_future(sleeper)) <= 600
         unstarted = asyncio.create_task(asyncio.sleep(0))
-        assert unstarted._source_traceback
+        assert cpython.debug_trace_of(unstarted)
         unstarted.cancel(), sleeper.cancel()
         assert cpython.cancellation_is_queued(unstarted)
         both = asyncio.gather(sleeper, unstarted, return_exceptions=True)
@@ -197,3 +203,46 @@ def test_the_junit_writer_and_the_command_line(suite):
         """,
     )
     suite("def test_it(): pass").assert_clean()
+
+
+def test_a_test_item_and_its_fixtures(request, tmp_path):
+    [definition] = request.node._fixtureinfo.name2fixturedefs["tmp_path"]
+    assert type(definition) is pytest_private.fixture_definition_class()
+    assert definition.func in pytest_private.fixture_functions(request.node)
+    assert not pytest_private.is_torn_down(definition)
+    assert not pytest_private.is_wide_and_not_pytests(definition)
+
+
+@pytest.fixture(scope="module")
+def frame_of_wide_fixture(request):
+    return cpython.first_argument(pytest_private.fixture_frame(cpython.get_frame()))
+
+
+@pytest.mark.parametrize("number", [1], scope="module")
+def test_a_wide_fixture_and_a_widened_scope(request, frame_of_wide_fixture, number):
+    assert frame_of_wide_fixture.argname == "frame_of_wide_fixture"
+    assert pytest_private.is_wide_and_not_pytests(frame_of_wide_fixture)
+    assert pytest_private.widens_a_scope(request.node)
+
+
+def test_the_running_phase():
+    name, seconds = pytest_private.running_phase(frame for frame, _ in traceback.walk_stack(cpython.get_frame()))
+    assert name == "call" and seconds >= 0
+
+
+def test_the_arguments_of_a_launch():
+    names = list(inspect.signature(inspect.unwrap(getattr(subprocess.Popen, cpython.EXECUTE_CHILD))).parameters)[1:]
+    assert cpython.given_environment(names) == "env"
+    assert cpython.uses_shell([name == "shell" for name in names])
+
+
+def test_which_functions_locals_can_be_read():
+    def asserts(value):
+        assert value
+
+    def keeps_them(value):
+        assert value
+        return locals()
+
+    assert cpython.can_read_locals(asserts.__code__)
+    assert cpython.can_read_locals(keeps_them.__code__) == (sys.version_info >= (3, 13))

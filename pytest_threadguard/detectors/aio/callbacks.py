@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable, Container, Sequence
-from types import BuiltinMethodType, FrameType, ModuleType
+from types import BuiltinMethodType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from ...core.monitor import BuiltInDetector
@@ -84,7 +84,7 @@ class Callbacks(BuiltInDetector):
                     creations.pop(id(handle), None)
                 if kind is BuiltinMethodType and isinstance(callback.__self__, task_class):
                     return  # it wakes a task
-                if kind.__name__ == cpython.TASK_STEP:
+                if kind is not FunctionType and kind.__name__ == cpython.TASK_STEP:
                     if not self.is_creating_task and id(callback.__self__) not in self.known_tasks:
                         self.on_unknown_task(callback.__self__, get_frame(1))
                 elif isinstance(handle, timer_class):
@@ -96,6 +96,7 @@ class Callbacks(BuiltInDetector):
                     for info, _ in creation.stack[:3]:
                         if info.dotted == _FROM_ANOTHER_THREAD:
                             self._hand_over(handle, loop, creation)
+                            break
             except Exception as error:
                 self.guard.caught(error)
 

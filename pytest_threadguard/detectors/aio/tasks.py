@@ -75,8 +75,9 @@ class Tasks(BuiltInDetector):
         return self._records.get(task) or self._recently_collected.get(id(task))
 
     def running(self) -> TaskRecord | None:
-        loop = self._running_loop()
-        entry = None if loop is None else self._records.entries.get(id(self._current_task(loop)))
+        if (loop := self._running_loop()) is None or (task := self._current_task(loop)) is None:
+            return None
+        entry = self._records.entries.get(id(task))
         return None if entry is None else entry.value
 
     def _watch_create_task(self, original: Function) -> Function:
