@@ -8,8 +8,8 @@ import re
 import subprocess
 import sys
 
-from common import GUARDED, suite, trivial_tests
-from instructions import TESTS, instructions
+from common import GUARDED, suite
+from instructions import TESTS, WORKLOADS, instructions
 
 CROWD = """
 import asyncio, threading, time
@@ -72,9 +72,8 @@ def main():
     options = parser.parse_args()
     explaining()
     if not options.no_instructions:
-        without, limited = (
-            instructions(trivial_tests(TESTS), [*GUARDED, *more]) for more in ([], ["--threadguard-timeout=600"])
-        )
+        runs = ([], ["--threadguard-timeout=600"])
+        without, limited = (instructions(WORKLOADS["trivial-awake"], [*GUARDED, *more]) for more in runs)
         print(f"{TESTS} trivial tests: {without / 1e9:.3f} G instructions, {limited / without - 1:+.2%} with a timeout")
 
 

@@ -9,7 +9,7 @@ import time
 
 from common import GUARDED, PLAIN, run_pytest, suite, trivial_tests
 
-BIRTHS = """
+STARTS = """
 import asyncio, threading, time, pytest
 
 class Client:
@@ -111,10 +111,10 @@ def printed(source, name, rounds=1):
     return [min(map(float, re.findall(rf"{name}=(\d+\.?\d*)", " ".join(texts)))) for texts in zip(*runs, strict=True)]
 
 
-def births():
+def starts():
     for name in ("thread", "task"):
         for title, tests in (("thousands in one test", 1), ("20 in each test", 100)):
-            plain, guarded = printed(f"TESTS, ROUNDS, BATCH = {tests}, 100, 20{BIRTHS}", name, rounds=3)
+            plain, guarded = printed(f"TESTS, ROUNDS, BATCH = {tests}, 100, 20{STARTS}", name, rounds=3)
             print(f"starting a {name}, 50 frames deep, {title}: {guarded - plain:+.1f} microseconds on {plain:.1f}")
 
 
@@ -156,7 +156,7 @@ def report_size():
         print(f"{leaks} leaks of one cause: {entries} entry, {size / leaks:.0f} bytes of JSON a finding")
 
 
-BENCHMARKS = {each.__name__: each for each in (births, leaking_tests, peak_memory, churn, after_leaks, report_size)}
+BENCHMARKS = {each.__name__: each for each in (starts, leaking_tests, peak_memory, churn, after_leaks, report_size)}
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(BENCHMARKS):

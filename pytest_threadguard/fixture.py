@@ -12,8 +12,9 @@ from .core.grace import LeakGroup
 from .core.records import Rating
 from .core.snapshots import LeakError, LeaksSince, Snapshot, moment_of, take_snapshot
 from .detectors.aio.loops import Loops
-from .model.findings import Finding, Frame, Severity
+from .model.findings import Finding, Frame
 from .model.parsing import BadValue, parse_duration, parse_severity
+from .model.severity import Severity
 from .reports.text import frame_lines, printable, render
 from .runtime import cpython
 from .runtime.real import pause
@@ -216,5 +217,5 @@ def raise_or_record(
     if errors or broken:
         lines = [line for message, frames in broken for line in (message, *(f"  {row}" for row in frame_lines(frames)))]
         error = LeakError("\n".join([*map(printable, lines), render(errors)]).strip(), findings=errors)
-        config.stash[stash.OUTCOMES].expect(error, leaks)
+        config.stash[stash.OUTCOMES].expect(error.findings, leaks)
         raise error

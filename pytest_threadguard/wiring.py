@@ -23,8 +23,8 @@ from .core.inventory import Inventory
 from .core.leak_checker import LeakChecker
 from .core.ownership import Ownership
 from .core.rating import Rater
-from .model.findings import Severity
 from .model.kinds import KINDS
+from .model.severity import Severity
 from .runtime.patching import Patcher
 from .runtime.stacks import Stacks
 

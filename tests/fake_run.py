@@ -11,10 +11,10 @@ from pytest_threadguard.core.leak_checker import LeakChecker
 from pytest_threadguard.core.ownership import Ownership
 from pytest_threadguard.core.rating import Rater
 from pytest_threadguard.core.records import Description, Lifetime, Owner, Record, State
-from pytest_threadguard.model.findings import Severity
 from pytest_threadguard.model.kinds import KINDS
 from pytest_threadguard.model.policy import Policy
 from pytest_threadguard.model.rules import Rule
+from pytest_threadguard.model.severity import Severity
 from pytest_threadguard.runtime.real import Clock
 from pytest_threadguard.runtime.stacks import Stacks
 

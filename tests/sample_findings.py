@@ -1,6 +1,7 @@
 """Findings made by hand, for the tests of reports and of the baseline."""
 
-from pytest_threadguard.model.findings import Finding, Frame, OwnerName, Severity
+from pytest_threadguard.model.findings import Finding, Frame, OwnerName
+from pytest_threadguard.model.severity import Severity
 
 START = Frame("app/poller.py", 6, "start", "thread.start()")
 

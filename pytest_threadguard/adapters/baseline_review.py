@@ -17,7 +17,9 @@ from ..core.known_leaks import KnownLeaks
 from ..core.rating import Rater
 from ..model import baseline_matching as matching
 from ..model.baseline import Baseline, Entry, Update, larger, owner_key
-from ..model.findings import Finding, OwnerName, Severity, without_parameters
+from ..model.findings import Finding, OwnerName
+from ..model.severity import Severity
+from ..model.test_ids import without_parameters
 from ..runtime.definitions import Definitions
 from . import markers
 

@@ -9,7 +9,8 @@ from typing import Any
 import pytest
 
 from ..core.leak_checker import LeakChecker
-from ..model.findings import Finding, Severity
+from ..model.findings import Finding
+from ..model.severity import Severity
 from ..reports.text import render
 from . import pytest_private
 from .outcomes import add_section

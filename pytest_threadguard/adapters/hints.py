@@ -12,7 +12,7 @@ import pytest
 from ..core.inventory import Inventory
 from ..core.leak_checker import LeakChecker
 from ..core.records import Lifetime, Record, State
-from ..model.findings import Severity
+from ..model.severity import Severity
 from ..reports.text import counted, printable
 from ..runtime.stacks import Stacks
 from .commands import as_argument, command_line

@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from ..model.findings import Severity
+from ..model.severity import Severity
 from ..reports.text import render
 from ..runtime.known_code import TIMEOUT_PLUGIN, TIMEOUT_PLUGIN_DUMP
 from ..runtime.patching import Function, Patcher

@@ -14,8 +14,8 @@ from ..core.observing import Observer
 from ..core.ownership import Ownership
 from ..core.rating import Rater
 from ..model.detector import Detector
-from ..model.findings import Severity
 from ..model.kinds import BUILT_IN, NEWER, Kind
+from ..model.severity import Severity
 from ..runtime.patching import Patcher
 from ..runtime.stacks import Stacks
 from . import markers

@@ -8,8 +8,8 @@ from ..core.finding_queue import FindingQueue
 from ..core.grace import LeakGroup
 from ..core.inventory import Inventory
 from ..core.records import Rating, Record
-from ..core.snapshots import LeakError
-from ..model.findings import Finding, Severity
+from ..model.findings import Finding
+from ..model.severity import Severity
 from ..reports.text import render
 from .hints import Hints
 from .results import Results
@@ -58,10 +58,10 @@ class Outcomes:
         self._register()
         self._teardown_failures.setdefault(item, []).append(text)
 
-    def expect(self, error: LeakError, leaks: Sequence[tuple[LeakGroup, Finding]]) -> None:
-        """If `error` fails the test, these leaks count as reported. If it is caught, they are judged as usual."""
+    def expect(self, findings: list[Finding], leaks: Sequence[tuple[LeakGroup, Finding]]) -> None:
+        """If the LeakError with these `findings` fails the test, the leaks count as reported. It may be caught."""
         self._register()
-        self._raised[id(error.findings)] = leaks
+        self._raised[id(findings)] = leaks
 
     # Outermost, so that xfail has had its say and cannot swallow ours.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -71,8 +71,8 @@ class Outcomes:
         report = yield
         if report.failed:
             with self._queue.guard(_NAME):
-                if call.excinfo is not None and isinstance(call.excinfo.value, LeakError):
-                    self._count_as_reported(call.excinfo.value)
+                if call.excinfo is not None and self._raised:
+                    self._count_as_reported(vars(call.excinfo.value).get("findings", ()))
                 if hint := self._hints.for_failure(item, report):
                     add_section(report, *hint)
         if call.when == "teardown":
@@ -81,9 +81,9 @@ class Outcomes:
                 _fail(report, "\n".join(failures))
         return report
 
-    def _count_as_reported(self, error: LeakError) -> None:
-        for group, finding in self._raised.pop(id(error.findings), ()):
-            if finding in error.findings and group.root.creation.rating is None:
+    def _count_as_reported(self, findings: Sequence[Finding]) -> None:
+        for group, finding in self._raised.pop(id(findings), ()):
+            if finding in findings and group.root.creation.rating is None:
                 group.mark_rated(Rating(finding.severity))
                 self._queue.add(finding, group.root)
                 self._results.take_from_queue()  # now, or they would fail the teardown as well

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from ..core.finding_queue import FindingQueue, drain
-from ..model.findings import Finding, Severity, SharedFindings, Unchecked
+from ..model.findings import Finding, SharedFindings, Unchecked
+from ..model.severity import Severity
 
 if TYPE_CHECKING:
     from .timeline import TimelineRecorder

@@ -9,7 +9,7 @@ from ..core.forced_exit import SECONDS_AT_MOST, ForcedExit, failed_the_run
 from ..core.inventory import Inventory
 from ..core.leak_checker import LeakChecker
 from ..core.rating import Rater
-from ..model.findings import Severity
+from ..model.severity import Severity
 from ..reports.text import PLAIN, RED, YELLOW, counted, first_few
 from . import pytest_private
 from .interrupts import Interrupts, ReportsSoFar

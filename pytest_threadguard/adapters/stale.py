@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import pytest
 
 from ..core.rating import Rater
-from ..model.baseline import stale_line
-from ..model.findings import Finding, Severity, without_parameters
+from ..model.findings import Finding
 from ..model.policy import Allowance
+from ..model.severity import Severity
+from ..model.test_ids import without_parameters
 from . import markers
 from .settings import Settings
 
@@ -29,7 +30,7 @@ class Review(NamedTuple):
     @property
     def stale(self) -> list[str]:
         entries = self.baseline.stale if self.baseline else ()
-        return [*map(stale_line, entries), *self.stale_markers]
+        return [*(entry.stale_line for entry in entries), *self.stale_markers]
 
 
 class FinishedTests:

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..model.findings import Finding, Severity
+from ..model.findings import Finding
 from ..model.report import Report
+from ..model.severity import Severity
 from ..reports import summary
 from ..reports.text import PLAIN, RED, YELLOW, Line, by_cause, first_few, headline, printable
 from .settings import Settings

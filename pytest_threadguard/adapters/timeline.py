@@ -9,9 +9,10 @@ import pytest
 
 from ..core.inventory import Inventory
 from ..core.records import Record, State
-from ..model.findings import Finding, Severity
+from ..model.findings import Finding
 from ..model.policy import Policy
 from ..model.report import FAILED, FAILED_IN_TEARDOWN, PASSED, SKIPPED, UNFINISHED, Checked, Lane, Span, cause_name
+from ..model.severity import Severity
 from ..runtime.real import Real
 
 _SHARE_OF_TIME = 0.02

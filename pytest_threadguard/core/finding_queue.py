@@ -13,7 +13,8 @@ from dataclasses import replace
 from types import TracebackType
 from typing import TypeVar
 
-from ..model.findings import Finding, Link, Note, Severity, Unchecked
+from ..model.findings import Finding, Link, Note, Unchecked
+from ..model.severity import Severity
 from ..runtime import cpython
 from ..runtime.names import describe_error
 from ..runtime.stacks import Stacks

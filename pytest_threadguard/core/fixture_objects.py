@@ -16,7 +16,7 @@ from ..runtime import cpython
 from ..runtime.attributes import instance_dict, own_attributes
 from ..runtime.known_code import RUNS_WORK_FOR_OTHERS, TESTING_PACKAGES
 from ..runtime.names import code_of
-from ..runtime.stacks import CodeInfo, Role
+from ..runtime.stacks import CodeInfo
 from .records import Owner
 from .stack_cache import StackCache
 
@@ -31,7 +31,7 @@ class FixtureObjects:
     def __init__(self, stack_cache: StackCache) -> None:
         self.adopters: list[tuple[Owner, list[object]]] = []
         self.unrelated_code: dict[int, Any] = {}
-        """By id: the CodeInfo of plain code, and classes, that no adopter has."""
+        """By id: the CodeInfo of code, and classes, that no adopter has."""
         self.on_new_code: Callable[[], object] = lambda: None
         """Called when `unrelated_code` has to be learnt anew."""
         self._stack_cache = stack_cache
@@ -100,7 +100,7 @@ class FixtureObjects:
         """The fixture whose function or method runs in `frame`."""
         if info not in self._familiar:
             if info.hidden or not self._may_run(info):
-                if info.role in (Role.PLAIN, Role.AWAITS_TASK) and len(self.unrelated_code) < _MOST_UNRELATED:
+                if len(self.unrelated_code) < _MOST_UNRELATED:
                     self.unrelated_code[id(info.code)] = info
                 return None
             self._familiar.add(info)

@@ -11,7 +11,7 @@ import sys
 import threading
 from typing import NoReturn
 
-from ..model.findings import Severity
+from ..model.severity import Severity
 from ..runtime import cpython
 from ..runtime.real import Real, pause
 from .inventory import Inventory

@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-from ..model.findings import Finding, Severity
+from ..model.findings import Finding
+from ..model.severity import Severity
 from ..runtime.real import Clock
 from ..runtime.stacks import Stacks
 from .finding_queue import FindingQueue

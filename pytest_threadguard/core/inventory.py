@@ -74,6 +74,13 @@ class Inventory:
             return record.state()
         return State.GONE
 
+    def have_all_gone(self, lifetime: Lifetime) -> bool:
+        """Spares most tests a grace period. What ends while we look may first have started a successor."""
+        self.new_look()
+        records = lifetime.resources.copy()
+        have_gone = all(self.state_of(each) is State.GONE for each in records)
+        return have_gone and lifetime.resources.copy().keys() <= records.keys()
+
     def describe(self, record: Record, parts: Sequence[Record] = ()) -> Description:
         with self._queue.guard(record.kind):
             return record.describe(parts)

@@ -8,9 +8,10 @@
 
 import contextlib
 import sys
+from typing import TYPE_CHECKING
 
-from ..model.findings import Severity
 from ..model.policy import Policy
+from ..model.severity import Severity
 from ..runtime.real import REAL_CLOCK, Clock
 from ..runtime.stacks import Stacks
 from .finding_queue import FindingQueue
@@ -20,7 +21,9 @@ from .inventory import Inventory
 from .ownership import Ownership
 from .rating import Rater
 from .records import Lifetime, Owner
-from .snapshots import LeaksSince, Moment
+
+if TYPE_CHECKING:
+    from .snapshots import LeaksSince, Moment
 
 
 class LeakChecker:
@@ -116,12 +119,16 @@ class LeakChecker:
     def is_in_grace(self, owner: Owner) -> bool:
         return owner.lifetime in self._waiter.deferred
 
-    def now(self) -> Moment:
+    def now(self) -> "Moment":
+        from .snapshots import Moment  # only for a test that asks
+
         self._inventory.notify("sweep")
         return Moment(self._ownership.next_serial(), self._clock.now())
 
-    def since(self, moment: Moment, grace: float | None, severity: Severity = Severity.ERROR) -> LeaksSince:
+    def since(self, moment: "Moment", grace: float | None, severity: Severity = Severity.ERROR) -> "LeaksSince":
         """What the current owner has left since `moment`. Without `grace`, its own applies."""
+        from .snapshots import LeaksSince
+
         self._inventory.notify("sweep")
         caller = self._ownership.current
         seconds = caller.lifetime.policy.grace if grace is None else grace
@@ -143,6 +150,7 @@ class LeakChecker:
                 self._queue.add(lifetime.findings.pop(0))
             if lifetime.resources:
                 self._inventory.notify("before_judging", lifetime)
+            if lifetime.resources and not self._inventory.have_all_gone(lifetime):
                 with_resources.append(lifetime)
             else:
                 self._inventory.settle(lifetime)

@@ -151,8 +151,9 @@ class Ownership:
         if self.collector.runs_in_this_thread():
             owner = self.session
         elif owner is None:
-            owner = self._foreground[-1] if self.find_fixture is None else self.current
-            if actor is not None and actor.owner is not owner:
+            if actor is None:
+                owner = self.current
+            elif actor.owner is not (owner := self._foreground[-1]):
                 owner = self._owner_acting(actor, stack)
         creation = Creation(owner, stack, self.test.name if self.test else None, serial)
         creation.has_origin = has_origin
@@ -184,7 +185,8 @@ class Ownership:
 
     def _owner_acting(self, actor: Creation, stack: RawStack) -> Owner:
         """When something of another owner's is running."""
-        current = self.current
+        is_of_this_test = self.test is not None and actor.owner.lifetime is self.test.lifetime
+        current = self._foreground[-1] if is_of_this_test else self.current  # the second may search a stack
         body = current.code
         if any(info.code is body for info, _ in stack):
             return current  # someone else's thread or task runs the test's own body

@@ -11,15 +11,17 @@ import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from ..model.baseline import Entry, Leak
-from ..model.findings import Finding, Frame, OwnerName, Severity, without_parameters
+from ..model.findings import Finding, Frame, OwnerName
 from ..model.policy import Allowance
 from ..model.rules import Facts, Rule, spellings_of_test
+from ..model.severity import Severity
+from ..model.test_ids import without_parameters
 from ..runtime.names import code_of
 from ..runtime.stacks import Stacks
 from .records import Creation, Description, Event, Owner, Rating, Record
 
 if TYPE_CHECKING:
+    from ..model.baseline import Leak
     from .known_leaks import KnownLeaks
 
 _STANDARD_MODULES = sys.stdlib_module_names
@@ -80,8 +82,10 @@ class Rater:
         facts = self._facts(problem)
         return any(rule.matches(facts) for rule in self._library_rules)
 
-    def leak(self, problem: Record | Event) -> Leak:
+    def leak(self, problem: Record | Event) -> "Leak":
         """As the baseline sees it."""
+        from ..model.baseline import Entry, Leak  # a run without one does not need it
+
         creation = problem.creation
         created = self._created(creation)
         entry = Entry.of(problem.kind, self.owner_name(creation.owner), created, _masked(problem.target))

@@ -9,8 +9,9 @@ import enum
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from ..model.findings import Finding, HoldingObject, Note, OwnerName, Severity
+from ..model.findings import Finding, HoldingObject, Note, OwnerName
 from ..model.policy import Policy
+from ..model.severity import Severity
 from ..runtime.names import code_of
 from ..runtime.real import Real
 from ..runtime.stacks import RawStack

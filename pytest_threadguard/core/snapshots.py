@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..model.findings import Finding, Severity
+from ..model.findings import Finding
+from ..model.severity import Severity
 from .grace import GracePeriod, LeakGroup, need_grace
 from .inventory import Inventory
 from .rating import Rater

@@ -55,7 +55,7 @@ class StackCache:
             frames.append((info, frame.f_lasti))
             if info.role is Role.RUNS_BODY:
                 break
-            if id(frame.f_code) not in unrelated_code:
+            if id(frame.f_code) not in unrelated_code or info.cached_callees:
                 return
             frame = frame.f_back
         # One frame more than is recorded, which tells a stack that ends there from one that goes on.

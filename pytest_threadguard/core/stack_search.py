@@ -74,10 +74,12 @@ class StackSearch:
                         self._remember(path, frame, _Path(tuple(stack), room, depth, last, info.code)).is_whole = True
                     break
                 is_plain = False
-                if info.role is Role.SINGLETON or (last is not None and id(last[0].code) in info.cached_callees):
+                if info.role is Role.SINGLETON:
                     owner = self._session
-                if owner is None and (owner := self._fixture_objects.claim(frame, info)):
+                elif owner is None and (owner := self._fixture_objects.claim(frame, info)):
                     owner = None if _only_runs(frame, subject, stack) else owner
+            if info.cached_callees and last is not None and id(last[0].code) in info.cached_callees:
+                owner, is_plain = self._session, False
             last = (info, frame.f_lasti)
             if room > 0:
                 stack.append(last)

@@ -16,7 +16,8 @@ from ..core.monitor import BuiltInDetector
 from ..core.observing import Observer
 from ..core.records import Creation, Description, Event, Lifetime, Record, State
 from ..model.detector import Monitor
-from ..model.findings import Note, Severity
+from ..model.findings import Note
+from ..model.severity import Severity
 from ..runtime import cpython
 from ..runtime.identity import IdentityMap
 from ..runtime.known_code import MOCK_MODULES

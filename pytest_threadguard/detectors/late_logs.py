@@ -7,7 +7,8 @@ from typing import NamedTuple
 from ..core.monitor import BuiltInDetector
 from ..core.records import Creation, Description, Event, Owner
 from ..model.detector import Monitor
-from ..model.findings import Note, Severity
+from ..model.findings import Note
+from ..model.severity import Severity
 from ..runtime import cpython
 from ..runtime.names import describe_error
 from ..runtime.real import Real

@@ -15,7 +15,8 @@ from ..core.finding_queue import drain
 from ..core.monitor import BuiltInDetector
 from ..core.records import Description, Event, Lifetime, Record
 from ..model.detector import Monitor
-from ..model.findings import Note, Severity
+from ..model.findings import Note
+from ..model.severity import Severity
 from ..runtime import cpython
 from ..runtime.known_code import PYTESTS_THREAD_HOOK
 from ..runtime.names import describe_error, dotted_name

@@ -17,7 +17,7 @@ from ..core.monitor import BuiltInDetector
 from ..core.observing import observed_caller
 from ..core.records import Creation, Lifetime
 from ..model.detector import Monitor
-from ..model.findings import Severity
+from ..model.severity import Severity
 from ..runtime import cpython
 from ..runtime.identity import IdentityMap
 from ..runtime.known_code import LOOPS_OWN_SOCKETS, TESTING_PACKAGES, TOOLS, TRACERS

@@ -7,9 +7,10 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .findings import Finding, Frame, OwnerName, without_parameters
+from .findings import Finding, Frame, OwnerName
 from .kinds import KINDS
 from .parsing import BadValue, nearest, not_one_of
+from .test_ids import without_parameters
 
 FORMAT = 1
 _MOST_MEGABYTES = 32
@@ -44,6 +45,10 @@ class Entry(NamedTuple):
     @property
     def cause(self) -> tuple[str, ...]:
         return self.kind, self.file, self.function, self.target
+
+    @property
+    def stale_line(self) -> str:
+        return f"baseline entry {self}"
 
     def __str__(self) -> str:
         started = f" from {self.file} in {self.function}" if self.file else ""
@@ -83,10 +88,6 @@ class Update(NamedTuple):
 
 def larger(count: int | None, other: int | None) -> int | None:
     return None if count is None or other is None else max(count, other)
-
-
-def stale_line(entry: Entry) -> str:
-    return f"baseline entry {entry}"
 
 
 def owner_key(owner: OwnerName) -> str:

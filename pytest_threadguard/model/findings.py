@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from .severity import Severity as Severity
-from .test_ids import without_parameters as without_parameters
+from .severity import Severity
 
 
 class Frame(NamedTuple):

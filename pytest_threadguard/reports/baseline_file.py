@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ..model import baseline
-from ..model.baseline import Baseline, Entry, Update, larger, stale_line
+from ..model.baseline import Baseline, Entry, Update, larger
 from ..model.baseline_matching import can_be_recorded, counts, leak_of
-from ..model.findings import Severity, without_parameters
 from ..model.parsing import BadValue
 from ..model.report import FAILED_IN_TEARDOWN, PASSED, Report
+from ..model.severity import Severity
+from ..model.test_ids import without_parameters
 from ..runtime import files
 
 
@@ -56,5 +57,5 @@ def update_from_reports(before: Baseline, reports: Sequence[Report], is_gone: Ca
     judged = set(filter(is_judged, before))
     unused = before.keys() - found.keys() - {entry for report in reports for entry in report.checked.entries_in_use}
     seen = ran | cut_short
-    dropped = {e for e in unused if e in judged or stale_line(e) in stale or (e.owner not in seen and is_gone(e.owner))}
+    dropped = {e for e in unused if e in judged or e.stale_line in stale or (e.owner not in seen and is_gone(e.owner))}
     return Update(found, judged, dropped)

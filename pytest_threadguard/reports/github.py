@@ -3,7 +3,8 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 
-from ..model.findings import Finding, Severity
+from ..model.findings import Finding
+from ..model.severity import Severity
 from .text import by_cause, details, printable
 
 # GitHub shows ten annotations of each level for a step, and rejects a summary over 1 MiB.

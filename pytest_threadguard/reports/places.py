@@ -10,7 +10,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..model.findings import Finding, Frame, OwnerName, Severity, without_parameters
+from ..model.findings import Finding, Frame, OwnerName
+from ..model.severity import Severity
+from ..model.test_ids import without_parameters
 
 _MOST_PLACES = 3
 _TEST_CODE = r"(^|/)(conftest\.py$|test(s|ing)?[/_.])|_tests?[/.]"

@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
 
-from ..model.findings import Finding, Severity, Unchecked
+from ..model.findings import Finding, Unchecked
 from ..model.report import Report
+from ..model.severity import Severity
 from .offered_rules import offered_setting
 from .places import best_places
 from .text import PLAIN, RED, YELLOW, Line, by_cause, cause_headline, counted, details, first_few, headline, printable

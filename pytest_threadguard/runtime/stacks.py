@@ -32,8 +32,7 @@ class Role(enum.IntEnum):
     """Runs a test, thread, task or callback: the stack of the call ends here."""
     SINGLETON = 2
     """An import or a cached function."""
-    CALLS_CACHED = 3
-    AWAITS_TASK = 4
+    AWAITS_TASK = 3
     """Makes a task only to run the loop until it ends."""
 
 
@@ -83,9 +82,7 @@ class CodeInfo:
             return Role.RUNS_BODY  # uvloop has no Python frame of its own around a callback
         if self.module in cpython.IMPORT_MODULES or singletons.is_decorated_with_cache(self.code, frame.f_globals):
             return Role.SINGLETON
-        if self.dotted in _WAITING_FRAMES:
-            return Role.AWAITS_TASK
-        return Role.CALLS_CACHED if self.cached_callees else Role.PLAIN
+        return Role.AWAITS_TASK if self.dotted in _WAITING_FRAMES else Role.PLAIN
 
 
 RawFrame = tuple[CodeInfo, int]

@@ -10,8 +10,9 @@ from ...core.inventory import Inventory
 from ...core.ownership import Ownership
 from ...core.rating import Rater
 from ...core.records import Owner
-from ...model.findings import Finding, Note, Severity
+from ...model.findings import Finding, Note
 from ...model.masking import masked_finding
+from ...model.severity import Severity
 from ...runtime import cpython, cpython_waits
 from ...runtime.known_code import TIMEOUT_PLUGIN
 from ...runtime.names import code_of

@@ -10,7 +10,8 @@ import pytest
 
 from ...adapters import pytest_private, stash
 from ...adapters.early_end import EarlyEnd, HangsInReports
-from ...model.findings import Finding, Severity
+from ...model.findings import Finding
+from ...model.severity import Severity
 from ...runtime import cpython
 from ...runtime.known_code import TRACING_DEBUGGERS
 from ...runtime.names import dotted_name

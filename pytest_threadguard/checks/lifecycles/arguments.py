@@ -4,9 +4,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ...model.findings import Severity
 from ...model.parsing import BadValue
 from ...model.policy import STOP_METHODS, StopRequirement
+from ...model.severity import Severity
 from ...runtime.names import describe_error, safe_repr
 from .class_watch import can_be_patched, find_attribute
 from .with_blocks import exits_that_stop

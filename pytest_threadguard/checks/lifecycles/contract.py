@@ -13,8 +13,9 @@ from ...core.inventory import Inventory
 from ...core.leak_checker import LeakChecker
 from ...core.records import Rating
 from ...core.snapshots import LeaksSince, Moment
-from ...model.findings import Finding, Frame, Severity
+from ...model.findings import Finding, Frame
 from ...model.policy import STOP_METHODS
+from ...model.severity import Severity
 from ...runtime.names import describe_error
 from ...runtime.real import Real, pause
 from ...runtime.stacks import Stacks

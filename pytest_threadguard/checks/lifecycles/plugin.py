@@ -4,9 +4,9 @@ import pytest
 
 from ...adapters import markers, stash
 from ...adapters.settings import Source, blaming
-from ...model.findings import Severity
 from ...model.parsing import BadValue, parse_severity
 from ...model.policy import Policy
+from ...model.severity import Severity
 from . import arguments
 from .resources import Resources
 

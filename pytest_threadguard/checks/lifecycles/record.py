@@ -8,7 +8,8 @@ from typing import Any
 from ...core.finding_queue import FindingQueue
 from ...core.inventory import Inventory
 from ...core.records import Creation, Description, Record, State
-from ...model.findings import Note, Severity
+from ...model.findings import Note
+from ...model.severity import Severity
 from ...runtime.names import code_of, describe_error, dotted_name
 from ...runtime.stacks import Stacks
 from .class_watch import find_attribute

@@ -9,7 +9,7 @@ from typing import Any
 from ...core.monitor import BuiltInDetector
 from ...core.records import Lifetime, Record, State
 from ...model.detector import Monitor
-from ...model.findings import Severity
+from ...model.severity import Severity
 from ...runtime import cpython
 from ...runtime.identity import IdentityMap
 from ...runtime.stacks import MAX_DEPTH, Role

@@ -13,7 +13,8 @@ from ...core.finding_queue import FindingQueue
 from ...core.inventory import Inventory
 from ...core.ownership import Ownership
 from ...core.records import Creation, Description, Event, Owner
-from ...model.findings import Note, Severity
+from ...model.findings import Note
+from ...model.severity import Severity
 from ...runtime import cpython
 from ...runtime.names import dotted_name
 from ...runtime.patching import Function, Patcher

@@ -9,8 +9,8 @@ import pytest
 from ...adapters import markers, stash
 from ...core.records import Owner
 from ...detectors.aio.loops import Loops
-from ...model.findings import Severity
 from ...model.parsing import BadValue, parse_duration, parse_severity
+from ...model.severity import Severity
 from . import loop_blocking, queue_makers
 from .loop_blocking import BlockingLimits, LoopBlockingCheck
 from .queue_makers import QueueMakers

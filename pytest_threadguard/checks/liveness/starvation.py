@@ -11,7 +11,8 @@ from typing import Any
 from ...core.finding_queue import FindingQueue
 from ...core.ownership import Ownership
 from ...core.records import Description, Event, Owner
-from ...model.findings import Note, Severity
+from ...model.findings import Note
+from ...model.severity import Severity
 from ...runtime import cpython
 from ...runtime.identity import IdentityMap
 from ...runtime.patching import Function, Patcher

@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 from ...adapters import stash
-from ...model.findings import Severity
+from ...model.severity import Severity
 from ...runtime.cpython import get_frame
 from .watches import Watch, Watches
 

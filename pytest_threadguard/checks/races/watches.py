@@ -7,7 +7,8 @@ from typing import Any
 
 from ...core.finding_queue import FindingQueue
 from ...core.records import Creation, Description, Event
-from ...model.findings import Note, Severity
+from ...model.findings import Note
+from ...model.severity import Severity
 from ...runtime import cpython_sync
 from ...runtime.names import dotted_name, safe_repr
 from ...runtime.raw_locks import Mutex

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ...model.findings import Severity
+from ...model.severity import Severity
 from ...runtime.interrupter import Interrupter
 from ...runtime.patching import Patcher
 from ...runtime.real import Real

@@ -13,8 +13,10 @@ from ...adapters import markers, pytest_private
 from ...adapters.commands import command_line, path_as_argument
 from ...adapters.stash import INVENTORY, OWNERSHIP, PATCHER, POLICIES, QUEUE, RESULTS, STACKS
 from ...core.records import Description, Event, Owner
-from ...model.findings import Note, Severity, without_parameters
+from ...model.findings import Note
 from ...model.parsing import BadValue
+from ...model.severity import Severity
+from ...model.test_ids import without_parameters
 from ...reports.text import counted, frame_lines
 from ...runtime.cpython import get_frame
 from ...runtime.cpython_sync import CHECK_LOOP_OPEN, why_untested

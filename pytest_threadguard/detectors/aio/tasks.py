@@ -7,7 +7,7 @@ from typing import Any
 from ...core.monitor import BuiltInDetector
 from ...core.records import Creation, Lifetime
 from ...model.detector import Monitor
-from ...model.findings import Severity
+from ...model.severity import Severity
 from ...runtime import cpython
 from ...runtime.identity import IdentityMap
 from ...runtime.known_code import RUNNER_TASKS, SUPERVISING_MODULES

@@ -13,7 +13,7 @@ from ...core.monitor import BuiltInDetector
 from ...core.observing import observed_caller
 from ...core.records import Owner, Record, State
 from ...model.detector import Monitor
-from ...model.findings import Severity
+from ...model.severity import Severity
 from ...runtime import cpython
 from ...runtime.attributes import instance_dict
 from ...runtime.instrumentation import hide_wrappers, unwrapped
