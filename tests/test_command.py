@@ -54,6 +54,13 @@ def test_a_report_of_the_first_release(run):
     assert Path("known.json").read_text() == RELEASED.with_name("baseline-of-released-suite.json").read_text()
 
 
+def test_what_no_baseline_covers_is_not_recorded(run):
+    findings = [finding(kind=kind) for kind in ("hang", "late-log", "thread")]
+    Path("a.json").write_text(json_report.render(Report(findings)))
+    assert run("baseline", "a.json", "--write", "known.json")[0] == 0
+    assert [entry.kind for entry in baseline.load(Path("known.json"))] == ["thread"]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_report_saved_on_windows_or_by_a_later_release(run, encoding):
     Path("a.json").write_text(GOOD)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..model.baseline_matching import can_be_recorded
 from ..model.findings import Finding
 from ..model.report import Report
 from ..model.severity import Severity
@@ -46,7 +47,7 @@ def review_lines(review: Review, verbose: bool) -> Iterator[Line]:
 def next_step(settings: Settings, findings: Sequence[Finding], settings_file: Path | None) -> Iterator[Line]:
     """From a first run to one that fails only on new findings."""
     path = settings.baseline_path
-    if path is None and sum(finding.severity > Severity.INFO for finding in findings) > 1:
+    if path is None and sum(finding.severity > Severity.INFO for finding in filter(can_be_recorded, findings)) > 1:
         options = "--threadguard-baseline=threadguard-baseline.json --threadguard-write-baseline"
         yield f"to fail only on new findings, first record these with {options}", PLAIN
     elif path is not None and settings.write_baseline and settings.policy.level < Severity.ERROR:

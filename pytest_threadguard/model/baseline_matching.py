@@ -39,8 +39,8 @@ def leak_of(finding: Finding) -> tuple[Entry, str | None]:
 
 
 def can_be_recorded(finding: Finding) -> bool:
-    """A late log record is covered through the leak that wrote it."""
-    return finding.kind != "late-log"
+    """A late log record is covered through the leak that wrote it, and nothing covers a hang."""
+    return finding.kind not in ("late-log", "hang")
 
 
 def was_named(old: Entry, leak: Leak) -> bool:
