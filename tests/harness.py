@@ -1,7 +1,9 @@
 """Run a small suite in a subprocess and read what the plugin said about it."""
 
+import ctypes
 import importlib.util
 import json
+import sys
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,12 +39,15 @@ ASYNCIO = ("-p", "asyncio", "-o", "asyncio_mode=auto", "-o", "asyncio_default_fi
 XDIST = ("-p", "xdist", "-n", "2")
 PATIENT = "--threadguard-grace=30"
 """For what should end within grace: the wait stops as soon as it does."""
+UNDER_WINE = sys.platform == "win32" and hasattr(ctypes.windll.ntdll, "wine_get_version")
 
 
 def needs(library):
     """Skip without it. Importing it here could change this process: dask's imports replace the entry point finder."""
     if importlib.util.find_spec(library) is None:
         pytest.skip(f"{library} is not installed")
+    if library == "trio" and UNDER_WINE:
+        pytest.skip("Wine lacks the socket calls that trio starts with")
 
 
 @dataclass

@@ -71,7 +71,7 @@ def test_a_report_saved_on_windows_or_by_a_later_release(run, encoding):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (None, "No such file"),
+        (None, "cannot read"),
         ("", "empty"),
         (GOOD[:200], "not valid JSON"),
         ("[" * 100_000, "nesting"),

@@ -5,6 +5,7 @@ The docs quote these files, and must quote them as they are.
 
 import re
 import shutil
+import sys
 import textwrap
 from pathlib import Path
 
@@ -17,7 +18,10 @@ FOLDERS = sorted({path.parent.name for path in EXAMPLES.glob("*/test_*.py")})
 
 @pytest.mark.parametrize("folder", FOLDERS)
 def test_example(suite, folder):
-    shutil.copytree(EXAMPLES / folder, suite.path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
+    if folder == "hangs" and sys.platform == "win32":
+        pytest.skip("a stuck join cannot be interrupted there, so the run ends at the first test")
+    for file in (EXAMPLES / folder).glob("*.*"):
+        shutil.copyfile(file, suite.path / file.name)
     options = [
         "-p",
         "asyncio",

@@ -1,15 +1,12 @@
 """A run that has started nothing does not load the checks. Whatever starts first is still seen as usual."""
 
-import os
 import sys
 
 import pytest
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the checks load at the start")
-
 pytestmark = pytest.mark.skipif(
-    sys.version_info >= (3, 14) or not hasattr(os, "waitid"),
-    reason="there is no standby without waitid, or where pytest itself imports asyncio",
+    sys.platform != "linux" or sys.version_info >= (3, 14),
+    reason="standby is for Linux, and from Python 3.14 pytest itself imports asyncio",
 )
 BEFORE = """
 import sys, pytest

@@ -57,8 +57,8 @@ KINDS = {
     """,
     "process": """
         def start(seconds=600):
-            command = [sys.executable, "-c", f"import select; select.select([0], [], [], {seconds})"]
-            child = subprocess.Popen(command, stdin=subprocess.PIPE)  # origin
+            code = "import sys; sys.stdin.read()" if seconds == 600 else "pass"
+            child = subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE)  # origin
             KEPT.append(child)
             return child.communicate
     """,

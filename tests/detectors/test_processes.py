@@ -20,6 +20,7 @@ CHILD = """
             multiprocessing.parent_process().join()
 """
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it uses /proc, /bin/sh or Linux's limits")
+has_zombies = pytest.mark.skipif(sys.platform == "win32", reason="a child that has exited leaves nothing to reap there")
 
 
 def test_a_child_is_shown_with_pid_and_masked_command_and_is_left_alone(suite):
@@ -37,6 +38,7 @@ def test_a_child_is_shown_with_pid_and_masked_command_and_is_left_alone(suite):
     assert "hunter2" not in outcome.text + str(outcome.report) + (suite.path / "junit.xml").read_text()
 
 
+@has_zombies
 def test_an_exited_child_is_info_and_keeps_its_status(suite):
     outcome = suite(
         """
@@ -52,6 +54,7 @@ def test_an_exited_child_is_info_and_keeps_its_status(suite):
     assert outcome.blamed("info") == [("process", "test_never_waits")]
 
 
+@has_zombies
 def test_a_child_that_exits_while_it_is_assessed_is_info(suite):
     outcome = suite(
         """
@@ -75,6 +78,18 @@ def test_a_child_that_exits_while_it_is_assessed_is_info(suite):
     outcome.assert_clean()
     [finding] = outcome.at("info")
     assert finding["message"].endswith("was never waited for by test_it.py::test_never_waits")
+
+
+def test_a_child_that_is_gone_by_the_time_it_is_described(suite):
+    outcome = suite(f"""{CHILD}
+        from pytest_threadguard.detectors.processes.record import ProcessRecord
+
+        def test_leaks():
+            child, describe = subprocess.Popen(WAITS, stdin=subprocess.PIPE), ProcessRecord.describe  # origin
+            ProcessRecord.describe = lambda *arguments: child.communicate() and describe(*arguments)
+    """)
+    outcome.assert_blames(("process", "test_leaks"))
+    outcome.result.stdout.fnmatch_lines(["error: process * outlived *", "  ended     just after the grace period"])
 
 
 @pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())

@@ -276,7 +276,8 @@ def test_a_cancelled_task_may_wind_down_but_not_refuse(suite):
     ).assert_blames(("task", "test_refuses"))
 
 
-def test_a_task_that_keeps_going_on_a_shared_loop_is_found_later(suite):
+@pytest.mark.parametrize("pause", [0.001, 0])
+def test_a_task_that_keeps_going_on_a_shared_loop_is_found_later(suite, pause):
     outcome = suite(
         f"""{HELPERS}
         pytestmark = pytest.mark.asyncio({LOOP_SCOPE}="module")
@@ -284,7 +285,7 @@ def test_a_task_that_keeps_going_on_a_shared_loop_is_found_later(suite):
         async def stubborn():
             while not NEVER.is_set():
                 try:
-                    await asyncio.sleep(0.001)
+                    await asyncio.sleep({pause})
                 except asyncio.CancelledError:
                     pass
 
@@ -622,7 +623,8 @@ def test_the_users_mocks_are_never_called(suite):
                 loop.run_until_complete(main())
                 loop.close()
                 subprocess.run([sys.executable, "-c", ""])
-            assert mocked.call_count == (name == "threading.get_ident")  # the loop's own call
+            loops_own_calls = 3 if sys.platform == "win32" else 1
+            assert mocked.call_count == (loops_own_calls if name == "threading.get_ident" else 0)
         """
     ).assert_clean()
 

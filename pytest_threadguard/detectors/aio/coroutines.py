@@ -61,10 +61,14 @@ def has_fired(signal: Any) -> bool:
 
 
 def cancellation_is_on_its_way(task: Any) -> bool:
-    """It was cancelled, and has not run since."""
+    """It was cancelled and has not run since, or the next step of its cleanup is due."""
     awaited = cpython.awaited_future(task)
-    if cpython.cancellation_is_queued(task) or awaited is None or awaited.done():
+    if cpython.cancellation_is_queued(task):
         return True
+    if awaited is None or awaited.done():
+        # One that swallowed it in a tight loop is about to run too, whenever we look.
+        is_woken_by_it = awaited is not None and (awaited.cancelled() or bool(cpython.gathered_futures(awaited)))
+        return is_woken_by_it or is_handling_cancellation(task)
     # Cancelling a task that awaits others cancels those first.
     others = cpython.gathered_futures(awaited) or [awaited]
     return any(other.done() or (hasattr(other, "cancelling") and other.cancelling()) for other in others)

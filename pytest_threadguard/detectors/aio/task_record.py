@@ -117,7 +117,7 @@ class TaskRecord(Record):
         asleep_for = cpython.seconds_until_woken(task.get_loop(), awaited)
         if self.loop.seconds_run - seconds_run > grace or (asleep_for or 0) > grace:
             return True
-        if coroutines.is_handling_cancellation(task):
+        if coroutines.is_handling_cancellation(task) or awaited is None or awaited.done():  # its next step may end it
             return False
         # It swallowed the cancellation. Only a short last sleep is still a way out.
         came_round_again = self.loop.runs > runs and stack == first_stack and id(awaited) != first_awaited

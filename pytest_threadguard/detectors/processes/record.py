@@ -129,15 +129,17 @@ class ProcessRecord(Record):
         if len(lines) > _PROCESSES_SHOWN:
             lines[_PROCESSES_SHOWN:] = [f"and {len(lines) - _PROCESSES_SHOWN} more"]
         secrets = [secret for each in (self._command(), *commands.values()) for secret in masking.secrets_in(each)]
+        problem, fix = "", "terminate it and wait for it, in the test or in a fixture's teardown"
         if own:
-            label, problem = "running", ""
-            fix = "terminate it and wait for it, in the test or in a fixture's teardown"
+            label = "running"
         elif others:
             label, problem = "orphaned", "has ended, but what it started outlived"
             fix = f"end {_WHOLE_FAMILY}, or have it end its children"
-        else:
+        elif self._is_unreaped():
             label, problem, lines = "exited", "exited, and was never waited for by", [f"pid {self.pid}"]
             fix = "wait for it or join it"
+        else:
+            label, lines = "ended", ["just after the grace period"]
         return Description(notes=[Note(label, tuple(lines))], problem=problem, fix=fix, secrets=secrets)
 
 

@@ -184,8 +184,9 @@ def test_reply_through_a_wrapper():  # says: thread 'worker' uses the same Reply
     request.reply.get()
 
 def test_unknown_wait():  # says: the chain cannot be followed from here
-    import select
-    select.select([], [], [])  # root
+    import select, socket
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        select.select([server], [], [])  # root
 
 def test_properties_are_not_run():  # says: the chain cannot be followed from here
     class Lazy:

@@ -195,6 +195,7 @@ async def test_other_threads(state, guard):
     await asyncio.gather(update(state, guard, elsewhere), after(elsewhere, second))
     assert state.value == 2
 
+@pytest.mark.explore_schedules(count=50, reorder_tasks=sys.platform == "win32")  # where I/O is not made late
 async def test_io(state, guard):
     loop, pairs = asyncio.get_running_loop(), [socket.socketpair() for _ in range(2)]
     def receive(number):

@@ -1,5 +1,7 @@
 """Exploring never fails correct code, never hangs, and says when it cannot be sure."""
 
+import sys
+
 from harness import ASYNCIO
 
 MARKED = """
@@ -213,8 +215,10 @@ def test_idle_older_thread_does_not_matter(shared_pool):
 
 
 def test_a_normal_run_that_fails_or_hangs_is_a_failed_test(suite):
+    ways = ["spinning", "joining"] + ["sleeping"] * (sys.platform != "win32")  # no signal ends a sleep there
     outcome = suite(
         MARKED
+        + f"WAYS = {ways}"
         + """
 LOCK, RUNS = threading.Lock(), []
 
@@ -223,7 +227,7 @@ def test_fails():
     assert False
 
 @pytest.mark.explore_schedules(time_limit=0.5)
-@pytest.mark.parametrize("how", ["sleeping", "spinning", "joining"])
+@pytest.mark.parametrize("how", WAYS)
 def test_hangs(how):
     def spin():
         while True:
@@ -247,7 +251,7 @@ def test_the_run_goes_on():
         grace="30",
     )
     assert outcome.blamed() == [("deadlock", "test_always_deadlocks")]
-    hung = {f"test_hangs[{how}]" for how in ("sleeping", "spinning", "joining")}
+    hung = {f"test_hangs[{how}]" for how in ways}
     assert outcome.failed == {"test_fails", "test_always_deadlocks", *hung}
     assert "did not finish within its time limit of 0.5 s" in outcome.text
     assert reasons(outcome) == {}
