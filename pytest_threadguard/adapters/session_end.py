@@ -129,7 +129,9 @@ class SessionEnd:
         from ..model.masking import masked_name  # not imported in a clean run
 
         named = [f"  {each.kind} '{masked_name(each.name)}' of {each.creation.owner}" for each in stuck]
-        heading = f"these would keep the interpreter from exiting; {advice}:"
+        # Threads are joined before the exit handlers run, and children after them.
+        doubt = ", unless an exit handler stops them" if all(each.kind == "process" for each in stuck) else ""
+        heading = f"these would keep the interpreter from exiting{doubt}; {advice}:"
         return [heading, *first_few(named, self._config.getoption("verbose", 0) > 0)]
 
     def _stop(self) -> None:

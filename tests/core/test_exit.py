@@ -128,4 +128,4 @@ def test_a_daemon_child_that_ignores_sigterm(suite):
             ready.wait()
     """)
     outcome.assert_blames(("process", "test_leaks"))
-    assert "threadguard will end the process" in outcome.text
+    assert "exiting, unless an exit handler stops them; threadguard will end the process" in outcome.text
