@@ -6,6 +6,7 @@ import json
 import sys
 import textwrap
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -36,6 +37,7 @@ def together(*functions):
 
 """
 ASYNCIO = ("-p", "asyncio", "-o", "asyncio_mode=auto", "-o", "asyncio_default_fixture_loop_scope=function")
+HAS_LOOP_SCOPE = tuple(map(int, version("pytest-asyncio").split(".")[:2])) >= (0, 24)
 XDIST = ("-p", "xdist", "-n", "2")
 PATIENT = "--threadguard-grace=30"
 """For what should end within grace: the wait stops as soon as it does."""
@@ -116,6 +118,8 @@ class Suite:
     def write(self, source, name="test_it.py", prelude=PRELUDE):
         file = self.path / name
         file.parent.mkdir(parents=True, exist_ok=True)
+        if not HAS_LOOP_SCOPE:
+            source = source.replace("mark.asyncio(loop_scope=", "mark.asyncio(scope=")
         file.write_text(prelude + textwrap.dedent(source), encoding="utf-8")
 
     def file(self, name, text):

@@ -1,10 +1,9 @@
 """asyncio tasks and loop timers."""
 
 import sys
-from importlib.metadata import version
 
 import pytest
-from harness import ASYNCIO, needs
+from harness import ASYNCIO, HAS_LOOP_SCOPE, needs
 
 HELPERS = """
         def forget(coroutine=None):
@@ -17,8 +16,6 @@ HELPERS = """
         async def tidy():
             await asyncio.gather(asyncio.sleep(0), asyncio.to_thread(abs, -1), asyncio.wait_for(asyncio.sleep(0), 60))
 """
-HAS_LOOP_SCOPE = tuple(map(int, version("pytest-asyncio").split(".")[:2])) >= (0, 24)
-LOOP_SCOPE = "loop_scope" if HAS_LOOP_SCOPE else "scope"
 needs_loop_scope = pytest.mark.skipif(not HAS_LOOP_SCOPE, reason="fixtures choose their loop from pytest-asyncio 0.24")
 
 
@@ -47,7 +44,7 @@ def test_a_task_is_shown_with_its_whole_await_chain(suite):
 def test_every_loop_scope(suite, scope):
     suite(
         f"""{HELPERS}
-        @pytest.mark.asyncio({LOOP_SCOPE}="{scope}")
+        @pytest.mark.asyncio(loop_scope="{scope}")
         class TestIt:
             async def test_leaks(self):
                 forget()
@@ -280,7 +277,7 @@ def test_a_cancelled_task_may_wind_down_but_not_refuse(suite):
 def test_a_task_that_keeps_going_on_a_shared_loop_is_found_later(suite, pause):
     outcome = suite(
         f"""{HELPERS}
-        pytestmark = pytest.mark.asyncio({LOOP_SCOPE}="module")
+        pytestmark = pytest.mark.asyncio(loop_scope="module")
 
         async def stubborn():
             while not NEVER.is_set():
@@ -440,7 +437,7 @@ def test_a_stopped_loop_runs_only_with_loop_grace(suite, scope):
             await asyncio.sleep(0.05)
             RAN.append(True)
 
-        @pytest.mark.asyncio({LOOP_SCOPE}="{scope}")
+        @pytest.mark.asyncio(loop_scope="{scope}")
         async def test_leaves_a_short_task():
             forget(later())
 
@@ -526,7 +523,7 @@ def test_a_test_sees_nothing_of_ours(suite):
 def test_what_an_unwinding_task_or_generator_will_cancel_is_fine(suite, scope):
     suite(
         f"""{HELPERS}
-        pytestmark = pytest.mark.asyncio({LOOP_SCOPE}="{scope}")
+        pytestmark = pytest.mark.asyncio(loop_scope="{scope}")
 
         async def test_cancelled_parent():
             async def parent():
@@ -648,7 +645,7 @@ def test_the_main_task_of_an_interrupted_run_is_the_runners(suite):
 def test_a_task_that_a_sync_fixture_signals_is_clean(suite, scope):
     suite(
         f"""
-        pytestmark = pytest.mark.asyncio({LOOP_SCOPE}="{scope}")
+        pytestmark = pytest.mark.asyncio(loop_scope="{scope}")
 
         class Service:
             async def start(self):

@@ -201,6 +201,9 @@ def test_properties_are_not_run():  # says: the chain cannot be followed from he
         pass
 """
 TASKS = """
+# Before 1.1, pytest-asyncio drops these tasks unfinished, and Python 3.11 fails if one is collected inside ast.parse.
+import gc; gc.disable()
+
 async def wait_for_ever():
     await asyncio.Event().wait()
 
