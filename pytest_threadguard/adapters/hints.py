@@ -14,13 +14,15 @@ from ..core.leak_checker import LeakChecker
 from ..core.records import Lifetime, Record, State
 from ..model.severity import Severity
 from ..reports.text import counted, printable
+from ..runtime.real import Real
 from ..runtime.stacks import Stacks
 from .commands import as_argument, command_line
 
 _TITLE = "threadguard: earlier leaks were still running"
 _CAUSES_SHOWN = 5
-_LOOKS_A_TEST = 12
+_LOOKS_A_TURN = 12
 """Older leaks take turns, so that a run with thousands of them does not slow each test."""
+_SECONDS_BETWEEN_TURNS = 0.005
 
 
 class Hints:
@@ -32,12 +34,16 @@ class Hints:
         self._progress: dict[Record, object] = {}
         """At the latest look at each, the oldest look first."""
         self._seen_at_start: Container[Record] = ()
+        self._next_turn = 0.0
 
     def add(self, leak: Record) -> None:
         self._new[leak.creation.owner.lifetime] = None
 
     def test_begins(self) -> None:
-        records = list(itertools.islice(self._progress, _LOOKS_A_TEST))
+        records: list[Record] = []
+        if len(self._progress) <= _LOOKS_A_TURN or Real.monotonic() >= self._next_turn:
+            records += itertools.islice(self._progress, _LOOKS_A_TURN)
+            self._next_turn = Real.monotonic() + _SECONDS_BETWEEN_TURNS
         records += [record for lifetime in self._new for record in lifetime.resources.copy()]
         self._new.clear()
         for record in records:

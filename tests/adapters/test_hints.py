@@ -106,12 +106,12 @@ def test_tasks_and_what_has_gone(suite):
 
 def test_among_many_leaks_an_old_one_is_still_found(suite):
     source = """
-    def test_culprit():
-        KEPT.append(leak("culprit", GO))
-
     def test_many():
         for _ in range(100):
             leak("sleeper")
+
+    def test_culprit():
+        KEPT.append(leak("culprit", GO))
 
     @pytest.mark.parametrize("turn", range(3))
     def test_in_between(turn):
