@@ -6,7 +6,7 @@ PYTEST_DONT_REWRITE: `-p pytest_threadguard` may name this module after it was i
 import importlib
 from typing import TYPE_CHECKING
 
-from .runtime.unrewritten import plain_imports
+from .runtime.own_modules import plain_imports
 
 with plain_imports():
     from . import plugin  # noqa: F401 - loaded here, so that everything it needs is too

@@ -11,7 +11,7 @@ import pytest
 from . import hookspecs
 from .adapters import markers, settings, standby
 from .runtime import known_code
-from .runtime.unrewritten import plain_imports
+from .runtime.own_modules import plain_imports
 
 if TYPE_CHECKING:
     from .fixture import ThreadGuard

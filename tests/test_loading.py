@@ -1,4 +1,5 @@
 import pytest
+from harness import needs
 
 import pytest_threadguard
 
@@ -77,3 +78,66 @@ def test_the_public_api():
     }
     assert set(pytest_threadguard.__all__) == names
     assert all(hasattr(pytest_threadguard, name) for name in names)
+
+
+RESTORES_MODULES = """
+        from unittest import mock
+
+        @pytest.fixture
+        def isolated():
+            with mock.patch.dict(sys.modules):
+                yield
+"""
+FAKES_FILES = """
+        @pytest.fixture
+        def isolated(fs):
+            pass
+"""
+
+
+@pytest.mark.parametrize("isolation", [RESTORES_MODULES, FAKES_FILES], ids=["patch.dict", "pyfakefs"])
+def test_a_check_that_loads_under_a_test_is_loaded_once_and_with_the_real_os(suite, isolation):
+    needs("pyfakefs")
+    source = """
+        import os
+
+        class Box:
+            value = 0
+
+        @pytest.mark.parametrize("turn", range(2))
+        def test_races(isolated, threadguard, turn):
+            box = threadguard.watch(Box())
+            def write():
+                box.value = 1
+            together(write, write)
+
+        def test_afterwards():
+            from pytest_threadguard.checks.sync import hooks
+            assert (hooks.os, hooks.__spec__.origin) == (os, hooks.__file__)
+    """
+    outcome = suite(isolation + source, "-p", "pyfakefs.pytest_plugin")
+    assert outcome.blamed() == [("race", "test_races[0]"), ("race", "test_races[1]")]
+    assert outcome.failed == {"test_races[0]", "test_races[1]"}
+
+
+def test_a_finder_that_a_test_puts_first_stays_first(pytester):
+    pytester.makepyfile("""
+        import sys, pytest
+
+        class Finder:
+            find_spec = staticmethod(lambda *args: None)
+
+        @pytest.fixture
+        def finder():
+            sys.meta_path.insert(0, Finder)
+            yield
+            assert sys.meta_path.pop(0) is Finder
+
+        def test_ends_standby(finder):
+            import threading
+            threading.Thread(target=threading.Event().wait, daemon=True).start()
+
+        def test_loads_a_check(finder, threadguard):
+            threadguard.watch(Finder())
+    """)
+    pytester.runpytest_subprocess("-p", "threadguard", "--threadguard-grace=0").assert_outcomes(passed=2)

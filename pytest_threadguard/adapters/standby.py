@@ -20,7 +20,7 @@ import pytest
 
 from ..model.kinds import KINDS
 from ..model.severity import Severity
-from ..runtime import cpython, known_code
+from ..runtime import cpython, finders, known_code
 from ..runtime.patching import Function, Patcher, StandIn
 from ..runtime.real import Real, has_children
 from . import markers, pytest_private
@@ -32,6 +32,7 @@ _standing_by: list["Standby"] = []
 
 def start(config: pytest.Config, configure: Configure) -> None:
     wake_all()  # a nested run patches the same functions
+    finders.note_present()
     settings = read_settings(config, KINDS, ()) if _is_alone(config) else None
     if settings is not None and settings.needs_only_leaks and settings.policy.level is not Severity.OFF:
         config.pluginmanager.register(Standby(config, settings, configure), "threadguard-standby")
@@ -122,7 +123,7 @@ class Standby:
         for cls, name in (Real.Thread, cpython.THREAD_BODY), (subprocess.Popen, cpython.EXECUTE_CHILD):
             patcher.replace(cls, name, _WakesOnLookup(cls, name, self.wake))
         patcher.wrap(pytest_private.fixture_definition_class(), "__init__", self._on_new_fixture)
-        sys.meta_path.insert(0, self)
+        finders.add(self)
         _watch_forks()
         _standing_by.append(self)
         config.add_cleanup(self._stop)

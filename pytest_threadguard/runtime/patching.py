@@ -8,7 +8,8 @@ from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType
 from typing import Any, Self
 
-from .unrewritten import OwnModules
+from . import finders
+from .own_modules import OwnModules
 
 Function = Callable[..., Any]
 _INHERITED = object()
@@ -56,7 +57,7 @@ class Patcher:
         """Until `undo`, keep pytest from rewriting the modules of ours that load on demand."""
         if self._imports is None:
             self._imports = _ImportWatcher()
-            sys.meta_path.insert(0, self._imports)
+            finders.add(self._imports)
         return self._imports
 
     def when_imported(self, name: str, patch: Callable[[ModuleType], object]) -> None:
@@ -118,8 +119,8 @@ class _ImportWatcher:
             return OwnModules.find_spec(name, path)
         self._searching.add(name)
         try:
-            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
-            spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+            usable = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+            spec = next(filter(None, (finder.find_spec(name, path, target) for finder in usable)), None)
         finally:
             self._searching.discard(name)
         if spec is not None and hasattr(spec.loader, "exec_module"):

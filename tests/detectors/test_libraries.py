@@ -123,7 +123,7 @@ def test_a_fake_file_system_changes_nothing(suite):
     needs("pyfakefs")
     source = """
         def test_leaks(fs_module):
-            leak()
+            leak(daemon=False)
 
         def test_last(fs_module):
             pass
