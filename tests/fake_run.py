@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from pytest_threadguard.core.finding_queue import FindingQueue
+from pytest_threadguard.core.grace import Clock
 from pytest_threadguard.core.holders import Holders
 from pytest_threadguard.core.inventory import Inventory
 from pytest_threadguard.core.leak_checker import LeakChecker
@@ -15,7 +16,6 @@ from pytest_threadguard.model.kinds import KINDS
 from pytest_threadguard.model.policy import Policy
 from pytest_threadguard.model.rules import Rule
 from pytest_threadguard.model.severity import Severity
-from pytest_threadguard.runtime.real import Clock
 from pytest_threadguard.runtime.stacks import Stacks
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ..model.findings import Finding
 from ..model.severity import Severity
-from ..runtime.real import Clock
+from ..runtime.real import Real, pause
 from ..runtime.stacks import Stacks
 from .finding_queue import FindingQueue
 from .holders import Holders
@@ -24,6 +24,14 @@ from .records import Creation, Lifetime, Rating, Record, State
 Waiting = Callable[[], AbstractContextManager[object]]
 _FEWEST_LOOKS = 3
 _SECONDS_BETWEEN_SWEEPS = 0.1
+
+
+class Clock(NamedTuple):
+    now: Callable[[], float]
+    pause: Callable[[float], object]
+
+
+REAL_CLOCK = Clock(Real.monotonic, pause)
 
 
 class LeakGroup(NamedTuple):

@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING
 
 from ..model.policy import Policy
 from ..model.severity import Severity
-from ..runtime.real import REAL_CLOCK, Clock
 from ..runtime.stacks import Stacks
 from .finding_queue import FindingQueue
-from .grace import GracePeriod, GraceWaiter, Waiting
+from .grace import REAL_CLOCK, Clock, GracePeriod, GraceWaiter, Waiting
 from .holders import Holders
 from .inventory import Inventory
 from .ownership import Ownership

@@ -5,8 +5,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from .known_code import GREEN_THREAD_PACKAGES
 
@@ -84,14 +83,6 @@ def pause(seconds: float) -> None:
         sys.modules["eventlet"].sleep(seconds)
     else:
         Real.sleep(seconds)
-
-
-class Clock(NamedTuple):
-    now: Callable[[], float]
-    pause: Callable[[float], object]
-
-
-REAL_CLOCK = Clock(Real.monotonic, pause)
 
 
 def uses_green_threads() -> bool:
