@@ -96,9 +96,9 @@ class Machine:
         info = ProcessInfo(parent, time.time() + after, False)
         self.processes[pid] = SimpleNamespace(info=info, environment=environment, command=command, folder=folder)
 
-    def launch(self, handle=None, is_wide=False):
+    def launch(self, handle=None, is_wide=False, pid=CHILD):
         launch = Launch(SimpleNamespace(is_wide_fixture=is_wide, type="fixture"), handle, IN_TEST)
-        self.orphans.add(launch, CHILD)
+        self.orphans.add(launch, pid)
         return launch
 
     def __getattr__(self, question):
@@ -174,3 +174,19 @@ def test_in_doubt_an_orphan_goes_to_the_wider_owner(machine):
     launches = machine.launch(handles[0], is_wide=True), machine.launch(handles[1])
     machine.run(ORPHAN)
     assert machine.orphans.scan() == {launches[0]: [ORPHAN]}
+
+
+def test_within_one_tick_of_the_clock_ids_tell_which_launch_came_before_the_orphan():
+    machine = Machine(keeps_dead_parents=False)
+    before, after = machine.launch(pid=ORPHAN - 1), machine.launch(pid=ORPHAN + 1)
+    machine.run(ORPHAN)
+    before.started = after.started = machine.started(ORPHAN)
+    assert machine.orphans.scan() == {before: [ORPHAN]}
+
+
+def test_on_windows_ids_have_no_order():
+    machine = Machine(keeps_dead_parents=True)
+    launch = machine.launch(pid=ORPHAN + 1)
+    machine.run(ORPHAN)
+    launch.started = machine.started(ORPHAN)
+    assert machine.orphans.scan() == {launch: [ORPHAN]}

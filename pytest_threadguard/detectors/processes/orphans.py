@@ -91,9 +91,13 @@ class Orphans:
 
     def _launch_of(self, pid: int, info: ProcessInfo, launches: list[Launch]) -> Launch | None:
         earlier = [each for each in launches if each.started <= info.started and each.pid != pid]
-        for launch in earlier if self._table.keeps_dead_parents else ():
-            if launch.pid == info.parent and launch.reserves_pid and info.started <= launch.released:
-                return launch
+        if self._table.keeps_dead_parents:
+            for launch in earlier:
+                if launch.pid == info.parent and launch.reserves_pid and info.started <= launch.released:
+                    return launch
+        else:
+            # Start times may be counted in ticks. Outside Windows ids ascend, so they give the order within one.
+            earlier = [each for each in earlier if (each.started, each.pid) < (info.started, pid)]
         variables = _variables_of(self._table.environment(pid))
         alike = [each for each in earlier if each.variables == variables and _TEST in variables]
         if not alike or not self._is_from_this_run(pid):
