@@ -1,6 +1,8 @@
 """Follow the locks that each thread holds."""
 
+import contextlib
 import threading
+import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
@@ -25,6 +27,7 @@ class _Held(NamedTuple):
     node: Node
     taken_at: RawFrame | None
     """None for a semaphore, which can guard other locks but is in no cycle."""
+    lock: weakref.ref[object]
 
 
 class _Current(threading.local):
@@ -62,16 +65,20 @@ class HeldLocks(Observer):
             if use is not Use.EXCLUDES or (use_in(frame) is Use.SLEEPS and type(lock) is cpython_sync.Lock):
                 return
             node, held = self._node(lock), self._current.held
+            # A lock that serves as a signal is often never released, and those would pile up.
+            for entry in [each for each in held if each.lock() is None]:
+                with contextlib.suppress(ValueError):  # a finalizer that takes a lock may have come between
+                    held.remove(entry)
             if held and could_block and node.holder is not held:
                 self._note_orders(held, node, caller)
             node.holder = held
-            held.append(_Held(node, (self._stacks.of(caller), caller.f_lasti)))
+            held.append(_Held(node, (self._stacks.of(caller), caller.f_lasti), weakref.ref(lock)))
         except Exception as error:
             self._guard.caught(error)
 
     def _note_orders(self, held: list[_Held], second: Node, caller: FrameType) -> None:
         serials = frozenset(each.node.serial for each in held)
-        for first, taken_at in held[-_INNERMOST_ORDERED:]:
+        for first, taken_at, _ in held[-_INNERMOST_ORDERED:]:
             if taken_at is not None and graph.is_news(first, second, held, serials):
                 thread = cpython.running_threads().get(threading.get_ident())
                 name = "an unnamed thread" if thread is None else cpython.thread_name(thread)
@@ -95,7 +102,7 @@ class HeldLocks(Observer):
             if got := real(semaphore, *args, **kwargs):
                 node, held = self._node(semaphore), self._current.held
                 if not cpython_sync.has_room(semaphore) and all(each.node is not node for each in held):
-                    held.append(_Held(node, None))
+                    held.append(_Held(node, None, weakref.ref(semaphore)))
             return got
 
         return acquire
@@ -113,5 +120,5 @@ def _drop(held: Any, node: Node, fully: bool) -> bool:
     """Whether it is still held after that, as an RLock may be."""
     entries = [each for each in held if each.node is node]
     for entry in entries if fully else entries[-1:]:
-        del held[max(index for index, each in enumerate(held) if each is entry)]
+        held.remove(entry)  # not by index: the holder and a thread that releases for it both remove entries
     return not fully and len(entries) > 1

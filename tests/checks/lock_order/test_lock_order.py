@@ -47,6 +47,15 @@ def test_bug_waiting_under_an_inner_lock():
             condition.wait(0)
     in_turn((forward, condition, lock), (wait,))
 
+def test_bug_locks_that_died_while_held_hide_nothing(pair):
+    def abandon_many_between(first, second):
+        with first:
+            for _ in range(20):
+                Lock().acquire()
+            with second:
+                pass
+    in_turn((abandon_many_between, *pair), (backward, *pair))
+
 def test_bug_a_semaphore_with_room_is_no_guard(pair):
     gate = threading.Semaphore(2)
     in_turn((take, gate, *pair), (take, gate, *pair[::-1]))
@@ -107,7 +116,7 @@ def test_cycles_are_reported_with_both_stacks(suite):
     bugs = sorted(case.get("name") for case in outcome.junit if case.get("name").startswith("test_bug"))
     assert outcome.blamed() == [("lock-order", name) for name in bugs]
     assert outcome.failed == set(bugs)
-    assert len(bugs) == 5
+    assert len(bugs) == 6
     assert outcome.report["unchecked"] == []
     (finding,) = (each for each in outcome.errors if each["test"].endswith("opposite_orders"))
     lines = [note["frames"][0]["source"] for note in finding["notes"]]
