@@ -28,6 +28,8 @@ class Pools(BuiltInDetector):
         self._collected: list[PoolRecord] = []
         self._next_pruning = 0
         self._jobs: IdentityMap[JobRecord] = IdentityMap(lambda _, job: job.forget())
+        self._submitting: dict[int, JobRecord | None] = {}
+        """By thread, the job for which a pool is about to make a future or result."""
 
     def start_monitoring(self, monitor: Monitor) -> None:
         self._loops = self.needs(Loops)
@@ -50,12 +52,14 @@ class Pools(BuiltInDetector):
         executor = module.ProcessPoolExecutor
         self._patch_pool(executor, ["submit"], ["shutdown"])
         self.patcher.wrap(executor, "submit", functools.partial(self._watch_submit, _future_is_pending))
+        self.observer.observe_attribute(getattr(module, cpython.WORK_ITEM), "__init__", self._on_process_work_item)
 
     def _patch_multiprocessing(self, module: ModuleType) -> None:
         self._patch_pool(module.Pool, [], ["close", "terminate"])
         for name in _ASYNC_POOL_CALLS:
             watch = functools.partial(self._watch_submit, cpython.pool_result_is_pending)
             self.patcher.wrap(module.Pool, name, watch)
+        self.observer.observe_attribute(module.ApplyResult, "__init__", self._on_handle)
 
     def _patch_pool(self, cls: type, starting: Sequence[str], stopping: Sequence[str]) -> None:
         self.patcher.wrap(cls, "__init__", functools.partial(self._watch_start, True))
@@ -162,7 +166,14 @@ class Pools(BuiltInDetector):
                 for name in ("callback", "error_callback") if is_pending is cpython.pool_result_is_pending else ():
                     if kwargs.get(name) is not None:
                         kwargs[name] = self._acting_for(job, kwargs[name])
-            result = original(pool, *args, **kwargs)
+            ident = current_ident()
+            outer, self._submitting[ident] = self._submitting.get(ident), job
+            try:
+                result = original(pool, *args, **kwargs)
+            finally:
+                self._submitting.pop(ident, None)
+                if outer is not None:  # the input of a map may itself use a pool
+                    self._submitting[ident] = outer
             with self.guard:
                 # imap with chunks returns a plain generator, which says nothing about the work.
                 if job is not None and not hasattr(result, "gi_frame"):
@@ -170,6 +181,14 @@ class Pools(BuiltInDetector):
             return result
 
         return submit
+
+    def _on_process_work_item(self, item: object, /, future: object, *args: object, **kwargs: object) -> None:
+        self._on_handle(future)
+
+    def _on_handle(self, handle: object, /, *args: object, **kwargs: object) -> None:
+        """A job can fail before the pool has returned its handle, so `job_of` must know it already."""
+        if (job := self._submitting.get(current_ident())) is not None:
+            self._jobs.add(handle, job)
 
     def _acting_for(self, job: JobRecord, function: Any) -> Function:
         def run_job(*args: Any, **kwargs: Any) -> Any:

@@ -58,9 +58,7 @@ def test_jobs(suite):
 
     def test_lost_in_multiprocessings_pool():
         with multiprocessing.pool.ThreadPool(1) as pool:
-            result = pool.apply_async(lambda go: (go.wait(), fail()), [go := threading.Event()])  # origin
-            go.set()
-            result.wait()
+            pool.apply_async(fail).wait()  # origin
         pool.join()
 
     async def test_lost_in_an_executor_of_a_loop():
@@ -145,6 +143,51 @@ def test_jobs(suite):
     assert (raised["lines"], raised["frames"][0]["source"]) == (["KeyError: 'gone'"], 'raise KeyError("gone")')
     assert found["test_lost_when_dropped"]["target"] == "test_it.fail"
     assert 'raise KeyError("gone")' in "".join(found["test_lost_in_a_process"]["notes"][1]["lines"])
+
+
+def test_a_job_that_fails_before_the_pool_has_returned_its_handle(suite):
+    source = """
+    @pytest.fixture(autouse=True)
+    def the_worker_comes_first():
+        def wait_for_the_job(frame, event, handle):
+            if event == "return" and frame.f_code.co_name in ("submit", "apply_async", "_map_async"):
+                futures.wait([handle]) if isinstance(handle, futures.Future) else handle.wait()
+        sys.setprofile(wait_for_the_job)
+        yield
+        sys.setprofile(None)
+
+    @pytest.fixture(params=[ThreadPoolExecutor, futures.ProcessPoolExecutor])
+    def executor(request):
+        with request.param(1) as executor:
+            yield executor
+
+    @pytest.fixture(params=[multiprocessing.pool.ThreadPool, multiprocessing.Pool])
+    def pool(request):
+        with request.param(1) as pool:
+            yield pool
+        pool.join()
+
+    def test_lost_submit(executor):
+        executor.submit(fail)  # origin
+
+    def test_lost_apply(pool):
+        pool.apply_async(fail)  # origin
+
+    def test_lost_map(pool):
+        pool.map_async(int, "1x")  # origin
+
+    def test_lost_map_whose_input_uses_the_pool(pool):
+        pool.map_async(int, (pool.apply(str, [each]) for each in "1x"))  # origin
+
+    def test_read_submit(executor):
+        pytest.raises(KeyError, executor.submit(fail).result)
+
+    def test_read_apply_and_map(pool):
+        pytest.raises(KeyError, pool.apply, fail)
+        pytest.raises(ValueError, pool.map, int, "1x")
+        pool.apply_async(fail, error_callback=str)
+    """
+    assert len(assert_only_lost_tests_are_blamed(suite(HELPERS + source, ENABLED, grace="30"))) == 8
 
 
 def test_tasks_and_callbacks(suite):

@@ -1,6 +1,7 @@
 """Each private name that the plugin relies on. A failure here says which one a new release changed."""
 
 import asyncio
+import concurrent.futures.process
 import concurrent.futures.thread
 import dataclasses
 import doctest
@@ -31,6 +32,7 @@ from pytest_threadguard.runtime import cpython
     ("holder", "name"),
     [
         (concurrent.futures.thread, cpython.WORK_ITEM),
+        (concurrent.futures.process, cpython.WORK_ITEM),
         (concurrent.futures.ThreadPoolExecutor, cpython.ADD_POOL_WORKER),
         (multiprocessing.pool.Pool, cpython.MAP_ASYNC),
         (multiprocessing.managers.BaseManager, cpython.MANAGER_SERVER.lstrip(".")),
