@@ -93,13 +93,14 @@ def test_coverage_data_survives(suite):
 
 
 def test_a_timer_that_keeps_replacing_itself(suite):
-    suite("""
+    outcome = suite("""
         def heartbeat():
             threading.Timer(0.02, heartbeat).start()  # origin
 
         def test_leaks():
             heartbeat()
-    """).assert_blames(("thread", "test_leaks"))
+    """)
+    outcome.assert_blames(*outcome.once_or_more(("thread", "test_leaks")))
 
 
 def test_a_queue_that_nobody_reads(suite):

@@ -60,9 +60,7 @@ def test_timers(suite):
         def test_bystander():
             pass
     """)
-    rearmed = ("thread", "test_rearms")
-    # A timer that is still inside start() is alive beside its successors.
-    outcome.assert_blames(("thread", "test_forgets"), *[rearmed] * max(1, outcome.blamed().count(rearmed)))
+    outcome.assert_blames(("thread", "test_forgets"), *outcome.once_or_more(("thread", "test_rearms")))
 
 
 def test_a_failed_or_skipped_test_is_judged_too(suite):
