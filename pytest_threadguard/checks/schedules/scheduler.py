@@ -15,6 +15,7 @@ from .own_threads import OwnThread
 from .plans import PARK, YIELD, Chooser, Control, Start, Step, Visit
 from .schedule_log import Action, ScheduleLog
 from .stalls import SHORT, StallRecord, Timer
+from .stuck_threads import StuckThreads
 from .supervisor import Setting, Supervisor
 from .switch_points import PointType, SwitchPoint, SwitchPoints
 from .timeline import Timeline
@@ -25,8 +26,6 @@ _FIRST_USE_QUANTUM = 5000
 """Long enough for set-up to run undisturbed, which shows that it can be repeated."""
 _LONG_STRETCH = 3000
 """Steps before a parked thread is let go, or else before time moves on."""
-_LOOKS_AT_A_SLEEPER = 3
-_BLIND_PATIENCE, _BUSY_PATIENCE, _WAKING_PATIENCE = 0.02, 0.5, 2.0
 _PATIENCE_WITH_OTHERS = 0.25
 _GRACE = 1.0
 _CHANGES_TOLD = 3
@@ -88,7 +87,8 @@ class Scheduler(Supervisor):
         self._most_steps = most_steps
         self.is_confirming = is_confirming
         self._changed = self._thread_ended = False
-        self._streak = self._stretch = self._sleepy_looks = 0
+        self._streak = self._stretch = 0
+        self._stuck_threads = StuckThreads()
         self._stuck_since: float | None = None
 
     def before_operation(self, me: OwnThread, frame: FrameType) -> None:
@@ -500,7 +500,7 @@ class Scheduler(Supervisor):
         if self.other_threads.involved is not None:
             self.let_go("the test works with a thread that it did not start")
         running, steps = self.running, self.steps
-        is_stuck = running is not None and self.in_control and self._is_stuck(running, idle)
+        is_stuck = running is not None and self.in_control and self._stuck_threads.is_stuck(running, idle)
         with self._mutex:
             if not self.in_control:
                 return
@@ -510,18 +510,3 @@ class Scheduler(Supervisor):
                 self._dispatch()
             elif self.running is None:
                 self._dispatch()
-
-    def _is_stuck(self, own_thread: OwnThread, idle: float) -> bool:
-        """A thread that merely gets no CPU keeps its turn, or schedules would not repeat on a busy machine."""
-        # A thread whose target is written in C reaches no switch point to end its start.
-        is_starting = own_thread.is_starting and not (
-            own_thread.is_new and own_thread.ident in cpython.running_threads()
-        )
-        if not idle or own_thread.is_waking or own_thread.inside or is_starting:
-            self._sleepy_looks = 0
-            return own_thread.is_waking and not own_thread.inside and own_thread.ident != 0 and idle > _WAKING_PATIENCE
-        asleep = is_asleep(own_thread.native_id)
-        if asleep is None:
-            return idle > _BLIND_PATIENCE
-        self._sleepy_looks = self._sleepy_looks + 1 if asleep else 0
-        return self._sleepy_looks >= _LOOKS_AT_A_SLEEPER or idle > _BUSY_PATIENCE
