@@ -19,8 +19,6 @@ WORKLOADS = {
     "fixtures": FIVE_FIXTURES + trivial_tests(TESTS, "a, b, c, d, e"),
     "one": trivial_tests(1),
 }
-# Importing threading ends standby, as it does in most real suites.
-WORKLOADS |= {f"{name}-awake": f"import threading\n{WORKLOADS[name]}" for name in ("trivial", "fixtures", "one")}
 
 
 def peers():
@@ -47,7 +45,7 @@ def main():
         parser.error(f"unknown workload {unknown.pop()!r}; choose from {', '.join(WORKLOADS)}")
     with ThreadPoolExecutor(2) as pool:
         for title in options.workloads or WORKLOADS:
-            others = {} if options.no_peers or title.endswith("-awake") else peers()
+            others = {} if options.no_peers else peers()
             plugins = {"plain pytest": PLAIN, "pytest-threadguard": GUARDED, **others}
             counts = [pool.submit(instructions, WORKLOADS[title], args) for args in plugins.values()]
             print(title)

@@ -3,13 +3,12 @@
 PYTEST_DONT_REWRITE: the package imports this before pytest registers it.
 """
 
-import functools
 from typing import TYPE_CHECKING
 
 import pytest
 
 from . import hookspecs
-from .adapters import markers, settings, standby
+from .adapters import markers, settings
 from .runtime import known_code
 from .runtime.own_modules import plain_imports
 
@@ -32,13 +31,9 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", line)
     if not (config.getoption("help", False) or config.getoption("markers", False)):
         markers.guard_must_stop(config)
-        standby.start(config, functools.partial(_configure, config))
-
-
-def _configure(config: pytest.Config, read: settings.Settings | None, running: pytest.Item | None) -> None:
-    with plain_imports():
-        from . import wiring
-    wiring.configure(config, read, running)
+        with plain_imports():
+            from . import wiring
+        wiring.configure(config)
 
 
 def pytest_threadguard_ignore_rules() -> list[str]:
@@ -48,7 +43,6 @@ def pytest_threadguard_ignore_rules() -> list[str]:
 @pytest.fixture(scope="session")
 def threadguard(pytestconfig: pytest.Config) -> "ThreadGuard":
     """Check for leaks, lifecycles and races from inside a test, or a fixture of any scope."""
-    standby.wake_all()
     with plain_imports():
         from .adapters import stash
         from .fixture import ThreadGuard

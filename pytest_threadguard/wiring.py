@@ -25,6 +25,7 @@ from .core.ownership import Ownership
 from .core.rating import Rater
 from .model.kinds import KINDS
 from .model.severity import Severity
+from .runtime import finders
 from .runtime.patching import Patcher
 from .runtime.stacks import Stacks
 
@@ -32,14 +33,13 @@ if TYPE_CHECKING:
     from .core.known_leaks import KnownLeaks
 
 
-def configure(config: pytest.Config, read: Settings | None, running: pytest.Item | None) -> None:
-    """After standby, the settings are `read` already, and a test may be `running`."""
+def configure(config: pytest.Config) -> None:
+    finders.note_present()
     extensions = Extensions(config)
     detectors = extensions.new_detectors()
-    of_plugins = [detector.kind for detector in detectors]
-    kinds = list(dict.fromkeys([*KINDS, *of_plugins]))
+    kinds = list(dict.fromkeys([*KINDS, *(detector.kind for detector in detectors)]))
     keep = config.stash
-    keep[stash.SETTINGS] = settings = read or read_settings(config, kinds, of_plugins)
+    keep[stash.SETTINGS] = settings = read_settings(config, kinds)
     is_dry_run = any(config.getoption(name, False) for name in ("collectonly", "setuponly", "setupplan"))
     keep[stash.POLICIES] = policies = markers.Policies(settings.policy, kinds, is_dry_run)
 
@@ -55,6 +55,7 @@ def configure(config: pytest.Config, read: Settings | None, running: pytest.Item
     keep[stash.LOADER] = loader = Loader(config, policies, ownership, queue, inventory, rater, stacks, patcher)
     rater.add_library_rules(extensions.new_rules(kinds))
     for detector in detectors:
+        policies.add_kind(detector.kind)
         loader.add(detector)
 
     keep[stash.RESULTS] = results = Results(config, queue)
@@ -65,7 +66,7 @@ def configure(config: pytest.Config, read: Settings | None, running: pytest.Item
     keep[stash.SESSION_END] = session_end = SessionEnd(
         config, settings, policies, loader, inventory, checker, rater, results, stale, reporting
     )
-    keep[stash.PHASES] = phases = Phases(ownership, queue, inventory, checker, stacks, policies, loader, outcomes)
+    phases = Phases(ownership, queue, inventory, checker, stacks, policies, loader, outcomes)
     plugins: dict[str, object] = {
         "collection": Collection(settings, policies, extensions, loader, queue, inventory, rater, results, stale),
         "phases": phases,
@@ -88,8 +89,6 @@ def configure(config: pytest.Config, read: Settings | None, running: pytest.Item
 
     inventory.listen("forking", lambda: _follow_forks(config, stale), queue.guard("the support for forked tests"))
     loader.on_start = lambda: config.pluginmanager.register(LeakedExit(config), "threadguard-leaked-exit")
-    if running is not None:
-        phases.join(running)
     if policies.base.strictest is not Severity.OFF:
         loader.start()
     if config.getoption("threadguard_explore") is not None:

@@ -133,7 +133,7 @@ def test_a_finder_that_a_test_puts_first_stays_first(pytester):
             yield
             assert sys.meta_path.pop(0) is Finder
 
-        def test_ends_standby(finder):
+        def test_leaks(finder):
             import threading
             threading.Thread(target=threading.Event().wait, daemon=True).start()
 

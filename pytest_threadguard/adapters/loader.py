@@ -14,8 +14,7 @@ from ..core.observing import Observer
 from ..core.ownership import Ownership
 from ..core.rating import Rater
 from ..model.detector import Detector
-from ..model.kinds import BUILT_IN, NEWER, Kind
-from ..model.severity import Severity
+from ..model.kinds import BUILT_IN, REPLACEABLE, Kind
 from ..runtime.patching import Patcher
 from ..runtime.stacks import Stacks
 from . import markers
@@ -51,8 +50,8 @@ class Loader:
         self._built_ins: dict[type, Any] = {}
 
     def add(self, detector: Detector) -> None:
-        """Another plugin's. It takes the place of a newer kind of the same name, even one that has started."""
-        if detector.kind in NEWER and detector.kind not in self._replaced:
+        """Another plugin's. It takes the place of a replaceable kind of the same name, even one that has started."""
+        if detector.kind in REPLACEABLE and detector.kind not in self._replaced:
             self._replaced.add(detector.kind)
             self._queue.retire(detector.kind)
         self._queue.guard(detector.kind, f"the {detector.kind} detector ({type(detector).__name__})")
@@ -70,7 +69,7 @@ class Loader:
         self._ownership.collector.start_watching()
         self.on_start()
         for kind in BUILT_IN:
-            if kind.name in self._replaced or self._policies.base.ceilings.get(kind.name) is Severity.OFF:
+            if kind.name in self._replaced or kind.name in self._policies.base.disabled:
                 continue
             if kind.detector:
                 self._load_when_needed(kind)

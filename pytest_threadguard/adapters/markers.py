@@ -8,6 +8,7 @@ from typing import Any
 
 import pytest
 
+from ..model.kinds import OPTIONAL
 from ..model.parsing import BadValue, not_one_of, parse_duration, parse_severity
 from ..model.policy import Allowance, Policy
 from ..model.rules import FIELDS, Rule
@@ -109,15 +110,15 @@ class Policies:
     def __init__(self, base: Policy, kinds: Iterable[str], is_dry_run: bool) -> None:
         self.is_dry_run = is_dry_run
         """No test body runs, so nothing has its chance to clean up."""
-        self._ceilings = dict(base.ceilings)
-        base = base._replace(ceilings=self._ceilings)
+        self._disabled = {kind for kind in OPTIONAL if kind in base.disabled}
+        base = base._replace(disabled=self._disabled)
         self.base = base._replace(level=Severity.OFF, kind_levels={}) if is_dry_run else base
         self.kinds = tuple(kinds)
         self._readers: dict[str, Callable[[pytest.Mark, Policy], Policy]] = {"threadguard": _read_threadguard}
 
     def add_kind(self, kind: str) -> None:
         self.kinds += (kind,) if kind not in self.kinds else ()
-        self._ceilings.pop(kind, None)  # they are for our own newer kinds
+        self._disabled.discard(kind)  # Another plugin's kind is on, even if one of ours has its name.
 
     def add_reader(self, marker: str, read: Callable[[pytest.Mark, Policy], Policy]) -> None:
         self._readers[marker] = read

@@ -76,14 +76,6 @@ class Phases:
         if error is not None:
             pytest.fail(error, pytrace=False)
 
-    def join(self, item: pytest.Item) -> None:
-        """Begin a test that is under way. Standby has seen that nothing ran before it."""
-        self._marked = markers.markers_of(item)
-        self._locate_doctest(item)
-        self._checker.begin_test(item.nodeid, self._policies.policy_of(self._marked)[0], item)
-        self._ownership.find_fixture = self._find_fixture
-        self._ownership.before_watching = self._ownership.test or self._ownership.session
-
     # Outermost, so that every other plugin has cleaned up before we look.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, object, object]:

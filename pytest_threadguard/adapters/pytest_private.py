@@ -1,7 +1,6 @@
 """Every private pytest name that we use. tests/runtime/test_private_names.py pins them."""
 
 import os
-import sys
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
@@ -141,19 +140,3 @@ def fixture_frame(frame: FrameType | None) -> FrameType | None:
 
 def is_torn_down(fixturedef: Any) -> bool:
     return fixturedef.cached_result is None
-
-
-def fixture_definition_class() -> type:
-    cls: type = sys.modules["_pytest.fixtures"].FixtureDef
-    return cls
-
-
-def is_wide_and_not_pytests(fixturedef: Any) -> bool:
-    """pytest's own start nothing. Those that it makes for setUpClass and its like have a leading underscore."""
-    is_own = str(getattr(fixturedef.func, "__module__", "")).startswith(("_pytest.", "pytest_threadguard."))
-    return fixturedef.scope != "function" and (not is_own or fixturedef.argname.startswith("_"))
-
-
-def widens_a_scope(item: Any) -> bool:
-    """As `parametrize(indirect=True, scope="module")` does."""
-    return hasattr(item, "callspec") and any(each.value != "function" for each in item.callspec._arg2scope.values())

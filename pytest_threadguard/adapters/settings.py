@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import pytest
 
-from ..model.kinds import ceilings
+from ..model.kinds import OPTIONAL
 from ..model.parsing import (
     BadValue,
     meaningful_lines,
@@ -45,7 +45,7 @@ _INI_VALUES = {
     "threadguard_force_exit": "End the process even if leaks that are not errors would hang it (default false).",
 }
 _INI_LISTS = {
-    "threadguard_enable": "Newer kinds to judge at the run's level, or all.",
+    "threadguard_enable": "Optional kinds to turn on, such as unclosed, or all.",
     "threadguard_kind_severity": "Lines of kind=level.",
     "threadguard_ignore": "Ignore rules, one a line, such as: kind=thread started_by=pymongo.*",
     "threadguard_must_stop": "Lines of package.Class or package.Class:method whose instances must be stopped.",
@@ -67,7 +67,7 @@ def add_options(parser: pytest.Parser) -> None:
         "--threadguard-enable",
         metavar="KINDS",
         action="append",
-        help="Judge these newer kinds at the run's level, or all.",
+        help="Turn on these optional kinds, such as unclosed, or all.",
     )
     add("--threadguard-baseline", metavar="PATH", help="File of known findings, which fail nothing.")
     add("--threadguard-write-baseline", action="store_true", help="Rewrite the baseline from this run.")
@@ -116,12 +116,6 @@ class Settings(NamedTuple):
             parts.append(f"{known} known finding{'' if known == 1 else 's'}")
         return f"threadguard: {', '.join(parts)}"
 
-    @property
-    def needs_only_leaks(self) -> bool:
-        """A run in which nothing is started has then nothing to do or to write."""
-        asked = (self.json_path, self.html_path, self.baseline_path, self.rules, self.must_stop, self.force_exit)
-        return not any(asked) and not self.policy.timeout and self.policy.ceilings == ceilings(())
-
 
 @contextmanager
 def blaming(setting: str) -> Iterator[None]:
@@ -131,8 +125,7 @@ def blaming(setting: str) -> Iterator[None]:
         raise pytest.UsageError(f"{setting}: {error}") from None
 
 
-def read_settings(config: pytest.Config, kinds: Collection[str], of_plugins: Collection[str]) -> Settings:
-    """`of_plugins` are the kinds of other plugins, which take the place of a newer one of the same name."""
+def read_settings(config: pytest.Config, kinds: Collection[str]) -> Settings:
     source = Source(config)
     source.reject_misspelt_names()
     source.reject_own_table()
@@ -151,7 +144,7 @@ def read_settings(config: pytest.Config, kinds: Collection[str], of_plugins: Col
         policy=Policy(
             level=level,
             kind_levels=kind_levels,
-            ceilings=ceilings({*enabled, *kind_levels, *of_plugins}),
+            disabled=OPTIONAL - {*enabled, *kind_levels},
             grace=source.value("threadguard_grace", parse_duration, 1.0),
             loop_grace=source.value("threadguard_loop_grace", parse_duration, 0.0),
             late_log_after=source.value("threadguard_late_log_after", parse_duration, 10.0),

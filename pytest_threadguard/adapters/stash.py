@@ -12,7 +12,6 @@ from ..runtime.stacks import Stacks
 from .loader import Loader
 from .markers import Policies
 from .outcomes import Outcomes
-from .phases import Phases
 from .results import Results
 from .session_end import SessionEnd
 from .settings import Settings
@@ -30,4 +29,3 @@ LOADER = pytest.StashKey[Loader]()
 RESULTS = pytest.StashKey[Results]()
 OUTCOMES = pytest.StashKey[Outcomes]()
 SESSION_END = pytest.StashKey[SessionEnd]()
-PHASES = pytest.StashKey[Phases]()

@@ -18,7 +18,6 @@ from ..runtime.known_code import RUNS_WORK_FOR_OTHERS, TESTING_PACKAGES
 from ..runtime.names import code_of
 from ..runtime.stacks import CodeInfo
 from .records import Owner
-from .stack_cache import StackCache
 
 _WIDEST_FIRST = {"session": 0, "package": 1, "module": 2, "class": 3}
 _PLAIN_DATA = frozenset({"NoneType", "str", "bytes", "int", "float", "bool"})
@@ -28,13 +27,12 @@ _MOST_UNRELATED = 5000
 
 
 class FixtureObjects:
-    def __init__(self, stack_cache: StackCache) -> None:
+    def __init__(self) -> None:
         self.adopters: list[tuple[Owner, list[object]]] = []
         self.unrelated_code: dict[int, Any] = {}
         """By id: the CodeInfo of code, and classes, that no adopter has."""
         self.on_new_code: Callable[[], object] = lambda: None
         """Called when `unrelated_code` has to be learnt anew."""
-        self._stack_cache = stack_cache
         self._held_code: set[str | int] = set()
         """The class names, packages and ids of code that adopters have."""
         self._containers: list[object] = []
@@ -55,7 +53,6 @@ class FixtureObjects:
 
     def begin_test(self) -> None:
         self._contents = None
-        self._stack_cache.reset()
 
     def refresh(self) -> None:
         """Before a search, since adopters gain attributes."""

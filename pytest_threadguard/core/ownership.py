@@ -23,7 +23,6 @@ from ..runtime.stacks import MAX_DEPTH, RawStack, Stacks
 from .callers import callers_of
 from .fixture_objects import FixtureObjects
 from .records import Creation, Lifetime, Owner, Record
-from .stack_cache import CREATIONS_FIRST, StackCache
 from .stack_search import StackSearch
 
 _FRAMES_INHERITED = 24
@@ -39,13 +38,10 @@ class Ownership:
         self.test: Owner | None = None
         self.enter: Callable[[Owner], None] = self._foreground.append
         """Put a fixture in the foreground."""
-        self._stack_cache = StackCache(stacks)
-        self._fixture_objects = FixtureObjects(self._stack_cache)
+        self._fixture_objects = FixtureObjects()
         self._search = StackSearch(stacks, self._fixture_objects, self.session).search
         self.find_fixture: Callable[[], Owner | None] | None = None
         """Set while a test's own fixtures may run without entering, as in its teardown. It spares each two calls."""
-        self.before_watching = self.session
-        """Owns what is there already when a detector starts."""
         self.acting: dict[int, Creation] = {}
         """By thread ident: the job or loop callback that the thread is running."""
         self.running_task: Callable[[], Record | None] | None = None
@@ -54,7 +50,6 @@ class Ownership:
         """By thread ident: the pool that may be starting its workers there."""
         self.find_maker: Callable[[FrameType, object], Record | None] | None = None
         self.next_serial = itertools.count(1).__next__
-        self._counts_from = 0
         self._stacks = stacks
         self._main_thread = (Real.getpid(), Real.native_ident())
         self._foreign = Creation(self.session, (), None, 0)
@@ -75,13 +70,12 @@ class Ownership:
 
     def set_test(self, test: Owner | None) -> None:
         """Begin or end a test. Either way, no fixture is left in the foreground."""
-        self.test, self.find_fixture, self.before_watching = test, None, self.session
+        self.test, self.find_fixture = test, None
         if test is None:
             del self._foreground[1:]
         else:
             self._foreground[1:] = (test,)
             self._fixture_objects.begin_test()
-            self._counts_from = self.next_serial() + CREATIONS_FIRST
 
     def continue_in_fork(self) -> None:
         """This process is a forked child that runs tests itself."""
@@ -134,17 +128,10 @@ class Ownership:
         `reach` is how many frames are searched beyond the recorded ones. `task` is the running one or None,
         if the caller has asked already.
         """
-        stack_cache, fixture_objects, serial = self._stack_cache, self._fixture_objects, self.next_serial()
-        stack = stack_cache.recognise(frame) if stack_cache.known else None
-        owner, has_origin, is_repeat = None, True, stack is not None
-        if stack is None:
-            if fixture_objects.adopters:
-                fixture_objects.refresh()
-            stack, owner, has_origin = self._search(frame, subject, reach)
-            if owner is not None:
-                stack_cache.distrust()
-            elif has_origin and serial > self._counts_from:
-                stack_cache.count(frame, stack, reach, fixture_objects.unrelated_code)
+        fixture_objects, serial = self._fixture_objects, self.next_serial()
+        if fixture_objects.adopters:
+            fixture_objects.refresh()
+        stack, owner, has_origin = self._search(frame, subject, reach)
         if held and owner is None and subject is not None and fixture_objects.adopters:
             owner = fixture_objects.holder_of(subject)
         actor = self.running(task)
@@ -158,8 +145,7 @@ class Ownership:
         creation = Creation(owner, stack, self.test.name if self.test else None, serial)
         creation.has_origin = has_origin
         if held:
-            is_plain_repeat = is_repeat and not any(info.class_name for info, _ in stack)
-            creation.callers = () if is_plain_repeat or owner is self.session else callers_of(frame, self._stacks)
+            creation.callers = () if owner is self.session else callers_of(frame, self._stacks)
         if actor is not None:
             if not has_origin:
                 creation.stack = [*stack, *actor.stack[-_FRAMES_INHERITED:]]

@@ -119,7 +119,7 @@ class Threads(BuiltInDetector):
         self.listen("sweep", self._sweep)
         self.listen("sweep_between_tests", self._sweep)
         self.listen("snapshot", self._snapshot)
-        self._sweep(self.ownership.before_watching)
+        self._sweep(self.ownership.session)
 
     def record_of(self, thread: object) -> ThreadRecord | None:
         return self._records.get(thread)

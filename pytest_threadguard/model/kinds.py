@@ -1,9 +1,6 @@
 """Every built-in kind of finding, with a row for each of its detectors."""
 
-from collections.abc import Collection
 from typing import NamedTuple
-
-from .severity import Severity
 
 
 class Kind(NamedTuple):
@@ -12,8 +9,8 @@ class Kind(NamedTuple):
     """As "module:Class" under detectors/."""
     once_imported: tuple[str, ...] = ()
     """The detector is loaded when the user imports one of these. Without any, it is loaded at the start."""
-    until_named: Severity = Severity.ERROR
-    """Its highest level until a setting names it, so that an upgrade fails no run that was green."""
+    is_optional: bool = False
+    """It is off until a setting names it, because it costs more or fails many suites."""
     check: str = ""
     """The folder of checks/ to load once a setting names the kind. Markers load the other checks."""
     once_leaked: bool = False
@@ -28,11 +25,11 @@ BUILT_IN = (
     Kind("task", "aio.tasks:Tasks", ("asyncio",)),
     Kind("loop-timer", "aio.loop_timers:LoopTimers", ("asyncio",)),
     Kind("process", "processes.detector:Processes"),
-    Kind("lost-error", "lost_errors:LostErrors", until_named=Severity.WARN),
-    Kind("lost-error", "lost_job_errors:LostJobErrors", _POOL_MODULES, Severity.WARN),
-    Kind("lost-error", "aio.lost_errors:LostLoopErrors", ("asyncio",), Severity.WARN),
-    Kind("interference", "interference:Interference", until_named=Severity.WARN, once_leaked=True),
-    Kind("unclosed", "unclosed:Unclosed", until_named=Severity.OFF),
+    Kind("lost-error", "lost_errors:LostErrors"),
+    Kind("lost-error", "lost_job_errors:LostJobErrors", _POOL_MODULES),
+    Kind("lost-error", "aio.lost_errors:LostLoopErrors", ("asyncio",)),
+    Kind("interference", "interference:Interference", once_leaked=True),
+    Kind("unclosed", "unclosed:Unclosed", is_optional=True),
     Kind("resource"),
     Kind("late-log", "late_logs:LateLogs"),
     Kind("race"),
@@ -40,12 +37,10 @@ BUILT_IN = (
     Kind("blocked-loop"),
     Kind("interleaving"),
     Kind("deadlock"),
-    Kind("hang", until_named=Severity.WARN),  # a timeout names it
-    Kind("lock-order", until_named=Severity.OFF, check="lock_order"),
+    Kind("hang"),
+    Kind("lock-order", is_optional=True, check="lock_order"),
 )
 KINDS = tuple({kind.name: None for kind in BUILT_IN})
-NEWER = tuple({kind.name: None for kind in BUILT_IN if kind.until_named < Severity.ERROR})
-
-
-def ceilings(named: Collection[str]) -> dict[str, Severity]:
-    return {kind.name: kind.until_named for kind in BUILT_IN if kind.name in NEWER and kind.name not in named}
+OPTIONAL = frozenset(kind.name for kind in BUILT_IN if kind.is_optional)
+REPLACEABLE = OPTIONAL | {"lost-error", "interference"}
+"""No other kind builds on these, so another plugin's kind of the same name can take their place."""

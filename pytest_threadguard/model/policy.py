@@ -31,8 +31,8 @@ class Policy(NamedTuple):
     level: Severity = Severity.WARN
     kind_levels: Mapping[str, Severity] = MappingProxyType({})
     marker_level: Severity | None = None
-    ceilings: Mapping[str, Severity] = MappingProxyType({})
-    """The highest level of each newer kind that no setting has named."""
+    disabled: Container[str] = ()
+    """The optional kinds that no setting has named. A marker does not turn them on."""
     grace: float = 1.0
     loop_grace: float = 0.0
     late_log_after: float = 10.0
@@ -42,8 +42,9 @@ class Policy(NamedTuple):
     must_stop: tuple[StopRequirement, ...] = ()
 
     def severity(self, kind: str) -> Severity:
-        level = self.marker_level or self.kind_levels.get(kind, self.level)
-        return min(level, self.ceilings[kind]) if kind in self.ceilings else level
+        if kind in self.disabled:
+            return Severity.OFF
+        return self.marker_level or self.kind_levels.get(kind, self.level)
 
     @property
     def strictest(self) -> Severity:

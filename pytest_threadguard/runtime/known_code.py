@@ -91,16 +91,6 @@ TESTING_PACKAGES = {
     "pluggy": "calls pytest's hooks",
     "pytest_threadguard": "our own code",
 }
-# Importing one of these ends standby.
-BRINGS_CONCURRENCY = {
-    "asyncio": "tasks, and unittest.mock imports it",
-    "concurrent": "pools",
-    "multiprocessing": "processes and pools",
-    "uvloop": "loops",
-    "gevent": "replaces threading's functions",
-    "eventlet": "replaces threading's functions",
-    "pyfakefs": "gives a fake os to the modules that are imported under it",
-}
 PYTESTS_LIBRARIES = {"iniconfig": "reads its settings", "packaging": "compares versions", "pygments": "colours output"}
 STARTS_FOR_OTHERS = (
     "threading",

@@ -19,13 +19,9 @@ def test_children_and_orphans_are_found_whatever_the_test_does_to_psutil(suite):
     suite.file(
         "conftest.py",
         """
-        from pytest_threadguard.adapters import standby
         from pytest_threadguard.detectors.processes import detector, table
 
         detector.open_table = table.PsutilTable
-
-        def pytest_sessionstart():
-            standby.wake_all()
         """,
     )
     outcome = suite("""

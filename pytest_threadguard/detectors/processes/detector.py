@@ -55,7 +55,7 @@ class Processes(BuiltInDetector):
         self.listen("forked", self._continue_in_fork)
         self.listen("snapshot", self._snapshot)
         self.listen("release", lambda: _fork_listeners.discard(self))
-        self._sweep(self.ownership.before_watching)
+        self._sweep(self.ownership.session)
 
     def _sweep(self, owner: Owner | None = None) -> None:
         now = Real.monotonic()

@@ -1,4 +1,4 @@
-"""An upgrade fails no run that was green, so a newer kind is an error only once a setting names it."""
+"""Background failures are judged at the run's level, and an optional kind only once a setting names it."""
 
 import pytest
 
@@ -11,19 +11,18 @@ LOSES = """
 
 
 @pytest.mark.parametrize(
-    ("options", "level"),
+    ("options", "is_on"),
     [
-        ([], "warn"),
-        (["--threadguard-enable=interference"], "warn"),
-        (["--threadguard-enable=interference, lost-error"], "error"),
-        (["-o", "threadguard_enable=all"], "error"),
-        (["-o", "threadguard_kind_severity=lost-error=error"], "error"),
+        ([], False),
+        (["--threadguard-enable=interference, lost-error"], False),
+        (["--threadguard-enable=lock-order, unclosed"], True),
+        (["-o", "threadguard_enable=all"], True),
+        (["-o", "threadguard_kind_severity=unclosed=error"], True),
     ],
 )
-def test_neither_the_runs_level_nor_a_marker_names_it(suite, options, level):
-    outcome = suite(LOSES, *options)
-    assert outcome.blamed(level) == [("lost-error", "test_loses")]
-    assert outcome.status == (level == "error")
+def test_neither_the_runs_level_nor_a_marker_turns_on_an_optional_kind(suite, options, is_on):
+    outcome = suite(LOSES + "        KEPT.append(open(__file__))", *options)
+    assert outcome.blamed() == [("lost-error", "test_loses"), *[("unclosed", "test_loses")] * is_on]
 
 
 def test_an_unknown_kind_is_refused(suite):
