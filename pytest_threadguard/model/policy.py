@@ -1,6 +1,6 @@
 """The settings in force for one owner."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
