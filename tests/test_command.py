@@ -51,7 +51,8 @@ def test_a_report_of_the_first_release(run):
     assert (status, out.partition(".")[0]) == (0, "5 findings, 5 causes")
     assert "test_wrapped_job" in Path("page.html").read_text()
     assert run("baseline", RELEASED, "--write", "known.json")[0] == 0
-    assert Path("known.json").read_text() == RELEASED.with_name("baseline-of-released-suite.json").read_text()
+    stored = baseline.load(RELEASED.with_name("baseline-of-released-suite.json"))
+    assert baseline.load(Path("known.json")) == dict.fromkeys(stored, 1)
 
 
 def test_what_no_baseline_covers_is_not_recorded(run):

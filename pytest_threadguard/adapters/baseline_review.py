@@ -6,6 +6,7 @@ of and those that it ran, and the reporting process compares them.
 
 import functools
 import os
+import sys
 from collections import defaultdict
 from collections.abc import Generator, Sequence
 from itertools import pairwise
@@ -17,7 +18,7 @@ from ..core.known_leaks import KnownLeaks
 from ..core.rating import Rater
 from ..model import baseline_matching as matching
 from ..model.baseline import Baseline, Entry, Update, larger, owner_key
-from ..model.findings import Finding, OwnerName
+from ..model.findings import Finding
 from ..model.severity import Severity
 from ..model.test_ids import without_parameters
 from ..runtime.definitions import Definitions
@@ -31,7 +32,7 @@ class Comparison(NamedTuple):
     """At their final levels."""
     stale: list[Entry]
     followed: dict[Entry, Entry]
-    """For the entry of an owner that was renamed or moved, the one that the baseline has."""
+    """For the entry of a renamed owner or of a changed cause, the one that the baseline has."""
     update: Update
     in_use_without_finding: list[Entry]
 
@@ -47,15 +48,21 @@ class BaselineReview:
         self._known = known
         self._items: list[pytest.Item] = []
         self._children: dict[str, set[str]] = defaultdict(set)
-        self._fixtures: set[str] = set()
+        self._classes: dict[str, type] = {}
+        self._fixtures: set[tuple[str, str]] = set()
+        """Those that were set up, as `Entry.definition` names them."""
         self._has_deselected = False
         self._definitions = Definitions(config.rootpath)
         known.is_gone, known.is_whole_run = functools.cache(self._is_gone), self._is_whole
 
     # Innermost, to see the tests that --lf or a test id on the command line leaves out.
     @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_make_collect_report(self) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
         report = yield
+        if report.passed and isinstance(collector, pytest.Class):
+            self._classes[report.nodeid] = collector.obj
         for node in report.result if report.passed else ():
             self._children[report.nodeid].add(without_parameters(node.nodeid))
             if isinstance(node, pytest.Item):
@@ -66,8 +73,8 @@ class BaselineReview:
         self._has_deselected |= bool(items)
 
     def pytest_fixture_post_finalizer(self, fixturedef: Any, request: Any) -> None:
-        file = self._rater.file_of_fixture(fixturedef.argname, fixturedef.func, request.node.nodeid)
-        self._fixtures.add(owner_key(OwnerName("fixture", fixturedef.argname, defined_in=file)))
+        fixture = self._rater.fixture_name(fixturedef.argname, None, fixturedef.func, request.node.nodeid)
+        self._fixtures.update((owner_key(fixture), defined_as or "") for defined_as in (fixture.defined_as, ""))
 
     def _is_whole(self) -> bool:
         """Whether the run was asked for whole folders, with nothing left out."""
@@ -81,11 +88,21 @@ class BaselineReview:
             parts = entry.owner.split("::")
             ancestors = ["::".join(parts[: depth + 1]) for depth in range(len(parts))]
             children = self._children
-            if any(parent in children and child not in children[parent] for parent, child in pairwise(ancestors)):
-                return True
+            for parent, child in pairwise(ancestors):
+                if parent in children and child not in children[parent]:
+                    return not self._may_be_defined_elsewhere(child)
             if entry.owner in children.get(entry.owner.rpartition("::")[0], ()):
                 return False
-        return entry.owner not in self._fixtures and self._definitions.lacks(entry.owner)
+        return entry.definition not in self._fixtures and self._definitions.lacks(*entry.definition)
+
+    def _may_be_defined_elsewhere(self, node: str) -> bool:
+        """A test or class that was not collected may stand under an `if`, in its own file or in a base class."""
+        file, *names = node.split("::")
+        places = [(file, names)]
+        for base in getattr(self._classes.get(node.rpartition("::")[0]), "__mro__", ()):
+            if base_file := getattr(sys.modules.get(base.__module__), "__file__", None):
+                places.append((base_file, [*base.__qualname__.split("."), names[-1]]))
+        return any(self._definitions.may_define(*place) for place in places)
 
     def process_summary(self) -> dict[str, Any]:
         """This process's part, as JSON values."""
@@ -98,7 +115,6 @@ class BaselineReview:
             "heirs": sorted(known.heirs),
             "kept": sorted(known.kept),
             "not_seen_to_end": known.not_seen_to_end,
-            "former_names": list(known.former_names.items()),
         }
 
     def _tests_of_entries(self, is_whole: bool) -> list[tuple[Entry, list[str]]]:
@@ -134,43 +150,51 @@ class BaselineReview:
         found = matching.counts(recordable + unseen)
         present = {*found, *map(Entry.of_finding, findings), *(Entry(*each) for each in every("kept"))}
 
-        former: dict[Entry, Entry] = {}
-        used, renamed = set(present), set()
-        for fields, olds in every("former_names"):
-            new = Entry(*fields)
-            if new in present and (free := {Entry(*old) for old in olds} - present):
-                used |= free
-                renamed |= free if new in found else set()
-                former |= {} if new in baseline else {new: min(free)}
-        gone = {Entry(*each) for each in every("gone")} - used
-        unknown = {entry: count for entry, count in found.items() if entry not in baseline and entry not in former}
-        followed = matching.successors(baseline, gone, unknown, is_whole)
+        own = {entry: old for entry in present if (old := matching.own_entry(entry, baseline))}
+        unknown = {entry: count for entry, count in found.items() if entry not in own}
+        gone = {Entry(*each) for each in every("gone")}
+        changed: dict[Entry, Entry] = {}
+        followed: dict[Entry, Entry] = {}
+        used = set(own.values())
+        # What may have ended by itself takes no entry away from a finding.
+        reported = {entry for entry, _ in recordable}
+        for group in (unknown.keys() & reported, unknown.keys() - reported):
+            changed |= matching.changed_causes(baseline, baseline.keys() - used, {new: unknown[new] for new in group})
+            used.update(changed.values())
+            left = {new: unknown[new] for new in group if new not in changed}
+            followed |= matching.successors(baseline, gone - used, left, is_whole)
+            used.update(followed.values())
+        covering = own | changed | followed
 
-        judged = _judged_entries(every("entry_tests"), set(every("fixtures")), ran, skipped)
-        stale = (judged | (gone if is_whole and finished else set())) - used - set(followed.values())
-        replaced = {*followed.values(), *(renamed & judged)}
+        fixtures = {tuple(each) for each in every("fixtures")}
+        judged = _judged_entries(every("entry_tests"), fixtures, ran, skipped)
+        stale = (judged | (gone if is_whole and finished else set())) - used
         recorded: dict[Entry, int | None] = dict(found)
-        for new, old in (former | followed).items():
-            if new in found and old not in judged and not (is_whole and finished):
+        for new, old in (changed | followed).items():
+            if old not in judged and not (is_whole and finished):
                 # Some of its parameters may not have run, and the old entry is all that is known of them.
                 recorded[new] = larger(found[new], baseline[old])
+        without_finding = present - set(map(Entry.of_finding, findings))
+        still_needed = {old for new, old in covering.items() if new == old or new not in found}
+        replaced = {*followed.values(), *((used & judged) - still_needed)}
         update = Update(recorded, judged, stale | replaced)
-        in_use = sorted(present - set(map(Entry.of_finding, findings)))
+        in_use = sorted({covering.get(entry, entry) for entry in without_finding})
+
         # A process that crashed or was forked did not say why it took a leak for known, so that leak stays known.
-        explained = {Entry(*each) for each in (*every("heirs"), *(new for new, _ in every("former_names")))}
-        allowed = {**baseline, **dict.fromkeys(unknown.keys() - explained - followed.keys())}
+        explained = {Entry(*each) for each in every("heirs")} | set(filter(self._known.similar_to, unknown))
+        allowed = {**baseline, **dict.fromkeys(unknown.keys() - explained - covering.keys())}
         return Comparison(
-            matching.settle(findings, allowed, former | followed), sorted(stale), followed, update, in_use
+            matching.settle(findings, allowed, covering), sorted(stale), changed | followed, update, in_use
         )
 
 
-def _judged_entries(entry_tests: list[Any], fixtures: set[str], ran: set[str], skipped: set[str]) -> set[Entry]:
+def _judged_entries(entry_tests: list[Any], fixtures: set[Any], ran: set[str], skipped: set[str]) -> set[Entry]:
     """Those whose owner has run in full."""
     ended, judged = ran | skipped, set()
     for fields, tests in entry_tests:
         entry = Entry(*fields)
         if entry.owner_type == "fixture":
-            has_run = entry.owner in fixtures and ended.issuperset(tests) and not ran.isdisjoint(tests or ran)
+            has_run = entry.definition in fixtures and ended.issuperset(tests) and not ran.isdisjoint(tests or ran)
         else:
             has_run = bool(tests) and (ran if entry.owner_type == "test" else ended).issuperset(tests)
         if has_run:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..model.baseline import Entry
 from ..model.baseline_matching import can_be_recorded
 from ..model.findings import Finding
 from ..model.report import Report
@@ -34,14 +35,21 @@ def _printed_in_failures(reporter: Any) -> set[str]:
 
 def review_lines(review: Review, verbose: bool) -> Iterator[Line]:
     if review.baseline:
-        followed = sorted({f"{old.owner} is now {new.owner}" for new, old in review.baseline.followed.items()})
-        yield from ((printable(line), PLAIN) for line in first_few([f"renamed: {each}" for each in followed], verbose))
+        followed = sorted({_how_followed(old, new) for new, old in review.baseline.followed.items()})
+        yield from ((printable(line), PLAIN) for line in first_few(followed, verbose))
         if review.baseline.stale:
             yield "drop the stale entries with --threadguard-write-baseline", PLAIN
         elif followed:
             yield "record the new names with --threadguard-write-baseline", PLAIN
     if verbose:
         yield from ((printable(f"ignore rule matched nothing: {rule}"), PLAIN) for rule in review.unused_rules)
+
+
+def _how_followed(old: Entry, new: Entry) -> str:
+    if old.definition not in (new.definition, new.unqualified.definition):
+        return f"renamed: {old.owner_text} is now {new.owner_text}"
+    # The old target is not shown, since an earlier release may have recorded a secret in it.
+    return f"changed: {new} is covered by the entry with the same {'target' if old.target == new.target else 'origin'}"
 
 
 def next_step(settings: Settings, findings: Sequence[Finding], settings_file: Path | None) -> Iterator[Line]:

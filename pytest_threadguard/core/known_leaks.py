@@ -6,11 +6,10 @@
   baseline or fails on stale entries, and shorter once the cause has outlasted a wait.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from ..model.baseline import Baseline, Entry, Leak
-from ..model.baseline_matching import could_follow, was_named
+from ..model.baseline_matching import by_key, keys_of_change, keys_of_move, own_entry
 from ..model.findings import Note
 
 _SECONDS_WHEN_EXACT = (0.1, 0.003)
@@ -27,8 +26,6 @@ class KnownLeaks:
         self.kept: set[Entry] = set()
         """Still there, though they have no finding of their own."""
         self.not_seen_to_end: list[tuple[Entry, str | None]] = []
-        self.former_names: dict[Entry, list[Entry]] = {}
-        """For a leak's entry, those of the first release that describe it."""
         self.gone: set[Entry] = set()
         """The entries that a leak of this run could take over."""
         self.heirs: set[Entry] = set()
@@ -36,37 +33,43 @@ class KnownLeaks:
         self._baseline = baseline
         self._writing = writing
         self._seconds = _SECONDS_WHEN_EXACT if writing or fail_stale else _SECONDS_OTHERWISE
-        self._covered: dict[tuple[Entry, str], bool] = {}
+        self._covered: dict[Entry, bool] = {}
+        self._in_use: set[Entry] = set()
         self._outlasting: set[tuple[str, ...]] = set()
         self._by_cause = {entry.cause: entry for entry in sorted(baseline, reverse=True)}
-        self._countless: dict[tuple[str, ...], list[Entry]] = defaultdict(list)
-        for entry, count in baseline.items():
-            if count is None:
-                self._countless[entry.owner, entry.owner_type, entry.kind].append(entry)
+        self._by_change = by_key(baseline, keys_of_change)
+        self._by_move: dict[Hashable, list[Entry]] | None = None
+        self._has_gone: dict[Hashable, bool] = {}
 
     def covers(self, leak: Leak) -> bool:
         entry = leak.entry
-        key = (entry, leak.former_target)
-        if key not in self._covered:
-            self._covered[key] = self._has_former_name(leak) or entry in self._baseline or self._may_follow(entry)
-        return self._covered[key] or self._writing
+        if entry not in self._covered:
+            self._covered[entry] = self._may_cover(entry)
+        return self._covered[entry] or self._writing
 
-    def _has_former_name(self, leak: Leak) -> bool:
-        entry = leak.entry
-        candidates = self._countless.get((entry.owner, entry.owner_type, entry.kind), [])
-        if entry in self._baseline:
-            # A test's parameters may have had several names for what is now one. Its other origins are other leaks.
-            candidates = [old for old in candidates if old.target != entry.target]
-        if former := [old for old in candidates if was_named(old, leak)]:
-            self.former_names.setdefault(entry, []).extend(former)
-        return bool(former)
+    def _may_cover(self, entry: Entry) -> bool:
+        if own := own_entry(entry, self._baseline):
+            self._in_use.add(own)
+            return True
+        return self._may_follow(entry) or not self._in_use.issuperset(self.similar_to(entry))
+
+    def similar_to(self, entry: Entry) -> list[Entry]:
+        """Return the entries of the same owner and kind that have its target or its origin."""
+        keys = {*keys_of_change(entry), *keys_of_change(entry.unqualified)}
+        return [old for key in keys for old in self._by_change.get(key, ())]
 
     def _may_follow(self, entry: Entry) -> bool:
-        whole_run = self.is_whole_run()
-        gone = [old for old in self._baseline if could_follow(old, entry, whole_run) and self.is_gone(old)]
-        self.gone.update(gone)
-        self.heirs.update([entry] if gone else ())
-        return bool(gone)
+        if self._by_move is None:
+            self._by_move = by_key(self._baseline, lambda old: keys_of_move(old, whole_run=True))
+        keys = keys_of_move(entry, self.is_whole_run())
+        for key in keys:
+            if key not in self._has_gone:
+                gone = list(filter(self.is_gone, self._by_move.get(key, ())))
+                self.gone.update(gone)
+                self._has_gone[key] = bool(gone)
+        if any(self._has_gone[key] for key in keys):
+            self.heirs.add(entry)
+        return entry in self.heirs
 
     def keep(self, leaks: Iterable[Leak]) -> None:
         self.kept.update(leak.entry for leak in leaks if self.covers(leak))
@@ -88,7 +91,7 @@ class KnownLeaks:
         if known is None:
             return ()
         lines = (
-            f"the baseline knows this cause under another owner, {known.owner}",
+            f"the baseline knows this cause under another owner, {known.owner_text}",
             "if it is a once-per-process singleton, it follows the test order: use the ignore rule below",
         )
         return (Note("known", lines),)

@@ -87,17 +87,10 @@ class Rater:
         from ..model.baseline import Entry, Leak  # a run without one does not need it
 
         creation = problem.creation
-        created = self._created(creation)
-        entry = Entry.of(problem.kind, self.owner_name(creation.owner), created, _masked(problem.target))
-        wrappers = [
-            (info.dotted if info.in_project else info.module, self._stacks.frame_at(info.code, 0))
-            for info, _ in creation.stack
-            if info.is_wrapper
-        ]
-        former_target = problem.former_target() if isinstance(problem, Record) else ""
-        return Leak(
-            entry, created, creation.owner.lifetime.test or creation.during, wrappers, former_target or problem.target
+        entry = Entry.of(
+            problem.kind, self.owner_name(creation.owner), self._created(creation), _masked(problem.target)
         )
+        return Leak(entry, creation.owner.lifetime.test or creation.during)
 
     def finding(
         self,
@@ -152,15 +145,17 @@ class Rater:
         return self._stacks.resolve(stack)
 
     def owner_name(self, owner: Owner) -> OwnerName:
-        is_fixture = owner.type == "fixture"
-        defined_in = self.file_of_fixture(owner.name, owner.body, owner.lifetime.node) if is_fixture else None
-        return OwnerName(owner.type, owner.name, owner.scope, defined_in)
+        if owner.type != "fixture":
+            return OwnerName(owner.type, owner.name, owner.scope)
+        return self.fixture_name(owner.name, owner.scope, owner.body, owner.lifetime.node)
 
-    def file_of_fixture(self, name: str, function: object, node: str) -> str:
+    def fixture_name(self, name: str, scope: str | None, function: object, node: str) -> OwnerName:
         if name.startswith(_MADE_FOR_SETUP_METHODS):
-            return node.partition("::")[0]
+            return OwnerName("fixture", name, scope, node.partition("::")[0])
         code: Any = code_of(function)
-        return "" if code is None else self._stacks.display_path(code.co_filename)
+        if code is None:
+            return OwnerName("fixture", name, scope, "")
+        return OwnerName("fixture", name, scope, self._stacks.display_path(code.co_filename), code.co_qualname)
 
     def _facts(self, problem: Record | Event) -> Facts:
         owner = problem.creation.owner

@@ -29,6 +29,8 @@ class Entry(NamedTuple):
     file: str
     function: str
     target: str
+    defined_as: str = ""
+    """The qualified name of a fixture's function. Without it, an entry covers the file's fixtures of that name."""
 
     @classmethod
     def of(cls, kind: str, owner: OwnerName, created: Sequence[Frame], target: str) -> "Entry":
@@ -36,7 +38,7 @@ class Entry(NamedTuple):
         inside = (frame for frame in created if frame.user and not re.match(r"\.\./|/|\w:/", frame.file))
         origin = next(inside, None)
         file, function = (origin.file, origin.function) if origin else ("", "")
-        return cls(owner_key(owner), owner.type, kind, file, function, target)
+        return cls(owner_key(owner), owner.type, kind, file, function, target, owner.defined_as or "")
 
     @classmethod
     def of_finding(cls, finding: Finding) -> "Entry":
@@ -47,12 +49,25 @@ class Entry(NamedTuple):
         return self.kind, self.file, self.function, self.target
 
     @property
+    def definition(self) -> tuple[str, str]:
+        return self.owner, self.defined_as
+
+    @property
+    def unqualified(self) -> "Entry":
+        return self._replace(defined_as="")
+
+    @property
+    def owner_text(self) -> str:
+        is_evident = self.defined_as in ("", self.owner.rpartition("::")[2])
+        return self.owner if is_evident else f"{self.owner} ({self.defined_as})"
+
+    @property
     def stale_line(self) -> str:
         return f"baseline entry {self}"
 
     def __str__(self) -> str:
         started = f" from {self.file} in {self.function}" if self.file else ""
-        return f"{self.owner}: {self.kind} {self.target}".rstrip() + started
+        return f"{self.owner_text}: {self.kind} {self.target}".rstrip() + started
 
 
 Baseline = Mapping[Entry, int | None]
@@ -63,12 +78,7 @@ class Leak(NamedTuple):
     """A problem that is not a finding yet, with what the baseline needs to know of it."""
 
     entry: Entry
-    created: Sequence[Frame]
     owner_run: str | None
-    wrappers: Sequence[tuple[str, Frame]] = ()
-    """The instrumentation that `created` leaves out, each with the dotted name under which its closures are."""
-    former_target: str = ""
-    """Unmasked, as the first release had it."""
 
 
 class Update(NamedTuple):
@@ -82,7 +92,8 @@ class Update(NamedTuple):
     def applied_to(self, baseline: Baseline) -> Baseline:
         entries = {entry: count for entry, count in baseline.items() if entry not in self.dropped}
         for entry, count in self.found.items():
-            entries[entry] = count if entry in self.judged else larger(count, entries.get(entry, 0))
+            known = entry if entry in baseline else entry.unqualified
+            entries[entry] = count if known in self.judged else larger(count, baseline.get(known, 0))
         return entries
 
 
@@ -98,9 +109,13 @@ def owner_key(owner: OwnerName) -> str:
 
 def render(baseline: Baseline) -> str:
     """JSON with one entry a line, so that a diff shows exactly what changed."""
-    rows = (entry._asdict() | ({"count": baseline[entry]} if baseline[entry] else {}) for entry in sorted(baseline))
-    lines = ",\n".join(f"    {json.dumps(row)}" for row in rows)
+    lines = ",\n".join(f"    {json.dumps(_row(entry, baseline[entry]))}" for entry in sorted(baseline))
     return f'{{\n  "format": {FORMAT},\n  "entries": [\n{lines}{chr(10) if lines else ""}  ]\n}}\n'
+
+
+def _row(entry: Entry, count: int | None) -> dict[str, object]:
+    fields = entry._asdict() | {"count": count}
+    return {name: value for name, value in fields.items() if value or name not in ("defined_as", "count")}
 
 
 def load(path: Path) -> Baseline:
@@ -157,8 +172,9 @@ def parse(data: bytes) -> Baseline:
 
 
 def _entry(fields: Any, number: int) -> Entry:
+    fields = Entry._field_defaults | (fields if isinstance(fields, dict) else {})
     for name in Entry._fields:
-        if not isinstance(fields, dict) or not isinstance(fields.get(name), str):
+        if not isinstance(fields.get(name), str):
             raise BadValue(f"is corrupt: entry {number} has no text for {name!r}.")
         if len(fields[name]) > _LONGEST_TEXT:
             raise BadValue(f"is corrupt: the {name} of entry {number} is over {_LONGEST_TEXT:,} characters.")

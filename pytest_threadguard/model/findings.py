@@ -45,6 +45,8 @@ class OwnerName(NamedTuple):
     scope: str | None = None
     defined_in: str | None = None
     """The file or module of a fixture, which tells apart fixtures of one name."""
+    defined_as: str | None = None
+    """The qualified name of a fixture's function, such as `TestOrders.db`, which tells apart those of one file."""
 
     def __str__(self) -> str:
         if self.type == "fixture":

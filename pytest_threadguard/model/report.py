@@ -70,7 +70,7 @@ def merged(shards: dict[str, Report]) -> Report:
     # A fixture may leak in one shard and not in another.
     in_use = {Entry.of_finding(each) for each in findings if stale and each.baselined}
     in_use.update(entry for report in reports for entry in report.checked.entries_in_use)
-    needed = {entry.stale_line for entry in in_use}
+    needed = {each.stale_line for entry in in_use for each in (entry, entry.unqualified)}
     return Report(
         findings,
         list(dict.fromkeys(each for report in reports for each in report.unchecked)),

@@ -34,8 +34,7 @@ def update_from_reports(before: Baseline, reports: Sequence[Report], is_gone: Ca
     for report in reports:
         needed = (each for each in report.findings if each.baselined or each.severity > Severity.INFO)
         for entry, count in counts(map(leak_of, filter(can_be_recorded, needed))).items():
-            # Only an entry without a count is matched in the first release's terms.
-            found[entry] = larger(None if report.complete is None else count, found.get(entry, 0))
+            found[entry] = larger(count, found.get(entry, 0))
     if any(report.complete is False or any(each.crash for each in report.unchecked) for report in reports):
         return Update(found, (), ())
 

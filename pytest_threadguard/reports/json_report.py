@@ -172,10 +172,9 @@ def _finding(fields: dict[str, Any]) -> Finding:
 
 
 def _with_own_fields_checked(found: Finding) -> Finding:
-    kind, name, scope, file = found.owner
-    if set(
-        map(type, (found.name, found.message, found.test or "", found.during or "", name, scope or "", file or ""))
-    ) != {str}:
+    kind, name, *optional = found.owner
+    texts = (found.name, found.message, name, *(each or "" for each in (found.test, found.during, *optional)))
+    if set(map(type, texts)) != {str}:
         raise TypeError("a field has the wrong type")
     if kind not in ("test", "fixture", "session"):
         raise ValueError(f"{kind!r:.40} is no type of owner")
@@ -196,8 +195,13 @@ def _lane(fields: dict[str, Any]) -> Lane:
     return lane
 
 
+def _entry(fields: dict[str, Any]) -> Entry:
+    fields = Entry._field_defaults | fields
+    return Entry(*_texts([fields[name] for name in Entry._fields]))
+
+
 def _checked(fields: dict[str, Any]) -> Checked:
-    entries = _each(fields["entries_in_use"], lambda entry: Entry(*_texts([entry[name] for name in Entry._fields])))
+    entries = _each(fields["entries_in_use"], _entry)
     return Checked(_texts(fields["kinds"]), _texts(fields["fixtures"]), entries)
 
 

@@ -5,20 +5,37 @@ import os
 import re
 import sys
 import warnings
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 _MAKES_NAMES = r"import \*|\b(globals|locals|vars|setattr|exec)\(|\bscenarios\("
 _MADE_BY_PYTEST = r"_(?:xunit|unittest)_(?:setup_(?:module|function)_fixture_.*|.*?_fixture_(?:.*\.)?(.*))"
+_Name = tuple[str, ...]
+"""A name in a module or in a class, after those of the classes around it."""
 
 
 class Definitions:
     def __init__(self, root: Path) -> None:
         self._root = root
         self._sources: dict[str, str | None] = {}
-        self._classes: dict[str, dict[str, ast.ClassDef]] = {}
+        self._trees: dict[str, ast.Module | None] = {}
+        self._names: dict[str, set[_Name]] = {}
 
-    def lacks(self, owner: str) -> bool:
-        """`owner` is `file::name` or `file::Class::name`."""
+    def may_define(self, file: str, name: Sequence[str]) -> bool:
+        """Whether the file has a statement for `name`, though it may run only on other machines."""
+        if file not in self._names:
+            tree = self._tree(file)
+            self._names[file] = set(_bound_names(tree, ())) if tree else set()
+        return not self._names[file].isdisjoint({tuple(name), (*name[:-1], "*")})
+
+    def lacks(self, owner: str, defined_as: str = "") -> bool:
+        """`owner` is `file::name` or `file::Class::name`. `defined_as` is the qualified name of its function."""
+        file, function = owner.partition("::")[0], defined_as.partition("<")[0].rstrip(".")
+        if function and self._tree(file) and not self.may_define(file, function.split(".")):
+            return True
+        return self._lacks_name(owner)
+
+    def _lacks_name(self, owner: str) -> bool:
         file, *names = owner.split("::")
         source = self._source(file) if file and names else ""
         if source is None:
@@ -29,8 +46,9 @@ class Definitions:
             names = [made[1] or ""]
         if names[0].isidentifier() and not re.search(rf"\b{names[0]}\b", source):
             return True
-        cls = self._classes_of(file, source).get(names[0]) if len(names) == 2 else None
-        if cls is None or cls.keywords or cls.decorator_list:
+        tree = self._tree(file) if len(names) == 2 else None
+        cls = {node.name: node for node in (tree.body if tree else ()) if isinstance(node, ast.ClassDef)}.get(names[0])
+        if cls is None or cls.keywords or cls.decorator_list or self.may_define(file, names):
             return False
         inherits = any(not ast.unparse(base).endswith(("unittest.TestCase", "object")) for base in cls.bases)
         return not inherits and not re.search(rf"\b{re.escape(names[1])}\b", ast.unparse(cls))
@@ -42,18 +60,40 @@ class Definitions:
             folders = [self._root, *(Path(each) for each in sys.path if str(each).endswith("-packages"))]
             path = next((folder / file for folder in folders if os.path.exists(folder / file)), None)
             try:
-                source = "\n" + path.read_text("utf-8", "replace") if path and file.endswith(".py") else ""
+                source = "\n" + path.read_text("utf-8-sig", "replace") if path and file.endswith(".py") else ""
                 self._sources[file] = source if path else None
             except OSError:
                 self._sources[file] = ""
         return self._sources[file]
 
-    def _classes_of(self, file: str, source: str) -> dict[str, ast.ClassDef]:
-        if file not in self._classes:
+    def _tree(self, file: str) -> ast.Module | None:
+        if file not in self._trees:
+            source = self._source(file)
             try:
                 with warnings.catch_warnings(action="ignore"):
-                    body = ast.parse(source).body
+                    self._trees[file] = ast.parse(source) if source else None
             except (SyntaxError, ValueError):
-                body = []
-            self._classes[file] = {node.name: node for node in body if isinstance(node, ast.ClassDef)}
-        return self._classes[file]
+                self._trees[file] = None
+        return self._trees[file]
+
+
+def _bound_names(parent: ast.AST, scope: _Name, is_conditional: bool = False) -> Iterator[_Name]:
+    """A conditional statement that can make any name counts as "*". Whatever the others make gets collected."""
+    for node in ast.iter_child_nodes(parent):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            yield *scope, node.name
+        elif isinstance(node, ast.ClassDef):
+            yield *scope, node.name
+            yield from _bound_names(node, (*scope, node.name))
+        elif isinstance(node, ast.alias):
+            if node.name != "*" or is_conditional:
+                yield *scope, node.asname or node.name
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield *scope, node.id
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            yield *scope, *ast.unparse(node).split(".")
+        else:
+            if is_conditional and isinstance(node, ast.Call) and re.match(_MAKES_NAMES, ast.unparse(node)):
+                yield *scope, "*"
+            branches = isinstance(node, ast.If | ast.Try | ast.Match | ast.For | ast.With)
+            yield from _bound_names(node, scope, is_conditional or branches)

@@ -5,7 +5,6 @@ from fake_run import FakeRun
 
 from pytest_threadguard.core.known_leaks import KnownLeaks
 from pytest_threadguard.model.baseline import Entry, Leak
-from pytest_threadguard.model.findings import Frame
 
 
 def writing(**policy):
@@ -41,10 +40,9 @@ def test_what_is_not_seen_to_end_by_itself_is_recorded(lasts, later_tests_take, 
     assert (run.found(), len(known.not_seen_to_end)) == ([], is_recorded)
 
 
-def test_an_entry_that_matches_leaves_room_for_a_former_target_but_not_for_another_origin():
+def test_an_entry_that_is_in_use_leaves_no_room_for_a_similar_leak():
     entry = Entry("test_a.py::test_a", "test", "process", "app.py", "start", "indexer")
-    former, other = entry._replace(target="my"), entry._replace(file="test_a.py", function="test_a")
-    known = KnownLeaks(dict.fromkeys([entry, former, other]))
-    created = [Frame("app.py", 1, "start"), Frame("test_a.py", 1, "test_a")]
-    assert all(known.covers(Leak(entry, created, None, (), target)) for target in ("indexer", "my"))
-    assert known.former_names == {entry: [former]}
+    similar = Leak(entry._replace(target="mailer"), None)
+    assert KnownLeaks({entry: 1}).covers(similar)
+    known = KnownLeaks({entry: 1})
+    assert (known.covers(Leak(entry, None)), known.covers(similar)) == (True, False)

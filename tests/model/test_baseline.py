@@ -11,7 +11,7 @@ DATA = Path(__file__).parent.parent / "data"
 FORMAT_1 = (DATA / "baseline-format-1.json").read_text()
 """As the first release wrote it. Every later release must read it, so never regenerate it."""
 
-COUNTED = FORMAT_1.replace('"}', '", "count": 1}')
+COUNTED = FORMAT_1.replace('"}', '", "count": 1}').replace('"count"', '"defined_as": "broker", "count"', 1)
 
 LEAKY = """
         @pytest.fixture(scope="module")
@@ -134,15 +134,77 @@ def test_writing_keeps_what_another_run_wrote_meanwhile(suite):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the suite runs shell scripts")
-def test_the_first_release_s_entries_match_origins_and_targets_that_have_improved(suite):
+def test_the_first_release_s_entries_cover_what_has_kept_its_origin_or_target(suite):
     tests, tracing = (DATA / "released_suite.txt").read_text().split("# tracing.py\n")
     suite.file("test_it.py", tests)
     suite.file("tracing.py", tracing)
     suite.file("known.json", (DATA / "baseline-of-released-suite.json").read_text())
     outcome = suite.run(USE, "--threadguard-fail-stale")
-    assert (outcome.status, sum(each["baselined"] for each in outcome.findings)) == (0, 5)
+    assert owner_names(outcome.errors) == ["test_wrapped_job", "test_wrapped_thread"]
+    assert outcome.text.count("is covered by the entry with the same origin") == 2
+    assert "n0t-a-real-one" not in outcome.text
     suite.run(*WRITE)
     assert (suite.path / "known.json").read_text().count('"count": 1') == len(owners(suite)) == 5
+
+
+def test_an_entry_in_use_covers_no_second_cause_in_any_order(suite):
+    suite.file("known.json", COUNTED)
+    other = "threading.Thread(target=NEVER.wait, name='new', daemon=True).start()"
+    outcome = suite(FIXED.replace("pass", f"{other}, leak()"), USE)
+    assert (outcome.status, [each["name"] for each in outcome.errors]) == (1, ["new"])
+
+
+SAME_NAME = """
+    import os
+
+    @pytest.fixture
+    def db(): "a" in os.environ["LEAKING"] and leak()
+    def test_it(db): pass
+
+    class TestB:
+        @pytest.fixture
+        def db(self): "b" in os.environ["LEAKING"] and leak()
+        def test_it(self, db): pass
+
+    class TestC:
+        @pytest.fixture
+        def db(self): "c" in os.environ["LEAKING"] and leak()
+        def test_it(self, db): pass
+"""
+
+
+def test_fixtures_of_one_name_have_entries_of_their_own(suite, monkeypatch):
+    suite.file("known.json", FORMAT_1.replace("broker", "db"))
+    monkeypatch.setenv("LEAKING", "ab")
+    assert suite(SAME_NAME, USE).status == 0, "an entry without defined_as covers them all"
+    suite.run(*WRITE)
+    assert owners(suite) == ["db", "db"]
+    monkeypatch.setenv("LEAKING", "abc")
+    outcome = suite(SAME_NAME.replace("TestB", "TestB_renamed"), USE)
+    assert [each["owner"]["defined_as"] for each in outcome.errors] == ["TestC.db"]
+    assert "renamed: test_it.py::db (TestB.db) is now test_it.py::db (TestB_renamed.db)" in outcome.text
+
+
+def test_a_test_that_only_other_machines_define_keeps_its_entry(suite, monkeypatch):
+    head = "import os\nHAS = 'HAS_BROKER' in os.environ\n"
+    suite.write(f"{head}class Base:\n    if HAS:\n        def test_inherited(self): leak()", "base.py")
+    source = f"""{head}from base import Base
+def test_renamed(monkeypatch): monkeypatch.setattr(os, "sep", os.sep), leak()
+class TestHeir(Base):
+    def test_clean(self): pass
+if HAS:
+    def test_function(): leak()
+    class TestClass:
+        def test_method(self): leak()
+"""
+    monkeypatch.setenv("HAS_BROKER", "1")
+    suite(source, *WRITE)
+    monkeypatch.delenv("HAS_BROKER")
+    source = source.replace("test_renamed", "test_was_renamed")
+    outcome = suite(source + "def test_new(): leak()", USE)
+    assert (owner_names(outcome.errors), outcome.report["stale"]) == (["test_new"], [])
+    suite(source, *WRITE)
+    assert owners(suite) == ["test_method", "test_inherited", "test_function", "test_was_renamed"]
 
 
 def test_known_leaks_cost_no_grace(suite):

@@ -7,7 +7,6 @@ from sample_findings import finding
 from pytest_threadguard import Severity
 from pytest_threadguard.model import baseline, baseline_matching
 from pytest_threadguard.model.baseline import Entry, Update
-from pytest_threadguard.model.findings import Frame
 from pytest_threadguard.model.parsing import BadValue
 
 
@@ -52,7 +51,8 @@ IN_ITS_BODY = entry("a/test_a.py::test_a", "a/test_a.py", "test_a", "test_a.test
     ],
 )
 def test_who_could_take_over_an_entry(old, new, in_part, in_whole):
-    assert [baseline_matching.could_follow(old, new, whole) for whole in (False, True)] == [in_part, in_whole]
+    taken = [baseline_matching.successors({old: 1}, [old], {new: 1}, whole) for whole in (False, True)]
+    assert list(map(bool, taken)) == [in_part, in_whole]
 
 
 def test_the_most_alike_takes_over_in_any_order():
@@ -62,24 +62,42 @@ def test_the_most_alike_takes_over_in_any_order():
         assert baseline_matching.successors({old: 1}, [old], dict.fromkeys(order, 1), True) == {rivals[0]: old}
 
 
+@pytest.mark.parametrize("name", ["new/test_a.py::test_{}", "old/test_a.py::test_case_{}", "new/test_{}.py::test_x"])
+def test_among_many_each_entry_finds_its_own_successor(name):
+    pairs = {entry(name.format(number)): entry(f"old/test_a.py::test_{number}") for number in range(300)}
+    before, unknown = dict.fromkeys(pairs.values(), 1), dict.fromkeys([*pairs, entry(name.format("rival"))], 1)
+    assert baseline_matching.successors(before, before, unknown, True) == pairs
+
+
+def test_among_many_with_unlike_names_the_counts_decide():
+    before = {entry(f"test_a.py::test_a{number}"): 10 * number for number in range(1, 30)}
+    unknown = {entry(f"test_a.py::test_b{30 - number}"): 10 * number for number in range(1, 30)}
+    taken = baseline_matching.successors(before, before, unknown, True)
+    assert {new: before[old] for new, old in taken.items()} == unknown
+
+
 @pytest.mark.parametrize(
-    ("old", "expected"),
+    ("old", "new", "is_covered"),
     [
-        (entry(file="", function=""), True),
-        (entry(file="test_a.py", function="test_a"), True),
-        (entry(file="tracing.py", function="traced", target="tracing.wrap.<locals>.run"), True),
-        (entry(target="unmasked"), True),
-        (entry(target="other.wrap.<locals>.run"), False),
-        (entry(target="app.flush"), False),
-        (entry(target="test_a.test_a.<locals>.flush"), False),
-        (entry(function="begin"), False),
-        (entry(file="", function="", target="app.flush"), False),
+        (entry(file="", function=""), entry(), True),
+        (entry(function="begin"), entry(), True),
+        (entry(target="app.flush"), entry(), True),
+        (entry(target="app.flush"), entry()._replace(defined_as="T.a"), True),
+        (entry(target="app.flush")._replace(defined_as="U.a"), entry()._replace(defined_as="T.a"), False),
+        (entry(function="begin", target="app.flush"), entry(), False),
+        (entry(function="begin", kind="task"), entry(), False),
+        (entry("test_a.py::test_b", function="begin"), entry(), False),
+        (entry(function="begin", target=""), entry(target=""), False),
+        (entry(file="", function="", target="app.flush"), entry(file="", function=""), False),
     ],
 )
-def test_an_entry_of_the_first_release_covers_its_leak_and_no_other(old, expected):
-    created = [Frame("app.py", 1, "start"), Frame("test_a.py", 1, "test_a")]
-    leak = baseline.Leak(entry(), created, None, [("tracing", Frame("tracing.py", 0, "traced"))], "unmasked")
-    assert baseline_matching.was_named(old, leak) is expected
+def test_an_unused_entry_covers_a_cause_that_kept_its_target_or_origin(old, new, is_covered):
+    assert baseline_matching.changed_causes({old: 1}, [old], {new: 1}) == ({new: old} if is_covered else {})
+
+
+def test_an_unused_entry_covers_one_cause_and_prefers_its_target():
+    moved, other = entry(function="begin"), entry(target="app.flush")
+    assert baseline_matching.changed_causes({entry(): 1}, [entry()], {other: 1, moved: 1}) == {moved: entry()}
 
 
 def test_an_update_lowers_a_count_only_for_an_owner_that_ran_in_full():

@@ -37,3 +37,21 @@ def test_an_owner_is_gone_only_if_its_file_shows_it(tmp_path, owner, is_gone):
     (tmp_path / "test_star.py").write_text("from base import *")
     (tmp_path / "cases.yaml").write_text("- other")
     assert Definitions(tmp_path).lacks(owner) is is_gone
+
+
+@pytest.mark.parametrize(
+    ("source", "is_defined"),
+    [
+        ("try:\n import x\nexcept ImportError: pass\nelse:\n async def test_a(): pass", True),
+        ("if X:\n from base import other as test_a", True),
+        ("if X:\n test_a = make()", True),
+        ("if X:\n from base import *", True),
+        ("for name in found():\n globals()[name] = make(name)", True),
+        ("from base import *", False),
+        ("# test_a\ndef test_b():\n def test_a(): pass", False),
+        ("class T:\n def test_a(self): pass", False),
+    ],
+)
+def test_what_another_machine_may_define(tmp_path, source, is_defined):
+    (tmp_path / "test_a.py").write_text(source)
+    assert Definitions(tmp_path).may_define("test_a.py", ["test_a"]) is is_defined
