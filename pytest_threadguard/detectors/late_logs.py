@@ -13,16 +13,17 @@ from ..runtime import cpython
 from ..runtime.names import describe_error
 from ..runtime.real import Real
 from ..runtime.stacks import RawStack
+from ..runtime.weak_copies import WeakCopy, weak_copy
 
 _MOST_LOGGERS_AN_OWNER = 20
-_LONGEST_MESSAGE = 300
 
 
 class LateRecord(NamedTuple):
     creation: Creation
     logger: str
     source: str
-    message: str
+    template: WeakCopy
+    arguments: WeakCopy
     delay: float
     running_test: str | None
     stack: RawStack
@@ -66,9 +67,10 @@ class LateLogs(BuiltInDetector):
             test = self.ownership.test
             stack = [raw for raw in self.stacks.capture(cpython.get_frame()) if raw[0].module != "logging"]
             task = getattr(record, "taskName", None)
-            source = _masked(f"task '{task}'" if task else f"thread '{record.threadName}'")
+            source = f"task '{task}'" if task else f"thread '{record.threadName}'"
             running = test.name if test else None
-            records[actor] = LateRecord(actor, str(record.name), source, _message(record), delay, running, stack)
+            template, arguments = weak_copy(record.msg), weak_copy(record.args)
+            records[actor] = LateRecord(actor, str(record.name), source, template, arguments, delay, running, stack)
 
     def _flush(self, last: bool) -> None:
         if self._late:
@@ -93,7 +95,7 @@ class LateLogs(BuiltInDetector):
         description = Description(
             message=f"late-log: {record.source} logged {record.delay:.1f} s after the end of {owner}",
             stack=record.stack,
-            notes=[Note("logged", (f"{record.logger}: {record.message}", when))],
+            notes=[Note("logged", (f"{record.logger}: {_message(record)}", when))],
             fix="stop it before its owner ends",
         )
         self.queue.report(Event(self.kind, record.logger, record.creation, asked_severity=severity), description)
@@ -105,14 +107,12 @@ def _severity_of_resource(record: LateRecord) -> Severity:
     return Severity.INFO if rating is None else rating.severity
 
 
-def _masked(text: str) -> str:
-    from ..model.masking import masked_name  # not imported in a clean run
-
-    return masked_name(text)
-
-
-def _message(record: logging.LogRecord) -> str:
+def _message(record: LateRecord) -> str:
+    """Format it as logging does, which runs the `__str__` of its arguments."""
+    template = ""
     try:
-        return _masked(record.getMessage()[: 2 * _LONGEST_MESSAGE])[:_LONGEST_MESSAGE]
-    except Exception as error:
-        return f"(could not be formatted: {describe_error(error)})"
+        template = str(record.template())
+        arguments = record.arguments()
+        return template % arguments if arguments else template
+    except Exception as error:  # an argument for %d, say, may have gone
+        return template or f"(could not be formatted: {describe_error(error)})"

@@ -13,14 +13,16 @@ import signal
 import sys
 import threading
 import traceback
+import warnings
 from collections.abc import Callable, Sequence
 from inspect import CO_VARARGS
-from types import CodeType, FrameType
+from types import BuiltinMethodType, CodeType, FrameType
 from typing import Any
 
 from .real import Real
 
 _threading: Any = threading
+_warnings: Any = warnings
 
 _OUR_ERRORS = frozenset({*sys.stdlib_module_names, "pytest_threadguard"})
 _USE_LOCALS = frozenset({"locals", "vars", "exec", "eval", "f_locals"})
@@ -68,6 +70,16 @@ RUN_WORK_ITEM = "concurrent.futures.thread._WorkItem.run"
 WAIT_FOR_FUTURES = "concurrent.futures._base.wait"
 COPY_TO_ASYNCIO_FUTURE = "asyncio.futures._copy_future_state"
 COPY_TO_CONCURRENT_FUTURE = "asyncio.futures._set_concurrent_future_state"
+BREAK_POOL = "_initializer_failed"
+FUTURES_LOGGER = "concurrent.futures"
+CALLS_DONE_CALLBACK = {
+    "concurrent.futures._base.Future._invoke_callbacks": "callback",
+    "concurrent.futures._base.Future.add_done_callback": "fn",
+}
+"""These catch and log the error of a done callback, which they hold in the given variable."""
+NOBODY_RETRIEVED = ("exception was never retrieved", "unhandled exception during asyncio.run() shutdown")
+"""How asyncio's message ends when it hands the loop the error of a future that nobody has asked."""
+WARN_UNAWAITED = "_warn_unawaited_coroutine"
 
 
 def first_argument(frame: FrameType) -> object:
@@ -284,7 +296,8 @@ def awaited_future(task: Any) -> Any:
 
 
 def gathered_futures(future: Any) -> list[Any]:
-    return list(getattr(future, "_children", ()))
+    children = getattr(future, "_children", None)
+    return children.copy() if type(children) is list else []
 
 
 def cancellation_is_queued(task: Any) -> bool:
@@ -317,8 +330,37 @@ def queue_storage(queue: object) -> object:
     return fields.get("queue", fields.get("_queue"))
 
 
-def handle_callback(handle: Any) -> Any:
-    return handle._callback
+def handle_callback(handle: object) -> Any:
+    """Return None for a handle that is not the standard library's."""
+    return getattr(handle, "_callback", None)
+
+
+def handle_arguments(handle: object) -> tuple[object, ...]:
+    arguments = getattr(handle, "_args", None)
+    return arguments if type(arguments) is tuple else ()
+
+
+def task_that_failed_in(handle: Any) -> Any:
+    """Return the task that this handle has just stepped, if that left it with an unread exception."""
+    step = handle._callback
+    if type(step) is BuiltinMethodType or type(step).__name__ == TASK_STEP:
+        task = step.__self__
+        if getattr(task, "_log_traceback", False) is True:
+            return task
+    return None
+
+
+def warning_filters() -> list[Any]:
+    """Return the live list of the filters that apply here. From 3.14 it may belong to the context."""
+    filters: list[Any] = _warnings._get_filters() if sys.version_info >= (3, 14) else _warnings.filters
+    return filters
+
+
+def warning_recorder() -> int:
+    """Return a number that identifies the innermost `catch_warnings(record=True)`, for as long as that lasts."""
+    if getattr(sys.flags, "context_aware_warnings", False):
+        return id(_warnings._get_context().log)
+    return id(_warnings._showwarnmsg_impl)
 
 
 def has_gil() -> bool:

@@ -58,9 +58,11 @@ def safe_repr(obj: object) -> str:
         return f"<{type(obj).__qualname__}>"
 
 
-def describe_error(error: BaseException) -> str:
+def describe_error(error: object, type_name: str = "") -> str:
+    """This runs the error's `__str__`. `type_name` is for an object that stands for an error."""
+    type_name = type_name or type(error).__name__
     try:
         text = str(error)
     except Exception:
         text = ""
-    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+    return f"{type_name}: {text}" if text else type_name

@@ -54,6 +54,37 @@ def test_it_is_never_more_severe_than_its_thread(suite, args, severities):
     assert [each["severity"] for each in suite(LOGS, *args).findings if each["kind"] == "late-log"] == severities
 
 
+def test_a_late_record_is_not_formatted_in_its_thread(suite):
+    source = """
+        class State:
+            def __str__(self):
+                KEPT.append(threading.current_thread().name)
+                return "idle"
+
+        STATE, GO, LOGGED = State(), threading.Event(), threading.Event()
+        log = logging.getLogger("poller")
+        log.addFilter(lambda record: False)
+
+        def poll():
+            GO.wait()
+            log.warning("%s after %r in %s", STATE, KeyError("tea"), State())
+            LOGGED.set()
+            NEVER.wait()
+
+        def test_starts():
+            threading.Thread(target=poll, daemon=True).start()  # origin
+
+        def test_bystander():
+            GO.set()
+            LOGGED.wait()
+            assert KEPT == []
+    """
+    outcome = suite(source, *AT_ONCE)
+    outcome.assert_blames(("thread", "test_starts"), ("late-log", "test_starts"))
+    (finding,) = (each for each in outcome.findings if each["kind"] == "late-log")
+    assert finding["notes"][0]["lines"][0] == "poller: idle after KeyError('tea') in <State>"
+
+
 def test_basic_config_still_works(suite):
     suite(
         """

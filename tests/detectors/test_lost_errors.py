@@ -1,6 +1,7 @@
+import sys
+
 from harness import ASYNCIO, XDIST, needs
 
-ENABLED = "--threadguard-enable=lost-error"
 HELPERS = """
     import concurrent.futures as futures, gc, multiprocessing.pool, weakref
 
@@ -138,7 +139,7 @@ def test_jobs(suite):
         gc.enable()
         assert ref() is None
     """
-    found = assert_only_lost_tests_are_blamed(suite(HELPERS + source, *ASYNCIO, ENABLED, grace="30"))
+    found = assert_only_lost_tests_are_blamed(suite(HELPERS + source, *ASYNCIO, grace="30"))
     (raised,) = found["test_lost_when_dropped"]["notes"]
     assert (raised["lines"], raised["frames"][0]["source"]) == (["KeyError: 'gone'"], 'raise KeyError("gone")')
     assert found["test_lost_when_dropped"]["target"] == "test_it.fail"
@@ -187,7 +188,7 @@ def test_a_job_that_fails_before_the_pool_has_returned_its_handle(suite):
         pytest.raises(ValueError, pool.map, int, "1x")
         pool.apply_async(fail, error_callback=str)
     """
-    assert len(assert_only_lost_tests_are_blamed(suite(HELPERS + source, ENABLED, grace="30"))) == 8
+    assert len(assert_only_lost_tests_are_blamed(suite(HELPERS + source, grace="30"))) == 8
 
 
 def test_tasks_and_callbacks(suite):
@@ -263,7 +264,7 @@ def test_tasks_and_callbacks(suite):
     def test_runs_that_reader(stopped_loop):
         stopped_loop.run_until_complete(turns())
     """
-    assert_only_lost_tests_are_blamed(suite(HELPERS + source, *ASYNCIO, ENABLED, grace="30"))
+    assert_only_lost_tests_are_blamed(suite(HELPERS + source, *ASYNCIO, grace="30"))
 
 
 def test_uvloop_and_anyio(suite):
@@ -285,6 +286,17 @@ def test_uvloop_and_anyio(suite):
         uvloop.run(main())
 
     @pytest.fixture
+    def cancelled_in_teardown():
+        yield (tasks := [])
+        tasks[0].cancel()
+
+    def test_lost_to_a_late_cancel(cancelled_in_teardown):
+        async def main():
+            cancelled_in_teardown.append(asyncio.create_task(fail_soon()))  # origin
+            await turns()
+        uvloop.run(main())
+
+    @pytest.fixture
     def anyio_backend():
         return "asyncio"
 
@@ -293,7 +305,7 @@ def test_uvloop_and_anyio(suite):
         KEPT.append(asyncio.create_task(fail_soon()))  # origin
         await turns()
     """
-    assert_only_lost_tests_are_blamed(suite(HELPERS + source, "-p", "anyio", ENABLED))
+    assert_only_lost_tests_are_blamed(suite(HELPERS + source, "-p", "anyio"))
 
 
 LATE = """
@@ -301,13 +313,6 @@ LATE = """
         KEPT.append(threading.Thread(target=lambda: (go.wait(), fail()), daemon=True))
         KEPT[-1].start()  # origin
         return KEPT[-1]
-
-    def test_pytest_names_the_right_test():
-        together(fail)
-
-    def test_the_users_hook(monkeypatch):
-        monkeypatch.setattr(threading, "excepthook", lambda arguments: None)
-        together(fail)
 
     @pytest.fixture(scope="module")
     def wide():
@@ -318,6 +323,10 @@ LATE = """
         wide[0].join()
 
     def test_leaks_a_thread():
+        start(NEVER)
+
+    @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+    def test_expects_its_leak_to_fail():
         start(NEVER)
 
     @pytest.mark.allow_leak(kind="thread")
@@ -350,20 +359,301 @@ def lost(outcome):
     )
 
 
-def test_an_error_in_another_test_is_its_owners_and_only_warns_until_named(suite):
+def test_an_error_in_another_test_is_its_owners(suite):
     outcome = suite(HELPERS + LATE)
     assert lost(outcome) == [
+        ("error", "test_leaks_a_task"),
+        ("error", "test_leaks_a_thread"),
+        ("error", "wide"),
         ("info", "session"),
-        ("warn", "test_leaks_a_task"),
-        ("warn", "test_leaks_a_thread"),
-        ("warn", "wide"),
     ]
     assert "raised KeyError after the end of test_it.py::test_leaks_a_task" in outcome.text
 
 
-def test_without_pytests_hook_a_threads_error_is_lost_in_its_own_test_too(suite):
-    outcome = suite(HELPERS + LATE, "-pno:threadexception", "-k", "right_test or users_hook")
-    assert lost(outcome) == [("warn", "test_pytest_names_the_right_test")]
+THREADS = """
+    WARNING = "pytest.PytestUnhandledThreadExceptionWarning"
+
+    def run(function, cls=threading.Thread):
+        thread = cls(target=function, name="worker")
+        thread.start()  # origin
+        thread.join()
+        return thread
+
+    def test_lost():
+        run(fail)
+
+    def test_the_users_hook(monkeypatch):
+        monkeypatch.setattr(threading, "excepthook", lambda arguments: None)
+        run(fail)
+
+    def test_kept_for_the_joiner():
+        class Keeping(threading.Thread):
+            def run(self):
+                try:
+                    super().run()
+                except KeyError:
+                    self.failure = sys.exc_info()
+                    raise
+        assert run(fail, Keeping).failure
+
+    @pytest.mark.filterwarnings(f"ignore::{WARNING}")
+    def test_filtered():
+        run(fail)
+
+    @pytest.mark.filterwarnings("ignore:(?s)Exception in thread worker.*KeyError")
+    def test_filtered_by_its_text():
+        run(fail)
+
+    @pytest.mark.filterwarnings(f"ignore:Exception in thread other:{WARNING}", "ignore::DeprecationWarning")
+    def test_lost_past_other_filters():
+        run(fail)
+
+    @pytest.mark.filterwarnings("ignore::UserWarning")
+    def test_in_doubt():
+        run(fail)
+
+    @pytest.mark.filterwarnings("error")
+    def test_fails_by_itself():
+        run(fail)
+"""
+
+
+def test_threads(suite):
+    outcome = suite(HELPERS + THREADS)
+    blamed = ["test_lost", "test_lost_past_other_filters"]
+    outcome.assert_blames(*(("lost-error", name) for name in blamed), failed=[*blamed, "test_fails_by_itself"])
+    assert outcome.blamed("warn") == [("lost-error", "test_in_doubt")]
+
+
+def test_without_pytests_hook_an_error_filter_fails_nothing(suite):
+    outcome = suite(HELPERS + THREADS, "-pno:threadexception", "-k", "by_itself or users_hook or filtered")
+    assert lost(outcome) == [("error", "test_fails_by_itself")]
+
+
+def test_done_callbacks_and_initializers(suite):
+    source = """
+    def test_lost_in_a_callback_that_runs_in_the_worker():
+        with ThreadPoolExecutor(1) as pool:
+            job = pool.submit((go := threading.Event()).wait)
+            job.add_done_callback(lambda job: fail())  # origin
+            go.set()
+
+    def test_lost_in_a_callback_that_runs_at_once_with_logging_off(request):
+        request.addfinalizer(lambda: logging.disable(logging.NOTSET))
+        logging.disable()
+        (done := futures.Future()).set_result(1)
+        done.add_done_callback(fn=lambda job: fail())  # origin
+
+    def test_lost_again_by_the_callback_that_read_it():
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(fail).add_done_callback(lambda job: job.result())  # origin
+
+    def test_read_by_the_test_as_well():
+        with ThreadPoolExecutor(1) as pool:
+            (job := pool.submit(fail)).add_done_callback(lambda job: job.result())
+            pytest.raises(KeyError, job.result)
+
+    def test_callback_of_a_cancelled_future():
+        (job := futures.Future()).add_done_callback(lambda job: job.result())
+        job.cancel()
+
+    def test_in_doubt_since_it_reads_the_log(caplog):
+        (job := futures.Future()).add_done_callback(lambda job: fail())
+        job.set_result(1)
+        assert caplog.records[0].funcName == "_invoke_callbacks"
+
+    async def test_lost_in_a_callback_of_a_task():
+        asyncio.create_task(turns()).add_done_callback(lambda task: fail())  # origin
+        await turns(), await turns()
+
+    async def test_lost_in_a_callback_of_a_future():
+        future = asyncio.get_running_loop().create_future()
+        future.add_done_callback(lambda future: 1 / 0)  # origin
+        future.set_result(1)
+        await turns()
+
+    async def test_in_doubt_since_it_is_awaited_too():
+        (task := asyncio.create_task(fail_soon())).add_done_callback(lambda task: task.result())
+        with pytest.raises(KeyError):
+            await task
+
+    def test_lost_in_an_initializer():
+        with ThreadPoolExecutor(1, initializer=fail) as pool:  # origin
+            pool.submit(int)
+
+    def test_meets_the_broken_pool_in_a_result():
+        with ThreadPoolExecutor(1, initializer=fail) as pool:
+            pytest.raises(futures.BrokenExecutor, pool.submit(int).result)
+
+    def test_meets_the_broken_pool_in_submit():
+        with ThreadPoolExecutor(1, initializer=fail) as pool:
+            futures.wait([pool.submit(int)])
+            pytest.raises(futures.BrokenExecutor, pool.submit, int)
+
+    def test_lost_in_the_initializer_of_a_process():
+        with futures.ProcessPoolExecutor(1, initializer=fail) as pool:
+            futures.wait([pool.submit(int)])  # origin
+    """
+    outcome = suite(HELPERS + source, *ASYNCIO, grace="30")
+    found = assert_only_lost_tests_are_blamed(outcome)
+    assert found["test_lost_in_an_initializer"]["target"] == "test_it.fail"
+    assert [name for _, name in outcome.blamed("warn")] == [
+        "test_in_doubt_since_it_is_awaited_too",
+        "test_in_doubt_since_it_reads_the_log",
+    ]
+
+
+def test_a_cancel_that_comes_after_the_crash(suite):
+    suite.file("site-packages/library.py", "async def fail():\n    1 / 0\ndef stop(task):\n    task.cancel()\n")
+    source = """
+    sys.path.insert(0, "site-packages")
+    import library
+
+    async def crashed():
+        task = asyncio.create_task(fail_soon())  # origin
+        await turns()
+        return task
+
+    async def test_lost_and_as_quiet_as_ever(caplog):
+        assert (await crashed()).cancel("stop") is False
+        gc.collect()
+        assert not caplog.records
+
+    async def test_lost_and_kept():
+        KEPT.append(await crashed())
+        KEPT[-1].cancel()
+
+    async def test_lost_when_a_library_cancels_the_users_task():
+        library.stop(await crashed())
+
+    async def test_a_library_drops_its_own():
+        task = asyncio.create_task(library.fail())
+        await turns()
+        library.stop(task)
+
+    async def test_awaited_afterwards():
+        tasks = [await crashed() for _ in range(3)]
+        for task in tasks:
+            task.cancel()
+        with pytest.raises(KeyError):
+            await tasks[0]
+        await asyncio.gather(tasks[1], return_exceptions=True)
+        assert tasks[2].exception()
+
+    async def test_read_before():
+        task = await crashed()
+        task.exception(), task.cancel()
+
+    async def test_lost_in_an_executor():
+        job = asyncio.get_running_loop().run_in_executor(None, fail)  # origin
+        await asyncio.wait([job])
+        job.cancel()
+
+    def test_lost_job():
+        with ThreadPoolExecutor(1) as pool:
+            job = pool.submit(fail)  # origin
+        job.cancel()
+
+    def test_lost_on_another_threads_loop(background_loop):
+        futures.wait([job := asyncio.run_coroutine_threadsafe(fail_soon(), background_loop)])  # origin
+        job.cancel()
+
+    def test_a_map_that_has_raised_cancels_the_rest():
+        with ThreadPoolExecutor(1) as pool:
+            results = pool.map(int, ["x", None])
+        pytest.raises(ValueError, list, results)
+    """
+    if sys.version_info >= (3, 12):
+        source += """
+    async def test_lost_eager_task():
+        asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+        asyncio.create_task(fail_soon()).cancel()  # origin
+    """
+    found = assert_only_lost_tests_are_blamed(suite(HELPERS + source, *ASYNCIO, grace="30"))
+    assert "before cancel()" in found["test_lost_and_kept"]["notes"][-1]["lines"][0]
+
+
+def test_whatever_is_handed_to_the_loops_handler(suite):
+    source = """
+    from unittest import mock
+
+    async def test_odd_contexts():
+        loop = asyncio.get_running_loop()
+        try:
+            await (task := asyncio.create_task(fail_soon()))
+        except KeyError as caught:
+            for error in caught, ValueError("never raised"), "text", None:
+                for key in "handle", "transport", "task", "future":
+                    for value in None, mock.Mock(), task:
+                        loop.call_exception_handler({"message": "logged", "exception": error, key: value})
+        loop.call_exception_handler({})
+        loop.call_exception_handler({"message": "Task was destroyed but it is pending!"})
+        never_retrieved = {"message": "Task exception was never retrieved", "exception": KeyError()}
+        loop.call_exception_handler({**never_retrieved, "future": mock.Mock()})
+
+    async def test_lost_afterwards():
+        asyncio.create_task(fail_soon())  # origin
+        await turns()
+
+    async def test_lost_while_the_runner_cancels_it():
+        async def stop_badly():
+            try:
+                await asyncio.sleep(600)
+            finally:
+                try:
+                    await turns(), await turns()
+                finally:
+                    fail()
+        task = asyncio.create_task(stop_badly())  # origin
+        await turns()
+        task.cancel()
+
+    async def test_lost_in_a_protocol():
+        class Protocol(asyncio.Protocol):
+            def data_received(self, data):
+                1 / 0  # origin
+            def connection_lost(self, error):
+                closed.set()
+        closed, (ours, theirs) = asyncio.Event(), __import__("socket").socketpair()
+        with theirs:
+            await asyncio.get_running_loop().create_connection(Protocol, sock=ours)  # origin
+            theirs.send(b"x")
+            await closed.wait()
+    """
+    assert_only_lost_tests_are_blamed(suite(HELPERS + source, *ASYNCIO))
+
+
+def test_an_error_is_rendered_only_once_it_is_lost(suite):
+    source = """
+    class Refused(Exception):
+        def __init__(self, status):
+            self.status = status
+        def __str__(self):
+            KEPT.append(self.status)
+            return f"status {self.status}"
+
+    def refuse(status):
+        raise Refused(status=status)
+
+    def test_read():
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(refuse, 401).exception()
+
+    @pytest.mark.allow_leak(kind="lost-error")
+    def test_allowed():
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(refuse, 402)
+
+    def test_lost():
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(refuse, 403)  # origin
+        assert KEPT == []
+
+    def test_afterwards():
+        assert KEPT == [403]
+    """
+    found = assert_only_lost_tests_are_blamed(suite(HELPERS + source))
+    assert found["test_lost"]["notes"][0]["lines"] == ["Refused: status 403"]
 
 
 def test_markers_rules_the_baseline_and_xdist(suite):
@@ -385,7 +675,7 @@ def test_markers_rules_the_baseline_and_xdist(suite):
     def test_lost():
         lose(fail)
     """
-    options = [ENABLED, "-o", "threadguard_ignore=kind=lost-error target=test_it.known"]
+    options = ["-o", "threadguard_ignore=kind=lost-error target=test_it.known"]
     assert_only_lost_tests_are_blamed(suite(HELPERS + source, *options, *XDIST))
     options.append("--threadguard-baseline=known.json")
     suite.run(*options, "--threadguard-write-baseline")

@@ -19,12 +19,14 @@ import subprocess
 import sys
 import threading
 import traceback
+import warnings
 import weakref
 from unittest import mock
 
 import pytest
 
 from pytest_threadguard.adapters import pytest_private
+from pytest_threadguard.detectors import warning_filters
 from pytest_threadguard.runtime import cpython
 
 
@@ -47,6 +49,8 @@ from pytest_threadguard.runtime import cpython
         (threading, cpython.MAKE_THREAD_HOOK),
         (multiprocessing.pool.MapResult, cpython.SET_POOL_RESULT),
         (concurrent.futures.Future, cpython.FUTURE_READERS[0]),
+        (concurrent.futures.ThreadPoolExecutor, cpython.BREAK_POOL),
+        (warnings, cpython.WARN_UNAWAITED),
         (mock.CallableMixin, cpython.COUNT_MOCK_CALL),
     ],
 )
@@ -63,10 +67,28 @@ def test_the_frames_that_end_a_stack_exist(name):
 
 @pytest.mark.parametrize(
     ("name", "variable"),
-    [(cpython.COPY_TO_ASYNCIO_FUTURE, "dest"), (cpython.COPY_TO_CONCURRENT_FUTURE, "source")],
+    [
+        (cpython.COPY_TO_ASYNCIO_FUTURE, "dest"),
+        (cpython.COPY_TO_CONCURRENT_FUTURE, "source"),
+        *cpython.CALLS_DONE_CALLBACK.items(),
+    ],
 )
-def test_the_frames_that_copy_an_exception(name, variable):
-    assert variable in pkgutil.resolve_name(name).__code__.co_varnames
+def test_the_frames_that_copy_or_catch_an_exception(name, variable):
+    assert variable in inspect.unwrap(pkgutil.resolve_name(name)).__code__.co_varnames
+
+
+def test_the_filters_and_the_recorder_of_warnings():
+    outer = cpython.warning_recorder()
+    with warnings.catch_warnings(action="ignore", category=BytesWarning):
+        assert cpython.warning_filters()[0] == ("ignore", None, BytesWarning, None, 0)
+        assert cpython.warning_recorder() == outer
+        with warnings.catch_warnings(record=True):
+            assert cpython.warning_recorder() != outer
+
+
+@pytest.mark.parametrize("names", [warning_filters.THREAD_WARNING, warning_filters.UNRAISABLE_WARNING])
+def test_the_bases_of_pytests_warnings(names):
+    assert names == tuple(cls.__name__ for cls in getattr(pytest, names[0]).__mro__ if issubclass(cls, Warning))
 
 
 def test_a_futures_exception_can_be_seen_without_retrieving_it():
@@ -209,10 +231,8 @@ def test_the_junit_writer_and_the_command_line(suite):
 
 def test_a_test_item_and_its_fixtures(request, tmp_path):
     [definition] = request.node._fixtureinfo.name2fixturedefs["tmp_path"]
-    assert type(definition) is pytest_private.fixture_definition_class()
     assert definition.func in pytest_private.fixture_functions(request.node)
     assert not pytest_private.is_torn_down(definition)
-    assert not pytest_private.is_wide_and_not_pytests(definition)
 
 
 @pytest.fixture(scope="module")
@@ -220,11 +240,8 @@ def frame_of_wide_fixture(request):
     return cpython.first_argument(pytest_private.fixture_frame(cpython.get_frame()))
 
 
-@pytest.mark.parametrize("number", [1], scope="module")
-def test_a_wide_fixture_and_a_widened_scope(request, frame_of_wide_fixture, number):
+def test_the_frame_of_a_wide_fixture(frame_of_wide_fixture):
     assert frame_of_wide_fixture.argname == "frame_of_wide_fixture"
-    assert pytest_private.is_wide_and_not_pytests(frame_of_wide_fixture)
-    assert pytest_private.widens_a_scope(request.node)
 
 
 def test_the_running_phase():

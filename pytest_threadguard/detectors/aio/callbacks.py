@@ -46,6 +46,7 @@ class Callbacks(BuiltInDetector):
     def __init__(self) -> None:
         self.known_tasks: Container[int] = ()
         self.on_unknown_task: Callable[[Any, FrameType], None] = lambda task, frame: None
+        self.on_failed_task: Callable[[Any], None] = lambda task: None
         self.is_creating_task = False
         """Spares on_unknown_task the first step of a task that create_task is about to record."""
         self.on_timer: Callable[[Any, object, LoopRecord, Creation], None] = lambda timer, callback, loop, creation: (
@@ -145,6 +146,7 @@ class Callbacks(BuiltInDetector):
 
     def _watch_callback(self, original: Function) -> Function:
         creations, handed, acting, timer_class = self.creations, self._handed, self.ownership.acting, self._timer_class
+        task_that_failed_in = cpython.task_that_failed_in
 
         def run_callback(handle: Any) -> Any:
             creation = creations.pop(id(handle), None) if creations else None
@@ -163,6 +165,8 @@ class Callbacks(BuiltInDetector):
                         self.on_timer_fired(handle)
                     elif handed:
                         handed.pop(id(handle), None)
+                elif task_that_failed_in(handle) is not None:
+                    self.on_failed_task(task_that_failed_in(handle))
                 del handle  # a failed callback's traceback reaches this frame, and would close a cycle
 
         return run_callback

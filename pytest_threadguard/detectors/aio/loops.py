@@ -55,6 +55,12 @@ class LoopRecord:
         return not self.closed and (self.is_managed or self.creation.owner.lifetime.ended_at is None)
 
 
+def message_of(context: object) -> str:
+    """Return the message of what is given to a loop's exception handler. Anybody may call that, with anything."""
+    message = context.get("message") if type(context) is dict else None
+    return message if type(message) is str else ""
+
+
 def _is_asyncios_getter(info: CodeInfo) -> bool:
     return info.code.co_name == "get_event_loop" and info.module.partition(".")[0] in _LOOP_PACKAGES
 

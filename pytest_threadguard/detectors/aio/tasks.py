@@ -17,7 +17,7 @@ from ...runtime.stacks import CodeInfo, RawStack
 from . import coroutines
 from .callbacks import Callbacks
 from .late_cancel import LateCancel
-from .loops import LoopRecord, Loops
+from .loops import LoopRecord, Loops, message_of
 from .task_record import TaskRecord
 
 _REACH = 24
@@ -101,6 +101,8 @@ class Tasks(BuiltInDetector):
                 task = original(loop, coro, **kwargs) if kwargs else original(loop, coro)  # the second is cheaper
                 if record is not None:
                     self._track(task, record)
+                    if may_be_eager and cpython.exception_is_unread(task):
+                        callbacks.on_failed_task(task)
                 return task
             finally:
                 callbacks.is_creating_task = False
@@ -163,8 +165,8 @@ class Tasks(BuiltInDetector):
         def call_exception_handler(loop: object, /, context: dict[str, Any]) -> Any:
             __tracebackhide__ = True
             with self.guard:
-                if str(context.get("message")).startswith("Task was destroyed but it is pending"):
-                    self._destroyed(context["task"])
+                if message_of(context).startswith("Task was destroyed but it is pending"):
+                    self._destroyed(context.get("task"))
             return original(loop, context)
 
         return call_exception_handler
