@@ -146,7 +146,7 @@ class QueueHistory:
                 self.slowest = waited, queued
 
     def recount(self, queue: object) -> None:
-        """Drop the queued items of items that are no longer there."""
+        """Forget the items that have left the queue behind our back."""
         storage = storage_of(queue)
         if storage is not None:
             self._keep_only(list(storage))

@@ -24,7 +24,7 @@ class _List(Recording):
                 self.adopt(self, index)
         return self._scan_again_after(list.__iter__(self))  # type: ignore[no-any-return]
 
-    def _late_cancel(self: Any, index: Any, kind: int, verb: str) -> range:
+    def _touch(self: Any, index: Any, kind: int, verb: str) -> range:
         positions = range(list.__len__(self))
         try:
             touched = positions[index] if type(index) is slice else range(at := positions[index], at + 1)
@@ -37,7 +37,7 @@ class _List(Recording):
 
     def __getitem__(self: Any, index: Any) -> Any:
         __tracebackhide__ = True
-        for position in self._late_cancel(index, READ, "reads"):
+        for position in self._touch(index, READ, "reads"):
             if type(list.__getitem__(self, position)) in PLAIN:
                 self.adopt(self, position)
         return list.__getitem__(self, index)
@@ -45,7 +45,7 @@ class _List(Recording):
     def __setitem__(self: Any, index: Any, value: Any) -> None:
         __tracebackhide__ = True
         length = list.__len__(self)
-        self._late_cancel(index, WRITE, "writes")
+        self._touch(index, WRITE, "writes")
         list.__setitem__(self, index, value)
         if type(index) is slice and list.__len__(self) != length:
             self._resize("resizes")

@@ -100,7 +100,7 @@ class Scheduler(Supervisor):
         self._changed = True
 
     def point(self, me: OwnThread, point: SwitchPoint, yields: bool = False) -> None:
-        """The thread is about to do what is at `place`, unless the plan says that another goes first."""
+        """The thread is about to do what is at `point`, unless the plan says that another goes first."""
         __tracebackhide__ = True
         if me.is_starting:
             if not me.is_new or me.ident not in cpython.running_threads():

@@ -227,7 +227,7 @@ class Supervisor:
 
     def run(self, thread: object, body: Callable[[], object]) -> None:
         if (own_thread := self._threads.get(thread)) is None:
-            self.own_threads.pop(threading.get_ident(), None)  # the ident of a member that has ended
+            self.own_threads.pop(threading.get_ident(), None)  # the ident of one of the test's, now ended
             body()
         else:
             self.run_as(own_thread, body)
