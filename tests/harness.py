@@ -103,10 +103,6 @@ class Outcome:
         assert self.failed == (blamed_tests if failed is None else set(failed))
         assert self.status == (1 if expected or self.failed else 0)
 
-    def once_or_more(self, blame):
-        """For a timer that rearms itself: while it is inside start(), it is alive beside its successor."""
-        return [blame] * max(1, self.blamed().count(blame))
-
     def assert_clean(self):
         self.assert_blames()
         assert self.at("warn") == []

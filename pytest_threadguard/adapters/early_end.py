@@ -2,18 +2,18 @@
 
 import contextlib
 import os
-import sys
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pytest
 
+from ..core.forced_exit import flush_streams
 from ..core.leak_checker import LeakChecker
 from ..model.findings import Finding
 from ..model.severity import Severity
 from ..reports.text import render
 from . import pytest_private
-from .outcomes import add_section
+from .outcomes import Failing, add_section, replace_outcome
 from .results import Results
 from .session_end import SessionEnd
 
@@ -28,27 +28,21 @@ class HangsInReports:
         take: Callable[[pytest.Item, str], tuple[Sequence[Finding], bool]],
     ) -> None:
         """`take` gives the hangs of a phase, and whether they fail even a test that caught the interruption."""
-        self._config = config
         self._interruption = interruption
         self._take = take
+        self._failing = Failing(config, self._edit)
 
     def register(self) -> None:
-        if not self._config.pluginmanager.is_registered(self):
-            self._config.pluginmanager.register(self, "threadguard-hangs-in-reports")
+        self._failing.register("threadguard-hangs-in-reports")
 
-    # Outermost, so that xfail has had its say and cannot swallow ours.
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(
-        self, item: pytest.Item, call: pytest.CallInfo[None]
-    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    def _edit(self, item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport) -> str:
         findings, fails = self._take(item, call.when)
-        report = yield
-        if fails and (not report.failed or (call.excinfo is not None and self._is_only_ours(call.excinfo.value))):
-            report.outcome, report.longrepr = "failed", render(findings)
-            vars(report).pop("wasxfail", None)
+        has_own_failure = report.failed and not (call.excinfo is not None and self._is_only_ours(call.excinfo.value))
+        if fails and not has_own_failure:
+            replace_outcome(report, render(findings))
         elif findings and report.failed:
             add_section(report, "threadguard", render(findings))
-        return report
+        return render(findings) if fails else ""
 
     def _is_only_ours(self, error: BaseException) -> bool:
         if isinstance(error, BaseExceptionGroup):
@@ -86,8 +80,6 @@ class EarlyEnd:
         if self._junit is not None:
             self._junit.pytest_sessionfinish()
         self._session_end.report_cut_short(reason)
-        if (reporter := self._config.pluginmanager.get_plugin("terminalreporter")) is not None:
-            pytest_private.print_summary(self._config, reporter)
 
     def report_at_exit(self, findings: Sequence[Finding]) -> int:
         """The summary has been printed by now. Returns the status to exit with."""
@@ -103,14 +95,9 @@ class EarlyEnd:
         self._print(findings if self._results.is_worker else ())
 
     def _print(self, findings: Sequence[Finding]) -> None:
-        self.flush()
+        flush_streams()
         if findings:
             os.write(self.stderr, f"\nthreadguard: {render(findings)}\n".encode(errors="backslashreplace"))
-
-    def flush(self) -> None:
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
-                stream.flush()
 
 
 def _log(item: pytest.Item, phase: Any, failure: str | None) -> None:

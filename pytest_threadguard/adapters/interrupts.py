@@ -6,6 +6,7 @@ from typing import Any
 
 import pytest
 
+from ..model.findings import Unchecked
 from ..model.severity import Severity
 from ..reports.text import render
 from ..runtime.known_code import TIMEOUT_PLUGIN, TIMEOUT_PLUGIN_DUMP
@@ -55,8 +56,22 @@ class Interrupts:
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         self.was_cut_short = True  # also by pytest.exit(), whose status may be 0
-        if type(excinfo.value) is KeyboardInterrupt and self._explains and (hangs := self._hangs()):
+        if type(excinfo.value) is not KeyboardInterrupt:
+            return
+        if self._config.pluginmanager.has_plugin("dsession"):
+            self._say_unchecked(None, "Ctrl-C came before the xdist workers had judged everything")
+        if self._explains and (hangs := self._hangs()):
             hangs.on_keyboard_interrupt(excinfo.value)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        """The status does not show this under xdist, or with --continue-on-collection-errors."""
+        if report.failed and not self._results.is_worker:  # the controller gets the same report
+            self.was_cut_short = True
+            self._say_unchecked(report.nodeid or None, "it could not be collected")
+
+    def _say_unchecked(self, node: str | None, reason: str) -> None:
+        if self._loader.started:
+            self._results.unchecked.append(Unchecked(node, reason))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, error: object) -> None:

@@ -16,13 +16,13 @@ from typing import NoReturn
 
 import pytest
 
-from ..core.forced_exit import ForcedExit
+from ..core.forced_exit import Ending, end_now
 from ..core.records import Creation, Description, Event
 from ..model.findings import Note
 from ..reports.text import frame_lines, printable
 from ..runtime import cpython
 from ..runtime.patching import Patcher, StandIn
-from ..runtime.real import Real, current_ident, pause
+from ..runtime.real import Real, current_ident
 from . import pytest_private, stash
 
 _SECONDS_FOR_REPORTS = 10
@@ -38,18 +38,16 @@ class _Exit(StandIn):
 class _NoFurtherTests:
     """Keeps the main thread out of the way while another writes the reports."""
 
+    def __init__(self, ending: Ending) -> None:
+        self._ending = ending
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_makereport(self) -> NoReturn:
-        _wait_for_ever()
+        self._ending.hold_this_thread()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self) -> Generator[None, object, object]:
-        yield _wait_for_ever()
-
-
-def _wait_for_ever() -> NoReturn:
-    while True:
-        pause(60)
+        yield self._ending.hold_this_thread()
 
 
 class LeakedExit:
@@ -61,26 +59,22 @@ class LeakedExit:
         self._stacks = config.stash[stash.STACKS]
         self._patcher = Patcher()
         self._pid = Real.getpid()
-        self._may_end_process = hasattr(config, "workerinput") or pytest_private.is_command_line_run()
+        self._ending = config.stash[stash.SESSION_END].ending
         self._finished: pytest.Session | None = None
         self._final_status: int | None = None
-        self._holds_up_exit = False
         config.add_cleanup(self._stop)
         # Before any leak, since `Timer(5, os._exit, [0])` keeps what it was given.
         stand_in = _Exit.of(os, "_exit")
         stand_in.before = self._before_exit
         self._patcher.replace(os, "_exit", stand_in)
-        self._real_exit = stand_in.func
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         self._finished = session
 
     def _stop(self) -> None:
-        if self._finished is not None and self._may_end_process:
+        if self._finished is not None and self._ending.is_ours:
             self._final_status = int(self._finished.exitstatus)
-            if self._holds_up_exit:
-                ForcedExit(self._inventory, self._final_status, force=True).arm()
             if self._final_status and not self._inventory.is_empty():
                 return  # the interpreter may yet wait for a leak that makes the call
         self._final_status = self._final_status or 0
@@ -98,9 +92,9 @@ class LeakedExit:
         if is_zero or actor.seconds_since_owner_ended is not None:
             with contextlib.suppress(Exception):  # whatever happens, the process must end as it was asked to
                 if self._may_hold(is_zero):
-                    self._holds_up_exit |= not cpython.is_daemon(threading.current_thread())
+                    self._ending.forces_any |= not cpython.is_daemon(threading.current_thread())
                     self._report(actor, status, caller, "held back, so that the run could finish")
-                    _wait_for_ever()
+                    self._ending.hold_this_thread()
                 self._cut_short(actor, status, caller, final)
         return final
 
@@ -108,7 +102,7 @@ class LeakedExit:
         if self._finished is None or _is_main_thread():
             return False
         # Plain pytest would wait for a thread that is no daemon, and end with its status.
-        return cpython.is_daemon(threading.current_thread()) or (is_zero and self._may_end_process)
+        return cpython.is_daemon(threading.current_thread()) or (is_zero and self._ending.is_ours)
 
     def _deed(self, actor: Creation, status: int) -> str:
         test = self._ownership.test
@@ -126,11 +120,9 @@ class LeakedExit:
             self._queue.report(Event("interference", "os._exit", actor), description)
 
     def _cut_short(self, actor: Creation, status: int, caller: FrameType, final: int) -> None:
-        from .early_end import EarlyEnd
-
-        config, test, stacks = self._config, self._ownership.test, self._stacks
+        config, stacks = self._config, self._stacks
         if not _is_main_thread():
-            config.pluginmanager.register(_NoFurtherTests())
+            config.pluginmanager.register(_NoFurtherTests(self._ending))
         # First what cannot fail or be ignored.
         lines = [f"threadguard: {self._deed(actor, status)}"]
         for label, stack in ("started", actor.stack), ("acted", stacks.capture(caller)):
@@ -138,13 +130,16 @@ class LeakedExit:
         pytest_private.stop_capturing(config)
         print("", *map(printable, lines), sep="\n", file=sys.__stderr__, flush=True)
         if self._finished is None:
-            Real.Timer(_SECONDS_FOR_REPORTS, self._real_exit, [final]).start()
-            self._report(actor, status, caller, "ended the process")
-            keep = config.stash
-            early_end = EarlyEnd(config, keep[stash.RESULTS], keep[stash.CHECKER], keep[stash.SESSION_END])
-            item = test.body if test and isinstance(test.body, pytest.Item) else None
-            early_end.report(item, "call", (), f"os._exit({status})")
-            early_end.flush()
+            end_now(final, lambda: self._write_reports(actor, status, caller), _SECONDS_FOR_REPORTS)
+
+    def _write_reports(self, actor: Creation, status: int, caller: FrameType) -> None:
+        from .early_end import EarlyEnd
+
+        self._report(actor, status, caller, "ended the process")
+        keep, test = self._config.stash, self._ownership.test
+        early_end = EarlyEnd(self._config, keep[stash.RESULTS], keep[stash.CHECKER], keep[stash.SESSION_END])
+        item = test.body if test and isinstance(test.body, pytest.Item) else None
+        early_end.report(item, "call", (), f"os._exit({status})")
 
 
 def _is_main_thread() -> bool:

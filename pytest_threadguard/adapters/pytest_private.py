@@ -16,14 +16,24 @@ DIRECT_PARAMETER = "get_direct_param_fixture_func"
 
 def is_command_line_run() -> bool:
     """During configure: was this run started by `pytest` itself, rather than by `pytest.main()`?"""
-    frame: Any = cpython.get_frame()
-    while frame is not None and not _is_in_config(frame, ("main", "_main")):
+    return command_line_frame() is not None
+
+
+def command_line_frame() -> FrameType | None:
+    """During configure: the frame of the `pytest` command's main function, if that started this run."""
+    frame = cpython.get_frame()
+    while not _is_in_config(frame, ("main", "_main")):
+        if frame.f_back is None:
+            return None
         frame = frame.f_back
-    return (
-        frame is not None
-        and frame.f_back is not None
-        and _is_in_config(frame.f_back, ("console_main", "_console_main"))
-    )
+    caller = frame.f_back
+    return caller if caller is not None and _is_in_config(caller, ("console_main", "_console_main")) else None
+
+
+def status_returned_by(command_line: FrameType) -> int:
+    """Once that frame has ended. No hook comes late enough to see a cleanup fail, or a plugin change the status."""
+    code: Any = cpython.frame_values(command_line, ("code",))[0]
+    return 1 if code is None else int(code)  # Python exits with 1 after an exception
 
 
 def _is_in_config(frame: Any, functions: tuple[str, ...]) -> bool:

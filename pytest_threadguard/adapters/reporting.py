@@ -5,14 +5,17 @@ Each format is imported only by a run that needs it.
 
 import contextlib
 import os
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from ..model.findings import Finding, Unchecked
 from ..model.parsing import BadValue
-from ..reports.text import PLAIN, RED, YELLOW, Line, counted, printable
+from ..model.severity import Severity
+from ..reports.text import PLAIN, RED, YELLOW, Line, counted, printable, render
 from ..runtime import files
 from . import pytest_private
 from .results import Results
@@ -54,7 +57,9 @@ class Reporting:
         self._results = results
         self._review = Review()
         self._notices: list[Line] = []
-        self._reason_for_failing = ""
+        self.reason_for_failing = ""
+        """Set if the run would be green without us."""
+        self._is_complete = False
         # Read now, since tests may change the environment.
         self._is_on_github = settings.github and os.environ.get("GITHUB_ACTIONS", "").lower() == "true"
         self._workspace = os.environ.get("GITHUB_WORKSPACE")
@@ -75,18 +80,18 @@ class Reporting:
     ) -> None:
         if session.exitstatus in GREEN:
             session.exitstatus = status
-            self._reason_for_failing = reason
+            self.reason_for_failing = reason
 
     def write(self, session: pytest.Session, review: Review, failing_crashes: Sequence[str], complete: bool) -> None:
         """Once, at the end. `complete` is false for a run that was cut short."""
-        self._review = review
+        self._review, self._is_complete = review, complete
         if self._settings.write_baseline:
             self._write_baseline(session)
         failing_stale = self._review.stale if self._settings.fail_stale else []
         if failing_stale:
             self.fail(session, counted(len(failing_stale), "stale exemption"))
-        for path, render in self._files:
-            self._write(session, path, render(self._report(complete)))
+        for path, to_text in self._files:
+            self._write(session, path, to_text(self._report(complete)))
         if self._settings.graphs_path is not None:
             self._write_graphs(self._settings.graphs_path)
         if self._is_on_github and self._step_summary and self._results.findings:
@@ -94,12 +99,34 @@ class Reporting:
         if self._junit is not None:
             self._junit.add_what_no_test_shows(self._results.errors, failing_crashes, failing_stale)
 
-    def write_so_far(self) -> None:
+    def write_so_far(self, complete: bool = False) -> None:
         """Replace the report files, marked as incomplete, in case the run never ends. Any thread, any moment."""
-        for path, render in self._files:
+        for path, to_text in self._files:
             with contextlib.suppress(OSError):  # the last writing reports it
                 if not files.is_stream(path):
-                    files.write_whole(path, render(self._report(complete=False)))
+                    files.write_whole(path, to_text(self._report(complete)))
+
+    def add_after_summary(
+        self, findings: Sequence[Finding], unchecked: Sequence[Unchecked], notices: Sequence[Line]
+    ) -> None:
+        """Report what could be judged only after pytest_unconfigure. A worker can no longer send it, so only prints."""
+        from ..reports.summary import unchecked_lines
+
+        if not self._results.is_worker:
+            self.write_so_far(self._is_complete and not unchecked)
+        text = render(each for each in findings if each.severity > Severity.INFO)
+        lines = [*((line, PLAIN) for line in text.splitlines()), *unchecked_lines(unchecked, verbose=False)]
+        lines += [(printable(line), markup) for line, markup in notices]
+        if lines:
+            self._print([("threadguard, after pytest's end:", YELLOW), *lines])
+
+    def _print(self, lines: Iterable[Line]) -> None:
+        reporter: Any = self._config.pluginmanager.get_plugin("terminalreporter")
+        for text, markup in lines:
+            if reporter is None or self._results.is_worker:  # a worker's standard output goes nowhere
+                print(text, file=sys.stderr, flush=True)
+            else:
+                reporter.write_line(text, **markup)
 
     def _report(self, complete: bool = True) -> "Report":
         from ..model.report import Report, SettingsFile
@@ -171,7 +198,7 @@ class Reporting:
 
         notices = [*review_lines(self._review, verbose), *remarks, *self._notices]
         notices += next_step(self._settings, results.findings, self._config.inipath)
-        has_failed = bool(results.errors or self._reason_for_failing)
+        has_failed = bool(results.errors or self.reason_for_failing)
         write_summary(terminalreporter, self._report(), notices, verbose, has_failed)
         if self._is_on_github:
             from ..reports.github import annotations
@@ -189,10 +216,25 @@ class Reporting:
     def pytest_sessionfinish_last_line(self) -> Generator[None, object, object]:
         """pytest's own last line counts only tests, so it reads all green when no test failed."""
         result = yield
-        reporter: Any = self._config.pluginmanager.get_plugin("terminalreporter")
-        is_red = self._results.errors or self._reason_for_failing or any(mark is RED for _, mark in self._notices)
-        if is_red and reporter is not None and not self._has_summarized and not self._results.is_worker:
-            self.pytest_terminal_summary(reporter)  # before pytest 9.2, --no-summary drops plugins' sections too
-        if self._reason_for_failing and reporter is not None:
-            reporter.write_sep("=", f"threadguard failed this run: {self._reason_for_failing}", **RED)
+        self.explain_failure()
         return result
+
+    def explain_failure(self) -> None:
+        """See that a run that we fail says why, whatever became of pytest's summary."""
+        if self._results.is_worker:
+            return
+        reporter: Any = self._config.pluginmanager.get_plugin("terminalreporter")
+        is_red = self._results.errors or self.reason_for_failing or any(mark is RED for _, mark in self._notices)
+        if is_red and not self._has_summarized:
+            if reporter is None:  # another plugin has taken its place
+                from ..reports import summary
+
+                self._print(summary.lines(self._report(), self._config.getoption("verbose", 0) > 0, self._notices))
+            else:
+                self.pytest_terminal_summary(reporter)  # before pytest 9.2, --no-summary drops plugins' sections too
+        if self.reason_for_failing:
+            last_line = printable(f"threadguard failed this run: {self.reason_for_failing}")
+            if reporter is None:
+                self._print([(last_line, RED)])
+            else:
+                reporter.write_sep("=", last_line, **RED)

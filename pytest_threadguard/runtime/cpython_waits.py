@@ -1,6 +1,10 @@
-"""Every private CPython name that the explanation of a hang uses. tests/checks/hang/test_chain.py meets each."""
+"""Every private CPython name by which we tell what a thread waits for.
+
+tests/checks/hang/test_chain.py and tests/runtime/test_waits.py meet each.
+"""
 
 import gc
+import math
 import re
 from types import FrameType, FunctionType
 from typing import Any
@@ -29,6 +33,35 @@ LOOP_LOCALS = {
 }
 LEAVE_TASK_GROUP = ("asyncio.taskgroups.TaskGroup.__aexit__", "asyncio.taskgroups.TaskGroup._aexit")
 POOL_WORKER = "concurrent.futures.thread._worker"
+_TAKES_A_TIMEOUT = ("threading.Condition.wait", "threading.Thread.join", "multiprocessing.connection.wait")
+"""Events, queues, semaphores, futures and timers all wait in the first."""
+_RUN_LOOP_ONCE = "asyncio.base_events.BaseEventLoop._run_once"
+
+
+def timeout_of_wait(ident: int | None) -> float:
+    """Return the whole limit of the wait that a thread is in: infinity if it has none, and 0 if we see no wait."""
+    frame = cpython.current_frames().get(ident or 0)
+    if frame is not None and _name_of(frame) == POOL_WORKER:
+        return math.inf
+    is_selecting = frame is not None and _name_of(frame).startswith("selectors.")
+    if frame is not None and (is_selecting or _name_of(frame) == "threading.Thread._wait_for_tstate_lock"):
+        inner, frame = frame, frame.f_back
+    if frame is None:
+        return 0
+    # A loop always listens to its own wake-up socket. On any other, an answer may come at any moment.
+    is_deaf_loop = is_selecting and _name_of(frame) == _RUN_LOOP_ONCE and _files_selected(inner) == 1
+    if not is_deaf_loop and _name_of(frame) not in _TAKES_A_TIMEOUT:
+        return 0
+    timeout: Any = cpython.frame_values(frame, ("timeout",))[0]
+    return math.inf if timeout is None else timeout if type(timeout) in (int, float) else 0
+
+
+def _name_of(frame: FrameType) -> str:
+    return f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}"
+
+
+def _files_selected(frame: FrameType) -> int:
+    return len(instance_dict(cpython.first_argument(frame)).get("_fd_to_key", ()))
 
 
 def rlock_owner(lock: object) -> int | None:

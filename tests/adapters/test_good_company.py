@@ -186,3 +186,117 @@ def test_nested_runs(suite):
         "-p",
         "pytester",
     ).assert_blames(LEAK)
+
+
+REPORTER = """
+        @pytest.hookimpl(wrapper=True)
+        def pytest_runtest_makereport(item):
+            report = yield
+            if report.failed:
+                with open("seen", "a") as file:
+                    print(item.name, report.when, file=file)
+            return report
+
+        def pytest_sessionfinish(session, exitstatus):
+            with open("status", "w") as file:
+                print(int(exitstatus), int(session.exitstatus), file=file)
+"""
+LEAKY_FIXTURE = """
+        @pytest.fixture(scope="module")
+        def careless():
+            leak()
+
+        def test_it(careless):
+            pass
+"""
+
+
+def test_a_reporters_wrapper_sees_each_failure_of_ours_and_xfail_swallows_none(suite):
+    suite.write(REPORTER, "conftest.py")
+    outcome = suite("""
+        @pytest.fixture
+        def broken():
+            yield
+            raise ValueError
+
+        def test_leaks():
+            leak()
+
+        @pytest.mark.xfail
+        def test_xfail_leaks(broken):
+            leak()
+            assert False
+
+        @pytest.mark.xfail
+        @pytest.mark.threadguard(timeout=0.5)
+        def test_xfail_hangs():
+            NEVER.wait()
+
+        @pytest.mark.xfail
+        def test_xfail_still_works():
+            assert False
+    """)
+    seen = ["test_leaks teardown", "test_xfail_leaks teardown", "test_xfail_hangs call"]
+    assert (suite.path / "seen").read_text().splitlines() == seen
+    assert outcome.failed == {each.split()[0] for each in seen}
+
+
+def test_a_plugin_that_passes_failures_does_not_pass_ours(suite):
+    lenient = """
+        @pytest.hookimpl(wrapper=True)
+        def pytest_runtest_makereport():
+            report = yield
+            report.outcome = "passed"
+            return report
+    """
+    suite.write(lenient, "conftest.py")
+    suite(PAIR).assert_blames(LEAK)
+
+
+@pytest.mark.parametrize("args", [(), ("-p", "xdist", "-n1")], ids=["alone", "xdist"])
+def test_a_reporter_is_given_the_true_status(suite, args):
+    suite.write(REPORTER, "conftest.py")
+    outcome = suite(LEAKY_FIXTURE, *args)
+    assert (outcome.status, (suite.path / "status").read_text()) == (1, "1 1\n")
+    assert "threadguard failed this run: 1 error" in outcome.text
+
+
+def test_a_reporter_is_given_the_true_status_when_a_known_leak_has_grown(suite):
+    suite.write(REPORTER, "conftest.py")
+    source = "def test_it(): [leak() for _ in range({})]"
+    assert suite(source.format(1), "--threadguard-baseline=known.json", "--threadguard-write-baseline").status == 0
+    assert suite.run("--threadguard-baseline=known.json").status == 0
+    assert suite(source.format(10), "--threadguard-baseline=known.json").status == 1
+    assert (suite.path / "status").read_text() == "1 1\n"
+
+
+def test_a_failure_is_explained_without_a_terminal_reporter(suite):
+    outcome = suite(LEAKY_FIXTURE, "-p", "no:terminal")
+    outcome.result.stderr.fnmatch_lines(["error: thread 'leaked' outlived*", "threadguard failed this run: 1 error"])
+
+
+@pytest.mark.parametrize(
+    "args", [(), ("--continue-on-collection-errors",), ("-p", "xdist", "-n2")], ids=["stops", "continues", "xdist"]
+)
+def test_a_collection_error_leaves_the_report_incomplete(suite, args):
+    suite.file("test_broken.py", "import no_such_module")
+    report = suite("def test_clean(): pass", *args).report
+    assert report["complete"] is False
+    assert [each["test"] for each in report["unchecked"] if "collected" in each["reason"]] == ["test_broken.py"]
+
+
+@pytest.mark.parametrize("args", [(), ("-p", "xdist", "-n1")], ids=["alone", "in a worker"])
+def test_ctrl_c_in_the_last_wait_leaves_its_leaks_unchecked(suite, args):
+    interrupting = """
+        from pytest_threadguard.runtime.real import Real
+
+        def interrupt(seconds):
+            raise KeyboardInterrupt
+
+        def pytest_sessionfinish():
+            Real.sleep = interrupt
+    """
+    suite.write(interrupting, "conftest.py")
+    outcome = suite(PAIR, *args, level="warn", grace="100")
+    assert (outcome.report["complete"], outcome.status) == (False, pytest.ExitCode.INTERRUPTED)
+    assert "unchecked: test_it.py::test_leaks: Ctrl-C" in outcome.text

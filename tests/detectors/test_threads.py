@@ -60,7 +60,7 @@ def test_timers(suite):
         def test_bystander():
             pass
     """)
-    outcome.assert_blames(("thread", "test_forgets"), *outcome.once_or_more(("thread", "test_rearms")))
+    outcome.assert_blames(("thread", "test_forgets"), ("thread", "test_rearms"))
 
 
 def test_a_failed_or_skipped_test_is_judged_too(suite):

@@ -5,21 +5,13 @@ import datetime
 import faulthandler
 import os
 import signal
-import sys
-from collections.abc import Callable
 from typing import NoReturn
 
+from ...core.forced_exit import SYSTEM, exit_now
 from ...detectors.processes.table import open_table
 from ...runtime.real import Real
 
 _LEAST_DELAY, _MOST_DELAY = 2.5, 4.5
-_SYSTEM = sys.modules[os.name]
-"""The module behind `os`, which tests' mocks leave alone."""
-
-
-def exit_now(status: int) -> NoReturn:
-    exit: Callable[[int], NoReturn] = _SYSTEM._exit
-    exit(status)
 
 
 class ExitTimer:
@@ -87,7 +79,7 @@ class SigtermTrap:
     def end_process(self) -> NoReturn:
         """As the signal would have."""
         self.unset()
-        _SYSTEM.kill(Real.getpid(), signal.SIGTERM)
+        SYSTEM.kill(Real.getpid(), signal.SIGTERM)
         Real.sleep(0.5)
         exit_now(128 + signal.SIGTERM)  # the first process of a container ignores it
 

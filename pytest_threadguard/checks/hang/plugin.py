@@ -10,13 +10,14 @@ import pytest
 
 from ...adapters import pytest_private, stash
 from ...adapters.early_end import EarlyEnd, HangsInReports
+from ...core.forced_exit import end_now
 from ...model.findings import Finding
 from ...model.severity import Severity
 from ...runtime import cpython
 from ...runtime.known_code import TRACING_DEBUGGERS
 from ...runtime.names import dotted_name
 from ...runtime.real import Real
-from .last_resort import ExitTimer, exit_now
+from .last_resort import ExitTimer
 from .watchdog import Phase, Watchdog
 
 if TYPE_CHECKING:
@@ -154,15 +155,13 @@ class Hangs:
         return self._ended_by_others.pop(item, ()), False
 
     def on_giving_up(self, phase: Phase, reason: str = "a hang that could not be interrupted") -> NoReturn:
-        status = int(pytest.ExitCode.TESTS_FAILED)
-        try:
+        def write_reports() -> int | None:
             if phase.name == "exit":
-                status = self._early_end.report_at_exit(self._record_hangs(phase))
-            else:
-                self._early_end.report(phase.item, phase.name, self._record_hangs(phase), reason)
-        finally:
-            self._early_end.flush()
-            exit_now(status)
+                return self._early_end.report_at_exit(self._record_hangs(phase))
+            self._early_end.report(phase.item, phase.name, self._record_hangs(phase), reason)
+            return None
+
+        end_now(pytest.ExitCode.TESTS_FAILED, write_reports)  # the ExitTimer is the deadline, and needs no GIL
 
     def on_sigterm(self, phase: Phase | None) -> None:
         phase = phase or Phase("", None, 0.0, Real.monotonic())
