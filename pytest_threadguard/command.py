@@ -28,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise BadValue(f"{options.output} is one of the reports. Write to another file.")
         shards = {str(path): json_report.load(path) for path in paths.values()}
         if options.output:
-            files.check_writable(options.output)
+            files.check_writable(options.output, options.format)
         _print(options.run(shards, options))
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -50,9 +50,10 @@ def _parser() -> argparse.ArgumentParser:
     baseline.add_argument(
         "--write", dest="output", type=Path, metavar="PATH", required=True, help="the baseline to create or update"
     )
-    for command, run in ((show, _show), (baseline, _baseline)):
+    # A file that is no baseline is refused when it is read.
+    for command, run, format in ((show, _show, files.HTML_REPORT), (baseline, _baseline, None)):
         command.add_argument("reports", nargs="+", type=Path, metavar="REPORT.json")
-        command.set_defaults(run=run)
+        command.set_defaults(run=run, format=format)
     return parser
 
 
@@ -62,7 +63,11 @@ def _show(shards: dict[str, Report], options: argparse.Namespace) -> list[Line]:
         files.write_whole(options.output, html_report.render(report))
         notices.append((printable(f"page written to {options.output}"), PLAIN))
     lines = list(summary.lines(report, options.verbose, notices))
-    return lines if report.findings else [*lines, ("threadguard: no findings", PLAIN)]
+    return (
+        lines
+        if report.findings
+        else [*lines, (f"threadguard: {summary.without_findings(report)}", PLAIN if report.is_clean else YELLOW)]
+    )
 
 
 def _baseline(shards: dict[str, Report], options: argparse.Namespace) -> list[Line]:
@@ -71,14 +76,18 @@ def _baseline(shards: dict[str, Report], options: argparse.Namespace) -> list[Li
     test_file = next((test.partition("::")[0] for each in reports for lane in each.timeline for test in lane.tests), "")
     folders = [Path.cwd(), *options.output.resolve().parents]
     root = next((folder for folder in folders if os.path.isfile(folder / test_file)), None)
-    is_gone = Definitions(root).lacks if root else lambda owner: False
+    is_gone = Definitions(root).lacks if root else lambda owner, defined_as: False
     written = update_baseline(options.output, lambda before: update_from_reports(before, reports, is_gone))
     return [*_incomplete(shards, ", so no entry is removed"), (printable(written), PLAIN)]
 
 
 def _incomplete(shards: dict[str, Report], consequence: str) -> list[Line]:
-    names = [name for name, report in shards.items() if report.complete is False]
-    return [(printable(f"{name} is incomplete: its run was cut short{consequence}"), YELLOW) for name in names]
+    reasons = {
+        name: report.checked.why_nothing or "its run was cut short"
+        for name, report in shards.items()
+        if report.complete is False
+    }
+    return [(printable(f"{name} is incomplete: {reason}{consequence}"), YELLOW) for name, reason in reasons.items()]
 
 
 def _print(lines: Iterable[Line]) -> None:

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from harness import XDIST
 from sample_findings import finding
 
 from pytest_threadguard import command
@@ -102,6 +103,7 @@ def test_no_other_file_is_overwritten(run):
     for name in ("a.json", "b.json"):
         Path(name).write_text(GOOD)
     assert run("show", "a.json", "--html", "./a.json")[0] == run("baseline", "a.json", "--write", "b.json")[0] == 2
+    assert "b.json exists and is not an HTML report" in run("show", "a.json", "--html", "b.json")[2]
     assert Path("a.json").read_text() == Path("b.json").read_text() == GOOD
 
 
@@ -124,7 +126,8 @@ def test_an_entry_goes_only_on_evidence(run, change, removed):
     before = [*map(finding, tests.values()), finding(fixture="mended"), finding(fixture="unused")]
     Path("known.json").write_text(baseline.render(dict.fromkeys(map(Entry.of_finding, before), 1)))
     lane = Lane("", list(tests.values())[:4], "E.Fs", [])
-    report = Report(before[:1] * 3, timeline=[lane], checked=Checked(["thread"], ["mended"]))._replace(**change)
+    checked = Checked(["thread"], ["mended"], definitions=[("tests/conftest.py::mended", "mended")], left_out=[])
+    report = Report(before[:1] * 3, timeline=[lane], checked=checked)._replace(**change)
     Path("a.json").write_text(json_report.render(report))
     status, out, _ = run("baseline", "a.json", "--write", "known.json")
     counts = {
@@ -132,3 +135,60 @@ def test_an_entry_goes_only_on_evidence(run, change, removed):
     }
     assert {each.owner.name.split("::")[-1] for each in before} - counts.keys() == removed
     assert (status, counts["test_leaks"], "a.json is incomplete" in out) == (0, 3, not report.complete)
+
+
+@pytest.mark.parametrize("args", [(), XDIST], ids=["alone", "xdist"])
+def test_what_only_a_missing_shard_runs_keeps_its_entry(run, suite, args):
+    source = """
+        @pytest.fixture
+        def store(request): request.param and leak()
+        @pytest.mark.parametrize("store", [0, 1], indirect=True, ids=["here", "there"])
+        def test_store(store): pass
+
+        @pytest.mark.parametrize("count", [1, 9], ids=["here", "there"])
+        def test_pool(count): [leak() for _ in range(count)]
+
+        @pytest.fixture
+        def db(): pass
+        def test_here(db): pass
+        class TestThere:
+            @pytest.fixture
+            def db(self): leak()
+            def test_it(self, db): pass
+    """
+    known = suite.path / "known.json"
+    suite(source, f"--threadguard-baseline={known}", "--threadguard-write-baseline")
+    before = known.read_text()
+    here, there = (suite.path / f"{name}.json" for name in ("here", "there"))
+    fixed = source.replace("and leak()", "").replace("self): leak()", "self): pass").replace("[1, 9]", "[1, 2]")
+    for shard, selection in ((here, "not there"), (there, "there")):
+        suite(fixed, "-k", selection, *args)
+        (suite.path / "report.json").rename(shard)
+    run("baseline", here, "--write", known)
+    assert known.read_text() == before
+    run("baseline", here, there, "--write", known)
+    assert {entry.owner: count for entry, count in baseline.load(known).items()} == {"test_it.py::test_pool": 2}
+
+
+@pytest.mark.parametrize(
+    ("args", "reason"),
+    [
+        (("--threadguard=off",), "threadguard was off"),
+        (("--setup-only",), "no test ran"),
+        (("-k", "skipped", *XDIST), "no test ran"),
+        (("-k", "no_such_test"), "no test ran"),
+    ],
+    ids=["off", "dry run", "skipped", "deselected"],
+)
+def test_a_run_that_checked_nothing_never_looks_clean(run, suite, args, reason):
+    outcome = suite("def test_a(): pass\n@pytest.mark.skip\ndef test_skipped(): pass", *args)
+    assert (outcome.report["complete"], [each["reason"] for each in outcome.report["unchecked"]]) == (False, [reason])
+    report, clean, page = (suite.path / name for name in ("report.json", "clean.json", "page.html"))
+    assert run("show", report, "--html", page)[1].endswith("threadguard: nothing was checked\n")
+    assert "Nothing was checked." in page.read_text()
+    clean.write_text(json_report.render(Report([])))
+    assert run("show", clean)[1] == "threadguard: no findings\n"
+    together = run("show", clean, report, "--html", page)[1]
+    assert f"report.json is incomplete: {reason}\n" in together
+    assert together.endswith("no findings, but not everything was checked\n")
+    assert f"report.json: {reason}" in page.read_text()

@@ -25,6 +25,7 @@ from ..model.parsing import (
 from ..model.policy import Policy
 from ..model.rules import Rule
 from ..model.severity import Severity
+from ..runtime import files
 from . import pytest_private
 
 if TYPE_CHECKING:
@@ -139,7 +140,12 @@ def read_settings(config: pytest.Config, kinds: Collection[str]) -> Settings:
         timeout = timeout if config.getoption("threadguard_timeout") is not None else 0.0
     baseline_path = source.path("threadguard_baseline")
     write_baseline = config.getoption("threadguard_write_baseline")
-    graphs_path = source.path("threadguard_graphs", lambda path: _check_writable(path / "graph.dot"))
+    graphs_path = source.path("threadguard_graphs", lambda path: _check_graphs(path, kinds))
+    json_path = source.path("threadguard_json", lambda path: files.check_writable(path, files.JSON_REPORT))
+    html_path = source.path("threadguard_html", lambda path: files.check_writable(path, files.HTML_REPORT))
+    _reject_shared_path(
+        source, threadguard_baseline=baseline_path, threadguard_json=json_path, threadguard_html=html_path
+    )
     return Settings(
         policy=Policy(
             level=level,
@@ -157,8 +163,8 @@ def read_settings(config: pytest.Config, kinds: Collection[str]) -> Settings:
         baseline=_read_baseline(source, baseline_path, write_baseline),
         write_baseline=write_baseline,
         fail_stale=source.value("threadguard_fail_stale", parse_boolean, False),
-        json_path=source.path("threadguard_json", _check_writable),
-        html_path=source.path("threadguard_html", _check_writable),
+        json_path=json_path,
+        html_path=html_path,
         graphs_path=graphs_path,
         referrers=config.getoption("threadguard_referrers") or graphs_path is not None,
         github=source.value("threadguard_github", parse_boolean, True),
@@ -166,10 +172,19 @@ def read_settings(config: pytest.Config, kinds: Collection[str]) -> Settings:
     )
 
 
-def _check_writable(path: Path) -> None:
-    from ..runtime.files import check_writable
+def _check_graphs(folder: Path, kinds: Collection[str]) -> None:
+    from ..reports.graphs import check_folder
 
-    check_writable(path)
+    check_folder(folder, kinds)
+
+
+def _reject_shared_path(source: "Source", **paths: Path | None) -> None:
+    first_to_name: dict[str, str] = {}
+    for name, path in paths.items():
+        if path is not None and not files.is_stream(path):
+            first = first_to_name.setdefault(os.path.realpath(path), name)
+            if first != name:
+                raise pytest.UsageError(f"{source.where(first)} and {source.where(name)} name the same file, {path}.")
 
 
 def _kinds(line: str, kinds: Collection[str]) -> list[str]:
@@ -198,7 +213,7 @@ def _read_baseline(source: "Source", path: Path | None, writing: bool) -> "Basel
 
     with blaming(source.where("threadguard_baseline")):
         if writing:
-            _check_writable(path)
+            files.check_writable(path)
         return {} if writing and not path.exists() else baseline.load(path)
 
 

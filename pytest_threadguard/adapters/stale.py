@@ -20,6 +20,7 @@ from .settings import Settings
 
 if TYPE_CHECKING:
     from .baseline_review import BaselineReview, Comparison
+    from .extent_of_run import ExtentOfRun
 
 
 class Review(NamedTuple):
@@ -61,6 +62,13 @@ class StaleExemptions:
         self._finished = FinishedTests()
         self._allowing: list[pytest.Item] = []
         self._baseline: BaselineReview | None = None
+        self._extent: ExtentOfRun | None = None
+        """From a report, `threadguard baseline` must tell an entry that is stale from one that was not tried."""
+        if settings.json_path or settings.html_path:
+            from . import extent_of_run
+
+            self._extent = extent_of_run.ExtentOfRun(config, rater, policies.is_dry_run)
+            config.pluginmanager.register(self._extent, "threadguard-extent-of-run")
         if rater.known:
             from . import baseline_review
 
@@ -92,6 +100,7 @@ class StaleExemptions:
             "ran": sorted(finished_tests.ran - finished_tests.failed),
             "skipped": sorted(finished_tests.skipped),
             "baseline": self._baseline and self._baseline.process_summary(),
+            "extent": self._extent and self._extent.process_summary(),
             "marker_tests": self._tests_of_markers(),
             "used_markers": sorted(map(_marker_name, rater.used_allowances)),
             "used_rules": sorted(map(str, rater.used_rules)),

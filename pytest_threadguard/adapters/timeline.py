@@ -1,4 +1,4 @@
-"""Record this process's tests in order, and how long each cause lasted. Only for a JSON or HTML report."""
+"""Record this process's tests in order, and how long each cause could act. Only for a JSON or HTML report."""
 
 import bisect
 from collections import defaultdict
@@ -14,6 +14,7 @@ from ..model.policy import Policy
 from ..model.report import FAILED, FAILED_IN_TEARDOWN, PASSED, SKIPPED, UNFINISHED, Checked, Lane, Span, cause_name
 from ..model.severity import Severity
 from ..runtime.real import Real
+from .extent_of_run import with_extent
 
 _SHARE_OF_TIME = 0.02
 """With many causes, a look is slow, and some test boundaries go without one."""
@@ -61,8 +62,11 @@ class TimelineRecorder:
             cause, now = cause_name(finding), len(self._tests) - 1
             ended_at = record.creation.owner.lifetime.ended_at
             left_by = now if ended_at is None else max(bisect.bisect_left(self._set_up_at, ended_at) - 1, 0)
-            self._since[cause] = min(left_by, self._since.get(cause, now))
-            self._alive[cause].append(record)
+            if record.can_interfere():
+                self._since[cause] = min(left_by, self._since.get(cause, now))
+                self._alive[cause].append(record)
+            else:
+                self._spans.append(Span(cause, left_by, left_by))
 
     def _look(self) -> None:
         began = Real.monotonic()
@@ -70,12 +74,15 @@ class TimelineRecorder:
             return
         self._inventory.new_look()
         for cause, records in list(self._alive.items()):
-            while records and self._inventory.state_of(records[-1]) is State.GONE:
+            while records and not self._can_act(records[-1]):
                 records.pop()
             if not records:
                 self._spans.append(Span(cause, self._since.pop(cause), len(self._tests) - 1))
                 del self._alive[cause]
         self._seconds_looking += Real.monotonic() - began
+
+    def _can_act(self, record: Record) -> bool:
+        return self._inventory.state_of(record) is not State.GONE and record.can_interfere()
 
     def _lane(self) -> Lane:
         """So far. Any thread may ask."""
@@ -105,4 +112,6 @@ class TimelineRecorder:
             {name for part in parts for name in part[key]} for key in ("fixtures_run", "fixtures_cut_short")
         )
         lanes.sort(key=lambda lane: (len(lane.process), lane.process))
-        return [lane for lane in lanes if lane.tests], Checked(self._checked_kinds, sorted(run - cut_short))
+        checked = Checked(self._checked_kinds, sorted(run - cut_short))
+        extents = [summary["extent"] for summary in summaries]
+        return [lane for lane in lanes if lane.tests], with_extent(checked, extents)

@@ -27,6 +27,13 @@ class Lane(NamedTuple):
     spans: Sequence[Span]
 
 
+class LeftOut(NamedTuple):
+    """Tests that were collected but not selected, and the fixtures that they share with the selected ones."""
+
+    tests: Sequence[str]
+    fixtures: Sequence[str]
+
+
 class Checked(NamedTuple):
     """Beside the tests, what tells a leak that is fixed from one that was not looked for."""
 
@@ -35,6 +42,12 @@ class Checked(NamedTuple):
     """Those whose tests all ran to their end."""
     entries_in_use: Sequence[Entry] = ()
     """Of the baseline, though they have no finding."""
+    definitions: Sequence[tuple[str, str]] = ()
+    """The fixtures that were set up, as `Entry.definition` names them."""
+    left_out: Sequence[LeftOut] | None = None
+    """Those that share their function or a fixture with a selected test. None if the report does not say."""
+    why_nothing: str = ""
+    """The reason, if the run checked nothing at all."""
 
 
 class SettingsFile(NamedTuple):
@@ -52,12 +65,31 @@ class Report(NamedTuple):
     checked: Checked = Checked()
     settings: SettingsFile = SettingsFile()
 
+    @property
+    def is_clean(self) -> bool:
+        return not self.findings and not self.unchecked and self.complete is not False
+
+    def as_published(self) -> "Report":
+        """A run that checked nothing says so in the fields that readers of its report look at."""
+        if not self.checked.why_nothing:
+            return self
+        if self.findings:  # such as a hang during collection
+            return self._replace(checked=self.checked._replace(why_nothing=""))
+        unchecked = dict.fromkeys([Unchecked(None, self.checked.why_nothing), *self.unchecked])
+        return self._replace(complete=False, unchecked=list(unchecked))
+
 
 def cause_name(finding: Finding) -> str:
     """How a span refers to its cause."""
     place = finding.origin or next(iter(finding.created), None)
     what = f"{finding.kind} {finding.target if finding.origin else finding.target or finding.name}"
     return f"{what} at {place.file}:{place.line}" if place else what
+
+
+def _of_shard(name: str, report: Report) -> list[Unchecked]:
+    """Name the shard that checked nothing, since the others may have."""
+    whole_run = Unchecked(None, report.checked.why_nothing)
+    return [each._replace(test=name) if each == whole_run else each for each in report.unchecked]
 
 
 def merged(shards: dict[str, Report]) -> Report:
@@ -71,9 +103,10 @@ def merged(shards: dict[str, Report]) -> Report:
     in_use = {Entry.of_finding(each) for each in findings if stale and each.baselined}
     in_use.update(entry for report in reports for entry in report.checked.entries_in_use)
     needed = {each.stale_line for entry in in_use for each in (entry, entry.unqualified)}
+    reasons = dict.fromkeys(report.checked.why_nothing for report in reports)
     return Report(
         findings,
-        list(dict.fromkeys(each for report in reports for each in report.unchecked)),
+        list(dict.fromkeys(each for name, report in shards.items() for each in _of_shard(name, report))),
         [line for line in stale if line not in needed],
         all(report.complete is not False for report in reports),
         [
@@ -81,5 +114,6 @@ def merged(shards: dict[str, Report]) -> Report:
             for name, report in shards.items()
             for lane in report.timeline
         ],
+        Checked(why_nothing=" or ".join(reasons) if all(reasons) else ""),
         settings=max(report.settings for report in reports),
     )

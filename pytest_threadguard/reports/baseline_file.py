@@ -7,7 +7,7 @@ from ..model import baseline
 from ..model.baseline import Baseline, Entry, Update, larger
 from ..model.baseline_matching import can_be_recorded, counts, leak_of
 from ..model.parsing import BadValue
-from ..model.report import FAILED_IN_TEARDOWN, PASSED, Report
+from ..model.report import FAILED_IN_TEARDOWN, PASSED, SKIPPED, Report
 from ..model.severity import Severity
 from ..model.test_ids import without_parameters
 from ..runtime import files
@@ -28,7 +28,7 @@ def update_baseline(path: Path, update: Callable[[Baseline], Update]) -> str:
     return f"baseline written to {path}: {counts}" + (f", {recounted} with a new count" if recounted else "")
 
 
-def update_from_reports(before: Baseline, reports: Sequence[Report], is_gone: Callable[[str], bool]) -> Update:
+def update_from_reports(before: Baseline, reports: Sequence[Report], is_gone: Callable[[str, str], bool]) -> Update:
     """An entry goes only on evidence, so a shard that is missing or was cut short loses nothing."""
     found: dict[Entry, int | None] = {}
     for report in reports:
@@ -38,23 +38,40 @@ def update_from_reports(before: Baseline, reports: Sequence[Report], is_gone: Ca
     if any(report.complete is False or any(each.crash for each in report.unchecked) for report in reports):
         return Update(found, (), ())
 
-    ran: set[str] = set()
-    cut_short: set[str] = set()
-    for lane in (lane for report in reports for lane in report.timeline):
-        for test, outcome in zip(lane.tests, lane.outcomes, strict=True):
-            (ran if outcome in (PASSED, FAILED_IN_TEARDOWN) else cut_short).add(without_parameters(test))
-    cut_short |= {without_parameters(each.test) for report in reports for each in report.unchecked if each.test}
-    kinds = set.intersection(*(set(report.checked.kinds) for report in reports))
-    fixtures = {name for report in reports for name in report.checked.fixtures}
-    stale = {line for report in reports for line in report.stale}
-
-    def is_judged(entry: Entry) -> bool:
-        if entry.owner_type == "fixture":
-            return entry.kind in kinds and entry.owner.rpartition("::")[2] in fixtures
-        return entry.kind in kinds and entry.owner in ran and entry.owner not in cut_short
-
-    judged = set(filter(is_judged, before))
+    judged = set(filter(_Coverage(reports).has_judged, before))
     unused = before.keys() - found.keys() - {entry for report in reports for entry in report.checked.entries_in_use}
-    seen = ran | cut_short
-    dropped = {e for e in unused if e in judged or e.stale_line in stale or (e.owner not in seen and is_gone(e.owner))}
-    return Update(found, judged, dropped)
+    stale = {line for report in reports for line in report.stale}
+    seen = {without_parameters(test) for report in reports for lane in report.timeline for test in lane.tests}
+    gone = {entry for entry in unused if entry.owner not in seen and is_gone(*entry.definition)}
+    return Update(found, judged, {entry for entry in unused if entry in judged or entry.stale_line in stale} | gone)
+
+
+class _Coverage:
+    """The owners that have run in full, in all the reports together."""
+
+    def __init__(self, reports: Sequence[Report]) -> None:
+        lanes = [lane for report in reports for lane in report.timeline]
+        outcomes = [each for lane in lanes for each in zip(lane.tests, lane.outcomes, strict=True)]
+        ran = {test for test, outcome in outcomes if outcome in (PASSED, FAILED_IN_TEARDOWN)}
+        ended = ran | {test for test, outcome in outcomes if outcome == SKIPPED}
+        in_doubt = {test for test, outcome in outcomes if outcome not in (PASSED, FAILED_IN_TEARDOWN)}
+        self._fixtures = {name for report in reports for name in report.checked.fixtures}
+        for report in reports:
+            in_doubt.update(each.test for each in report.unchecked if each.test)
+            if report.checked.left_out is None:
+                in_doubt.update(test for lane in report.timeline for test in lane.tests if "[" in test)
+            for tests, fixtures in report.checked.left_out or ():
+                in_doubt.update(set(tests) - ran)
+                if not ended.issuperset(tests):
+                    self._fixtures.difference_update(fixtures)
+        self._tests = set(map(without_parameters, ran)) - set(map(without_parameters, in_doubt))
+        self._kinds = set.intersection(*(set(report.checked.kinds) for report in reports))
+        self._definitions = {each for report in reports for each in report.checked.definitions}
+        self._definitions |= {(owner, "") for owner, _ in self._definitions}
+
+    def has_judged(self, entry: Entry) -> bool:
+        if entry.kind not in self._kinds:
+            return False
+        if entry.owner_type == "fixture":
+            return entry.definition in self._definitions and entry.owner.rpartition("::")[2] in self._fixtures
+        return entry.owner in self._tests

@@ -3,14 +3,29 @@
 import re
 import shutil
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ..model.findings import Finding
-from ..runtime.files import write_whole
+from ..runtime import files
 from .text import by_cause, printable
 
 _SECONDS_FOR_DOT = 30
+
+
+def check_folder(folder: Path, kinds: Iterable[str]) -> None:
+    """The names of the graphs depend on the findings, so every file that could get in their way must be ours."""
+    files.check_writable(folder / "graph.dot")
+    names = rf"\d+-({'|'.join(map(_in_file_name, kinds))})-[\w-]*\.(dot|png)"
+    for path in sorted(folder.iterdir()):
+        if re.fullmatch(names, path.name):
+            graph = path.with_suffix(".dot")
+            # A picture is ours if the graph beside it is.
+            files.check_replaceable(graph if graph.exists() and graph.stat().st_size else path, files.GRAPH)
+
+
+def _in_file_name(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_]+", "-", text)
 
 
 def write_graphs(findings: Sequence[Finding], folder: Path) -> Iterator[str]:
@@ -18,8 +33,8 @@ def write_graphs(findings: Sequence[Finding], folder: Path) -> Iterator[str]:
     dot = shutil.which("dot")
     for number, group in enumerate((each for each in by_cause(findings) if each[0].held_by), 1):
         first = group[0]
-        path = folder / f"{number}-{re.sub(r'[^A-Za-z0-9_]+', '-', f'{first.kind}-{first.name}')[:60]}.dot"
-        write_whole(path, graphviz(first))
+        path = folder / f"{number}-{_in_file_name(f'{first.kind}-{first.name}')[:60]}.dot"
+        files.write_whole(path, graphviz(first))
         if dot is None:
             yield f"graph: {path} (install Graphviz to get a picture)"
             continue

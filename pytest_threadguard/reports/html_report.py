@@ -8,9 +8,9 @@ from pathlib import Path
 from ..model.findings import Finding
 from ..model.report import Report
 from . import summary
-from .html_timeline import Extent, Timeline, escaped
+from .html_timeline import Extent, Timeline, escaped, swatch
 from .offered_rules import offered_setting
-from .text import by_cause, cause_headline, counted, first_few, rows
+from .text import cause_headline, counted, first_few, rows
 
 _BYTES_FOR_CAUSES = 1_650_000
 _BYTES_FOR_A_BRIEF_CAUSE = 900
@@ -24,24 +24,25 @@ _HEAD = """<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <title>threadguard report</title>"""
-_LEGEND = (
-    '<p class="legend"><i class="began"></i>a finding began <i class="alive"></i>still alive during later tests '
-    '<i class="failed"></i>test failed <i class="error"></i>error in teardown, such as a leak</p>'
-)
+_LEVELS = {"error": "error", "warn": "warning", "info": "info or baselined"}
 
 
 def render(report: Report) -> str:
-    return "\n".join([f"{_HEAD}<style>{_STYLE}</style></head><body>", *_body(report), "</body></html>\n"])
+    return "\n".join(
+        [f"{_HEAD}<style>{_STYLE}</style></head><body>", *_body(report.as_published()), "</body></html>\n"]
+    )
 
 
 def _body(report: Report) -> Iterator[str]:
-    causes, timeline = by_cause(report.findings), Timeline(report)
+    causes, timeline = summary.causes_in_order(report.findings), Timeline(report)
     # The same counts as in the terminal, which leaves out what needs no action.
     listed = [group for group in causes if summary.needing_action([group[:1]])] or causes
     yield "<h1>threadguard report</h1>"
-    if report.complete is False:
-        yield '<p class="alert">The run was cut short, so this report is incomplete.</p>'
-    opening = summary.opening(listed) if causes else ["No findings."]
+    if report.checked.why_nothing:
+        yield f'<p class="alert">This report says nothing of the suite: {escaped(report.checked.why_nothing)}.</p>'
+    elif report.complete is False:
+        yield '<p class="alert">The run was cut short or partly unchecked, so this report is incomplete.</p>'
+    opening = summary.opening(listed) if causes else [f"{summary.without_findings(report).capitalize()}."]
     yield f'<p class="opening">{"<br>".join(map(escaped, opening))}</p>'
     counts = [summary.tally(report.findings)] if causes else []
     if timeline.is_recorded:
@@ -77,11 +78,27 @@ def _causes(causes: Sequence[Sequence[Finding]], timeline: Timeline) -> Iterator
     yield "<h2>Timeline</h2>"
     if not timeline.is_recorded:
         yield "<p>This report has no record of its tests, so only those with findings are shown.</p>"
-    yield f'{_LEGEND}<div class="timeline"><div class="axis"><span>Tests, in the order of the run</span>'
+    yield f'{_legend(causes)}<div class="timeline"><div class="axis"><span>Tests, in the order of the run</span>'
     yield f"<div>{timeline.axis()}</div></div>"
     yield from (*bars, "</div><h2>Causes</h2>", *cards)
     if len(cards) < len(causes):
         yield f"<p>{counted(len(causes) - len(cards), 'more cause')} did not fit. The JSON report has them all.</p>"
+
+
+def _legend(causes: Sequence[Sequence[Finding]]) -> str:
+    """Its marks are drawn like the chart's and have their classes, so the colours cannot differ."""
+    levels = dict.fromkeys(_level(group[0]) for group in causes)
+
+    def marks(name: str, top: int, height: int) -> str:
+        return "".join(swatch(level, name, top, height) for level in levels)
+
+    items = [
+        f"{marks('began', 3, 14)}a finding began ({', '.join(_LEVELS[level] for level in levels)})",
+        f"{marks('alive', 7, 6)}still alive during later tests",
+        f"{swatch('', 'failed', 0, 20)}test failed",
+        f"{swatch('', 'teardown', 0, 20)}error in teardown, such as a leak",
+    ]
+    return f'<p class="legend">{"".join(f"<span>{item}</span>" for item in items)}</p>'
 
 
 def _level(finding: Finding) -> str:

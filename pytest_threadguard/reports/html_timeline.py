@@ -13,7 +13,7 @@ from .text import printable
 _COLUMNS = 1000
 _MOST_TESTS_LABELLED = 300
 _MOST_MARKS = 250
-_OUTCOMES = {FAILED: "failed", FAILED_IN_TEARDOWN: "error", SKIPPED: "skipped", UNFINISHED: "unfinished"}
+_OUTCOMES = {FAILED: "failed", FAILED_IN_TEARDOWN: "teardown", SKIPPED: "skipped", UNFINISHED: "unfinished"}
 
 Range = tuple[int, int]
 """The positions of a first and a last test."""
@@ -72,7 +72,8 @@ class Timeline:
         cells = "".join(map(self._cell, positions[:_MOST_TESTS_LABELLED]))
         errors = ((position, position) for position, each in enumerate(self._outcomes) if each == FAILED_IN_TEARDOWN)
         failures = self._path(((each, each) for each in self.failures), 0, 20)
-        strip = f'<path class="passed" d="M0 0h{_COLUMNS}v20H0z"/><path class="error" d="{self._path(errors, 0, 20)}"/>'
+        strip = f'<path class="passed" d="M0 0h{_COLUMNS}v20H0z"/>'
+        strip += f'<path class="teardown" d="{self._path(errors, 0, 20)}"/>'
         strip += f'<g class="failed"><path id="failures" d="{failures}"/></g>'
         return f'<div class="lanes">{names}</div>{_svg(strip + cells, "All tests in order")}'
 
@@ -84,7 +85,7 @@ class Timeline:
 
     def _cell(self, position: int) -> str:
         outcome = _OUTCOMES.get(self._outcomes[position], "passed")
-        title = f"<title>{escaped(self.tests[position][-200:])}: {outcome}</title>"
+        title = f"<title>{escaped(self.tests[position][-200:])}: {outcome.replace('teardown', 'error')}</title>"
         return f'<path class="cell {outcome}" d="{self._path([(position, position)], 0, 20)}">{title}</path>'
 
     def _path(self, ranges: Iterable[Range], top: int, height: int) -> str:
@@ -107,6 +108,11 @@ def _joined(ranges: Iterable[Range]) -> list[Range]:
         else:
             joined.append((first, last))
     return joined
+
+
+def swatch(level: str, mark: str, top: int, height: int) -> str:
+    """One mark of the chart, for the legend."""
+    return _svg(f'<g class="{level}"><path class="{mark}" d="M0 {top}H{_COLUMNS}v{height}H0z"/></g>')
 
 
 def _svg(content: str, label: str = "") -> str:

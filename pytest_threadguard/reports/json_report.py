@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from ..model.baseline import Entry
 from ..model.findings import Finding, Frame, OwnerName, Unchecked
 from ..model.parsing import BadValue
-from ..model.report import Checked, Lane, Report, SettingsFile, Span
+from ..model.report import Checked, Lane, LeftOut, Report, SettingsFile, Span
 
 T = TypeVar("T")
 FORMAT = 1
@@ -22,7 +22,10 @@ _MALFORMED = (KeyError, TypeError, ValueError, AttributeError)
 
 def render(report: Report) -> str:
     """One item of a list a line."""
-    checked = report.checked._asdict() | {"entries_in_use": [each._asdict() for each in report.checked.entries_in_use]}
+    report = report.as_published()
+    checked = report.checked._asdict()
+    checked["entries_in_use"] = [each._asdict() for each in report.checked.entries_in_use]
+    checked["left_out"] = report.checked.left_out and [each._asdict() for each in report.checked.left_out]
     lanes = (lane._asdict() | {"spans": [span._asdict() for span in lane.spans]} for lane in report.timeline)
     fields = {
         "format": json.dumps(FORMAT),
@@ -202,7 +205,12 @@ def _entry(fields: dict[str, Any]) -> Entry:
 
 def _checked(fields: dict[str, Any]) -> Checked:
     entries = _each(fields["entries_in_use"], _entry)
-    return Checked(_texts(fields["kinds"]), _texts(fields["fixtures"]), entries)
+    definitions = [(owner, defined_as) for owner, defined_as in _each(fields.get("definitions", []), _texts)]
+    left_out = fields.get("left_out")
+    if left_out is not None:
+        left_out = _each(left_out, lambda each: LeftOut(_texts(each["tests"]), _texts(each["fixtures"])))
+    why_nothing = _typed(str, (fields.get("why_nothing", ""),), (str,))
+    return Checked(_texts(fields["kinds"]), _texts(fields["fixtures"]), entries, definitions, left_out, why_nothing)
 
 
 def _settings(fields: dict[str, Any]) -> SettingsFile:

@@ -1,26 +1,53 @@
-"""Write a file whole or not at all."""
+"""Write a file whole or not at all, and never over one of the user's."""
 
 import contextlib
-import errno
-import math
+import json
 import os
+import re
 import shutil
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple
 
 from ..model.parsing import BadValue
-from .real import Real
 
-T = TypeVar("T")
-_SECONDS_TO_OPEN = 2.0
+_BYTES_OF_HEAD = 1024
+"""Enough to tell each of our files, also in UTF-16."""
+_SECONDS_FOR_LOCK = 30.0
+"""The largest baseline is read and written in a few seconds."""
 
 
-def check_writable(path: Path) -> None:
-    """Fail before the tests run rather than after."""
+class Format(NamedTuple):
+    """A kind of file that we write, and how every such file begins."""
+
+    name: str
+    beginning: str
+
+
+JSON_REPORT = Format("a JSON report", r'\s*\{\s*"format":\s*\d+,\s*"(complete|findings)"')
+HTML_REPORT = Format("an HTML report", r"(?s)<!DOCTYPE html>.*<title>threadguard report</title>")
+GRAPH = Format("a graph", r"digraph held_by \{")
+
+
+def check_replaceable(path: Path, format: Format) -> None:
+    """An option whose value was forgotten takes the next argument for its path, which is often a test file."""
+    if is_stream(path) or not path.exists():
+        return
+    with path.open("rb") as file:
+        head = file.read(_BYTES_OF_HEAD)
+    if head and not re.match(format.beginning, head.decode(json.detect_encoding(head), "replace")):
+        raise BadValue(
+            f"{path} exists and is not {format.name} of threadguard's, so it is not replaced. "
+            "Was the option's value forgotten? Give another path, or delete the file."
+        )
+
+
+def check_writable(path: Path, format: Format | None = None) -> None:
+    """Fail before the tests run rather than after. With a `format`, a file that is there must be of it, or empty."""
     if path.is_dir():
         raise BadValue(f"{path} is a folder. Give the path of a file.")
+    if format is not None:
+        check_replaceable(path, format)
     if is_stream(path):
         return
     try:
@@ -50,43 +77,18 @@ def write_whole(path: Path, text: str) -> None:
 
 @contextlib.contextmanager
 def one_writer(path: Path) -> Iterator[None]:
-    """Around reading a file and replacing it. The lock is on something that is not replaced, and dies with us."""
-    folder = path.resolve().parent
-    folder.mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as cleanup:
-        if sys.platform == "win32":
-            import msvcrt
+    """Hold this around reading a file and replacing it."""
+    import filelock  # slow to import, and few runs write a baseline
 
-            lock = folder / f".{path.name}.lock"
-            cleanup.callback(_remove_unless_open, lock)
-            descriptor = _once_permitted(lambda: os.open(lock, os.O_RDWR | os.O_CREAT), _SECONDS_TO_OPEN)
-            cleanup.callback(os.close, descriptor)
-            _once_permitted(lambda: msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1), math.inf)
-        else:
-            import fcntl
-
-            descriptor = os.open(folder, os.O_RDONLY)
-            cleanup.callback(os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-
-
-def _once_permitted(attempt: Callable[[], T], seconds: float) -> T:
-    """Windows refuses, rather than waits, while another process has locked a file or is removing it."""
-    deadline = Real.monotonic() + seconds
-    while True:
-        try:
-            return attempt()
-        except OSError as error:
-            if error.errno not in (errno.EACCES, 0) or Real.monotonic() > deadline:  # Wine gives no number
-                raise
-        Real.sleep(0.01)
-
-
-def _remove_unless_open(path: Path) -> None:
-    """Windows does not remove a file that another process has open, so all who wait have the same one."""
-    with contextlib.suppress(OSError):
-        path.unlink()
+    real = path.resolve()
+    real.parent.mkdir(parents=True, exist_ok=True)
+    lock = real.with_name(f".{real.name}.lock")
+    try:
+        # The file of a FileLock would stay in the checkout, since removing it lets two writers in.
+        with filelock.SoftFileLock(lock, timeout=_SECONDS_FOR_LOCK):
+            yield
+    except filelock.Timeout:
+        raise BadValue(f"cannot write {path}: it is locked. If no other run is writing it, delete {lock}.") from None
 
 
 def is_stream(path: Path) -> bool:

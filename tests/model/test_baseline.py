@@ -339,3 +339,10 @@ def test_a_known_leak_that_is_folded_into_another_finding_is_not_stale(suite):
     suite(source, *WRITE)
     outcome = suite.run(USE, "-o", "threadguard_must_stop=test_it.Service")
     assert (outcome.blamed(), outcome.report["stale"]) == ([("resource", "test_it")], [])
+
+
+def test_a_lost_error_is_baselined_like_a_leak(suite):
+    source = "def test_old():\n    with ThreadPoolExecutor() as pool: pool.submit(int, 'x')\n"
+    suite(source, *WRITE)
+    outcome = suite(source + source.replace("old", "new"), USE)
+    assert (outcome.blamed(), outcome.blamed("info")) == ([("lost-error", "test_new")], [("lost-error", "test_old")])

@@ -2,7 +2,7 @@ import re
 from html.parser import HTMLParser
 
 import pytest
-from harness import XDIST
+from harness import ASYNCIO, XDIST
 from sample_findings import START, finding
 
 from pytest_threadguard.model.findings import Frame, Note, Unchecked
@@ -70,3 +70,25 @@ def test_the_timeline_has_the_tests_that_a_leak_overlapped(suite, args):
     assert rows["began in"] == ["test_leaks"]
     assert rows["overlapped"] == ["test_disturbed", "test_stops_it"]
     assert rows["of which failed"] == ["test_disturbed"]
+
+
+@pytest.mark.parametrize("level", ["error", "warn"])
+def test_what_can_no_longer_run_overlaps_no_test(suite, level):
+    source = """
+        async def test_task(): KEPT.append(asyncio.create_task(asyncio.sleep(60)))
+        async def test_timer(): KEPT.append(asyncio.get_running_loop().call_later(60, print))
+        def test_closes_its_loop_later():
+            KEPT.append(loop := asyncio.new_event_loop())
+            KEPT.append(loop.call_later(60, repr))
+        def test_closes_it(): KEPT[-2].close()
+        def test_bystander(): pass
+    """
+    (lane,) = suite(source, *ASYNCIO, level=level).report["timeline"]
+    spans = sorted((each["first"], each["last"]) for each in lane["spans"])
+    assert spans[:2] == [(0, 0), (1, 1)]
+    assert max(last for _, last in spans) < 4
+
+
+def test_a_hang_comes_first_among_the_errors():
+    page = html_report.render(Report([finding(), finding(), finding(name="stuck", kind="hang")]))
+    assert re.findall(r"<span>\d\. (\w+)", page) == ["hang", "thread"]

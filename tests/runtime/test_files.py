@@ -1,7 +1,10 @@
 import subprocess
 import sys
 
-from pytest_threadguard.runtime.files import one_writer
+import pytest
+
+from pytest_threadguard.model.parsing import BadValue
+from pytest_threadguard.runtime import files
 
 COUNTS = """
 import sys
@@ -44,9 +47,12 @@ def test_writers_take_turns_and_leave_nothing_beside_the_file(tmp_path):
     assert (path.read_text(), list(tmp_path.iterdir())) == ("75", [path])
 
 
-def test_the_lock_dies_with_its_holder(tmp_path):
-    with started(HOLDS, tmp_path / "count") as child:
-        child.kill()
-    with one_writer(tmp_path / "count"):
+def test_a_writer_that_gets_no_turn_names_the_lock(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_SECONDS_FOR_LOCK", 0)
+    with (
+        started(HOLDS, tmp_path / "count"),
+        pytest.raises(BadValue, match=r"delete .*\.count\.lock"),
+        files.one_writer(tmp_path / "count"),
+    ):
         pass
     assert list(tmp_path.iterdir()) == []

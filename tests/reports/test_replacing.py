@@ -1,0 +1,66 @@
+"""A report replaces only an empty file, or an earlier report of its kind."""
+
+from pathlib import Path
+
+import pytest
+from sample_findings import finding
+
+from pytest_threadguard.model import baseline
+from pytest_threadguard.model.findings import Link
+from pytest_threadguard.model.parsing import BadValue
+from pytest_threadguard.model.report import Report
+from pytest_threadguard.reports import graphs, html_report, json_report
+from pytest_threadguard.runtime import files
+
+OURS = {
+    files.JSON_REPORT: json_report.render(Report([finding()])),
+    files.HTML_REPORT: html_report.render(Report([finding()])),
+    files.GRAPH: graphs.graphviz(finding(held_by=(Link("app", "module"),))),
+}
+THEIRS = [
+    "def test_a(): pass",
+    '{"format": 1}',
+    "<!DOCTYPE html><title>Coverage</title>",
+    baseline.render({}),
+    "\0\xff",
+]
+
+
+@pytest.mark.parametrize("format", OURS, ids=lambda format: format.name)
+def test_only_our_own_kind_is_replaced(tmp_path, format):
+    path = tmp_path / "out"
+    for data in (b"", OURS[format].encode(), OURS[format].replace("\n", "\r\n").encode("utf-16")):
+        path.write_bytes(data)
+        files.check_writable(path, format)
+    for text in (*THEIRS, *(text for other, text in OURS.items() if other != format)):
+        path.write_text(text, encoding="utf-8")
+        with pytest.raises(BadValue, match=f"out exists and is not {format.name}"):
+            files.check_writable(path, format)
+
+
+def test_a_report_of_the_first_release_is_ours():
+    files.check_replaceable(Path(__file__).parents[1] / "data" / "report-of-released-suite.json", files.JSON_REPORT)
+
+
+@pytest.mark.parametrize("name", ["2-thread-poller.dot", "2-thread-poller.png"])
+def test_a_folder_of_graphs_may_hold_nothing_else_under_their_names(tmp_path, name):
+    for other in ("1-intro.png", "1-thread-a.png"):
+        (tmp_path / other).write_text("a picture")
+    (tmp_path / "1-thread-a.dot").write_text(OURS[files.GRAPH])
+    graphs.check_folder(tmp_path, ["thread"])
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(BadValue, match=name):
+        graphs.check_folder(tmp_path, ["thread"])
+
+
+def test_a_forgotten_value_or_a_shared_path_is_a_usage_error(suite):
+    suite.write("def test_a(): pass")
+    source = (suite.path / "test_it.py").read_text()
+    for args, cause in [
+        (("--threadguard-json", "test_it.py"), "is not a JSON report"),
+        (("--threadguard-html", "test_it.py"), "is not an HTML report"),
+        (("--threadguard-baseline=report.json", "--threadguard-write-baseline"), "the same file"),
+    ]:
+        outcome = suite.run(*args)
+        assert (outcome.status, cause in outcome.text) == (pytest.ExitCode.USAGE_ERROR, True)
+    assert (suite.path / "test_it.py").read_text() == source
