@@ -3,6 +3,9 @@ import threading
 
 from fake_run import FakeRun
 
+from pytest_threadguard.core.records import Rating
+from pytest_threadguard.model.severity import Severity
+
 
 class Client:
     def __init__(self, run):
@@ -37,15 +40,17 @@ def test_the_creating_line_is_recorded():
 
 
 def test_background_work_passes_its_owner_on():
-    run = FakeRun()
+    run = FakeRun(rules=["name=ignored"])
     first = run.begin()
-    parent = run.start()
+    # With two ratings in one test, a child cannot get the right one from its owner alone.
+    parents = [run.start("ignored"), run.start("reported")]
     run.checker.end_test()
     run.begin("test_b")
-    run.ownership.act_as(parent.creation)
-    child = run.start()
-    assert (child.creation.owner, child.creation.during) == (first, "test_b")
-    assert child.creation.rating == parent.creation.rating
+    for parent, severity in zip(parents, (Severity.OFF, Severity.ERROR), strict=True):
+        run.ownership.act_as(parent.creation)
+        child = run.start().creation
+        assert (child.owner, child.during, child.parent) == (first, "test_b", parent.creation.serial)
+        assert child.rating == Rating(severity)
 
 
 def test_a_callback_of_an_owner_that_was_clean_blames_nobody():
