@@ -21,6 +21,8 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _PASSES_VALUE_UP = (ast.BoolOp, ast.IfExp, ast.List, ast.Tuple, ast.ListComp)
 _ONLY_LOOKS = (ast.Expr, ast.Assert, ast.If, ast.While, ast.UnaryOp, ast.Compare, ast.FormattedValue)
 _LOOKING_BUILT_INS = frozenset({"bool", "str", "print", "any", "all"})
+_LOOKING_ASSERTIONS = frozenset({"assertTrue", "assertIsNotNone", "assertNotEqual"})
+"""These assertions of unittest pass for any coroutine."""
 _TAKES_FROM_A_STORE = frozenset({"pop", "popleft", "popitem", "heappop", "get", "get_nowait", "next", "getattr"})
 """What such a call returns was made earlier, perhaps by another test."""
 
@@ -139,8 +141,9 @@ def _name_of(call: ast.Call) -> str:
 
 
 def _only_looks(user: ast.AST) -> bool:
-    is_built_in = isinstance(user, ast.Call) and getattr(user.func, "id", "") in _LOOKING_BUILT_INS
-    return is_built_in or isinstance(user, _ONLY_LOOKS)
+    if isinstance(user, ast.Call):
+        return getattr(user.func, "id", "") in _LOOKING_BUILT_INS or _name_of(user) in _LOOKING_ASSERTIONS
+    return isinstance(user, _ONLY_LOOKS)
 
 
 def _makes_its_value(expression: ast.expr) -> bool:

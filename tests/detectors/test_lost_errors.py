@@ -595,7 +595,7 @@ def test_whatever_is_handed_to_the_loops_handler(suite):
         asyncio.create_task(fail_soon())  # origin
         await turns()
 
-    async def test_lost_while_the_runner_cancels_it():
+    def test_lost_while_the_runner_cancels_it():
         async def stop_badly():
             try:
                 await asyncio.sleep(600)
@@ -604,9 +604,11 @@ def test_whatever_is_handed_to_the_loops_handler(suite):
                     await turns(), await turns()
                 finally:
                     fail()
-        task = asyncio.create_task(stop_badly())  # origin
-        await turns()
-        task.cancel()
+        async def main():
+            task = asyncio.create_task(stop_badly())  # origin
+            await turns()
+            task.cancel()
+        asyncio.run(main())
 
     async def test_lost_in_a_protocol():
         class Protocol(asyncio.Protocol):

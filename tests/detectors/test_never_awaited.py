@@ -3,7 +3,7 @@
 from harness import ASYNCIO
 
 SOURCE = """
-    import gc, warnings
+    import gc, unittest, warnings
     from unittest import mock
 
     async def notify():
@@ -30,6 +30,9 @@ SOURCE = """
 
     async def test_lost_in_an_assert():
         assert Service().is_ready()  # origin
+
+    def test_lost_in_an_assertion_of_unittest():
+        unittest.TestCase().assertTrue(Service().is_ready())  # origin
 
     async def test_lost_in_a_condition():
         if Service().is_ready():  # origin
