@@ -3,13 +3,11 @@
 PYTEST_DONT_REWRITE: `-p pytest_threadguard` may name this module after it was imported.
 """
 
-import importlib
 from typing import TYPE_CHECKING
 
-from .runtime.own_modules import plain_imports
+from .runtime import own_modules
 
-with plain_imports():
-    from . import plugin  # noqa: F401 - loaded here, so that everything it needs is too
+own_modules.load(f"{__name__}.plugin")  # Otherwise pytest would import it, through the project's import hooks.
 
 if TYPE_CHECKING:
     from .core.snapshots import LeakError, Snapshot
@@ -28,8 +26,7 @@ _HOMES = ("model.severity", "model.detector", "model.findings", "core.snapshots"
 def __getattr__(name: str) -> object:
     """The public names are imported on first use, since most runs use none."""
     for home in _HOMES if name in __all__ else ():
-        with plain_imports():
-            module = importlib.import_module(f".{home}", __name__)
+        module = own_modules.load(f"{__name__}.{home}")
         if name in vars(module):
             return globals().setdefault(name, vars(module)[name])
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -10,7 +10,6 @@ import pytest
 from . import hookspecs
 from .adapters import markers, settings
 from .runtime import known_code
-from .runtime.own_modules import plain_imports
 
 if TYPE_CHECKING:
     from .fixture import ThreadGuard
@@ -31,8 +30,8 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", line)
     if not (config.getoption("help", False) or config.getoption("markers", False)):
         markers.guard_must_stop(config)
-        with plain_imports():
-            from . import wiring
+        from . import wiring
+
         wiring.configure(config)
 
 
@@ -43,8 +42,8 @@ def pytest_threadguard_ignore_rules() -> list[str]:
 @pytest.fixture(scope="session")
 def threadguard(pytestconfig: pytest.Config) -> "ThreadGuard":
     """Check for leaks, lifecycles and races from inside a test, or a fixture of any scope."""
-    with plain_imports():
-        from .adapters import stash
-        from .fixture import ThreadGuard
+    from .adapters import stash
+    from .fixture import ThreadGuard
+
     pytestconfig.stash[stash.LOADER].start()
     return ThreadGuard(pytestconfig)

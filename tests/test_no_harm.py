@@ -236,6 +236,11 @@ def test_secrets_are_masked_in_all_that_is_printed_or_stored(suite, monkeypatch)
             command = [sys.executable, "-c", "open(0).read()", "--token", SECRET]
             KEPT.append(subprocess.Popen(command, stdin=subprocess.PIPE))
 
+        def test_lost_error(monkeypatch):
+            monkeypatch.setenv("MAIL_PASSWORD", SECRET[::-1])
+            with ThreadPoolExecutor() as pool:
+                pool.submit(int, f"{{SECRET[::-1]}} and {{SECRET}}")
+
         def test_fails():
             assert False
         """,
@@ -244,6 +249,7 @@ def test_secrets_are_masked_in_all_that_is_printed_or_stored(suite, monkeypatch)
         "--threadguard-baseline=known.json",
         "--threadguard-write-baseline",
     )
-    assert len(outcome.findings) == 4
+    assert len(outcome.findings) == 5
+    assert TOKEN[::-1] not in outcome.text + str(outcome.report)
     stored = [(suite.path / name).read_text() for name in ("report.json", "known.json", "junit.xml")]
     assert [line for text in (outcome.text, *stored) for line in text.splitlines() if TOKEN in line] == []

@@ -16,7 +16,7 @@ async def next_turn(loops: Loops) -> None:
     if loops.running_loop() is not None:
         await sys.modules["asyncio"].sleep(0)
     elif (trio := sys.modules.get("trio")) is not None:
-        await trio.lowlevel.leaks_sincepoint()
+        await trio.lowlevel.checkpoint()
     Real.sleep(_TURN)
 
 

@@ -112,9 +112,7 @@ class Hints:
         origin = self._stacks.origin(first.creation.stack)
         started = f", started at {origin.file}:{origin.line}" if origin else ""
         more = f", and {len(records) - 1} more" if len(records) > 1 else ""
-        from ..model.masking import masked_name  # not imported in a clean run
-
-        return f"{label}: {first.kind} '{masked_name(first.name)}' left by {first.creation.owner}{started}{more}"
+        return f"{label}: {first.kind} '{first.name}' left by {first.creation.owner}{started}{more}"
 
 
 def _command(victim: pytest.Item, suspect: Record) -> list[str]:

@@ -1,7 +1,7 @@
 """Start detectors and opt-in checks, each only when the run has a use for it."""
 
 import functools
-import importlib
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -13,13 +13,14 @@ from ..core.monitor import BuiltInDetector, D, DetectorMonitor
 from ..core.observing import Observer
 from ..core.ownership import Ownership
 from ..core.rating import Rater
+from ..model import masking
 from ..model.detector import Detector
 from ..model.kinds import BUILT_IN, REPLACEABLE, Kind
+from ..runtime import own_modules
 from ..runtime.patching import Patcher
 from ..runtime.stacks import Stacks
 from . import markers
-
-_PACKAGE = __name__.partition(".")[0]
+from .doctests import follow_doctests
 
 
 class Loader:
@@ -65,9 +66,12 @@ class Loader:
         if self.started:
             return
         self.started = True
-        self._patcher.import_own_modules_plainly()
         self._ownership.collector.start_watching()
         self.on_start()
+        observer = Observer(self._patcher, self._queue.guard("the record of doctests and of the environment"))
+        follow_doctests(observer, self._ownership, self._stacks)
+        masking.VARIABLES.update(os.environ.items())
+        observer.observe("os:putenv", masking.note_variable)
         for kind in BUILT_IN:
             if kind.name in self._replaced or kind.name in self._policies.base.disabled:
                 continue
@@ -103,7 +107,7 @@ class Loader:
         self.start()
         name = f"threadguard-{check}"
         if not self._config.pluginmanager.has_plugin(name):
-            self._config.pluginmanager.register(importlib.import_module(f"{_PACKAGE}.checks.{check}.plugin"), name)
+            self._config.pluginmanager.register(own_modules.load(f"{own_modules.PACKAGE}.checks.{check}.plugin"), name)
 
     def built_in(self, cls: type[D]) -> D:
         """The run's instance of a built-in detector, started if it was not."""
@@ -127,7 +131,7 @@ class Loader:
         if kind.name in self._replaced:
             return
         module, _, name = kind.detector.partition(":")
-        self.built_in(getattr(importlib.import_module(f"{_PACKAGE}.detectors.{module}"), name))
+        self.built_in(getattr(own_modules.load(f"{own_modules.PACKAGE}.detectors.{module}"), name))
 
     def _start(self, detector: Detector) -> None:
         ownership, queue, inventory = self._ownership, self._queue, self._inventory

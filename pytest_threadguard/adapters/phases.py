@@ -1,7 +1,7 @@
 """Tell the core when each test and fixture begins and ends."""
 
 import contextlib
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import pytest
@@ -12,12 +12,15 @@ from ..core.leak_checker import LeakChecker
 from ..core.ownership import Ownership
 from ..core.records import Lifetime, Owner
 from ..model.policy import Policy
+from ..model.severity import Severity
 from ..runtime import cpython
+from ..runtime.names import code_of
 from ..runtime.real import Real
 from ..runtime.stacks import Stacks
 from . import markers, pytest_private
 from .loader import Loader
 from .outcomes import Outcomes
+from .wide_owners import WideOwners
 
 
 class _FunctionFixture(Owner):
@@ -51,7 +54,6 @@ class Phases:
         self._queue = queue
         self._inventory = inventory
         self._checker = checker
-        self._stacks = stacks
         self._policies = policies
         self._loader = loader
         self._outcomes = outcomes
@@ -59,6 +61,10 @@ class Phases:
         self._function_scoped: set[object] = set()
         self._fixtures: dict[object, _FunctionFixture] = {}
         self._ident = Real.get_ident()
+        self._open: dict[pytest.Item, None] = {}
+        """The tests that have been set up and not torn down."""
+        self._parent: object = None
+        self._wide_owners = WideOwners(ownership, queue, inventory, checker, stacks, policies)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
@@ -68,13 +74,35 @@ class Phases:
             if not self._policies.is_dry_run:
                 self._loader.prepare_for(marked)
             policy, error = self._policies.policy_of(marked)
-        if type(item) is not pytest.Function:
-            self._locate_doctest(item)
+        if item.parent is not self._parent:
+            self._parent = item.parent
+            self._wide_owners.follow_collectors(item)
         if self._fixtures:
             self._fixtures = {}
-        self._checker.begin_test(item.nodeid, policy, item)
+        self._open[item] = None
+        if len(self._open) == 1:
+            self._checker.begin_test(item.nodeid, policy, item)
+        else:
+            self._give_up_on_overlap(item, policy)
         if error is not None:
             pytest.fail(error, pytrace=False)
+
+    def _give_up_on_overlap(self, item: pytest.Item, policy: Policy) -> None:
+        """Nothing tells which of several running tests starts something, so it goes to the session."""
+        unchecked = {item.nodeid: policy}
+        if (test := self._ownership.test) is not None:
+            unchecked[test.name] = test.lifetime.policy
+            self._checker.abandon(test)
+        for name, its_policy in unchecked.items():
+            if its_policy.strictest is not Severity.OFF:
+                self._queue.cannot_check("it ran at the same time as another test", name)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        """A plugin may run the bodies of tests by itself, and use pytest's phases only to report them."""
+        if stray := self._ownership.code_outside_tests:
+            for item in getattr(session, "items", ()):
+                if id(code_of(getattr(item, "function", None))) in stray:
+                    self._queue.cannot_check("its body ran outside pytest's phases", item.nodeid)
 
     # Outermost, so that every other plugin has cleaned up before we look.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -94,6 +122,7 @@ class Phases:
         return result
 
     def judge(self, item: pytest.Item) -> None:
+        self._open.pop(item, None)
         test, self._ownership.find_fixture = self._ownership.test, None
         # A test or fixture may add a marker while it runs.
         if test is not None and test.lifetime.resources and (marked := markers.markers_of(item)) != self._marked:
@@ -104,14 +133,6 @@ class Phases:
         if not self._queue.is_empty():
             self._outcomes.after_test(item)
 
-    def _locate_doctest(self, item: Any) -> None:
-        """Each example is compiled under a name of its own."""
-        doctest = getattr(item, "dtest", None)
-        if doctest is not None and doctest.lineno is not None:
-            for number, example in enumerate(doctest.examples):
-                place = (str(item.path), doctest.lineno + example.lineno)
-                self._stacks.aliases[f"<doctest {doctest.name}[{number}]>"] = place
-
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> Generator[None, object, object]:
         test = self._ownership.test
@@ -120,7 +141,7 @@ class Phases:
             if getattr(fixturedef.func, "__name__", None) == pytest_private.DIRECT_PARAMETER:
                 return (yield)
             if test is None or request.scope != "function":
-                return (yield from self._set_up_wide(fixturedef, request))
+                return (yield from self._wide_owners.set_up_fixture(fixturedef, request))
             if not hasattr(request, "param"):
                 self._function_scoped.add(fixturedef)
         owner = self._fixtures[fixturedef] = _FunctionFixture(fixturedef, test.lifetime)
@@ -143,70 +164,6 @@ class Phases:
         return self._fixtures.get(definition) or self._fixtures.setdefault(
             definition, _FunctionFixture(definition, test.lifetime)
         )
-
-    def _set_up_wide(self, fixturedef: Any, request: Any) -> Generator[None, object, object]:
-        lifetime = Lifetime(self._wide_policy(request.node), node=request.node.nodeid)
-        owner = Owner("fixture", fixturedef.argname, lifetime, fixturedef.func, request.scope)
-        namespace = _namespace_of(request)
-        before = dict(namespace)
-
-        def enter() -> None:
-            self._inventory.notify("sweep")
-            self._ownership.enter(owner)
-
-        def leave() -> None:
-            self._inventory.notify("sweep")
-            self._ownership.leave(owner)
-
-        def finish() -> None:
-            leave()
-            self._ownership.withdraw(owner)
-            self._checker.end(owner)
-
-        request.addfinalizer(finish)
-        enter()
-        if lifetime.policy.must_stop:
-            self._inventory.notify("begin", lifetime)
-        try:
-            value = yield
-            # setUpClass and its like return nothing, and leave their objects on the class or module.
-            assigned = [new for name, new in dict(namespace).items() if before.get(name) is not new]
-            with self._queue.guard("the record of fixtures"):
-                self._ownership.adopt(owner, [value, *assigned])
-                # One that returns nothing works by its effect on the process, such as sentry_sdk.init().
-                is_users = owner.code is not None and self._stacks.is_users(owner.code.co_filename)
-                if is_users and (value is None or request.scope == "session"):
-                    self._checker.note_shared_setup()
-            return value
-        finally:
-            leave()
-            request.addfinalizer(enter)
-            _follow_late_finalizers(request, enter)
-
-    def _wide_policy(self, node: Any) -> Policy:
-        """From the markers of the fixture's scope, and the test's allowances that name a fixture."""
-        policy = self._policies.policy_of(markers.markers_of(node))[0]
-        test = self._ownership.test
-        named = [each for each in test.lifetime.policy.allowances if each.rule.names("fixture")] if test else []
-        return policy._replace(allowances=(*policy.allowances, *named)) if named else policy
-
-
-def _namespace_of(request: Any) -> Any:
-    holder = request.cls if request.scope == "class" else None
-    if request.scope == "module" and isinstance(request.node, pytest.Module):
-        holder = request.node.obj
-    return getattr(holder, "__dict__", {})
-
-
-def _follow_late_finalizers(request: Any, enter: Callable[[], None]) -> None:
-    """A factory adds finalizers long after setup. They would run ahead of `enter`, as the last test."""
-    add = request.addfinalizer
-
-    def addfinalizer(finalizer: Callable[[], object]) -> None:
-        add(finalizer)
-        add(enter)
-
-    request.addfinalizer = addfinalizer
 
 
 @contextlib.contextmanager

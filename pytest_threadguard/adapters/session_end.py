@@ -14,7 +14,6 @@ from ..core.records import Owner, Rating, Record
 from ..model.findings import Unchecked
 from ..model.severity import Severity
 from ..reports.text import PLAIN, RED, YELLOW, Line, counted, first_few
-from ..runtime.own_modules import plain_imports
 from ..runtime.real import Real
 from . import pytest_private
 from .interrupts import Interrupts, ReportsSoFar
@@ -262,8 +261,7 @@ class SessionEnd:
         for listener in self.before_exit:
             listener((ending.seconds_at_most if is_forced else 0.0) if may_end else None)
         if is_forced:
-            with plain_imports():
-                from .exit_wait import ExitWait  # most runs never need it
+            from .exit_wait import ExitWait  # Most runs never need it.
 
             ending.force(ExitWait(ending, self._inventory, self._rater, self._began))
 

@@ -78,7 +78,8 @@ class StaleExemptions:
 
     def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
         for item in items:
-            self.consider(item, markers.markers_of(item))
+            if isinstance(item, pytest.Item):  # pytest-testmon passes placeholders, which only serve to be counted.
+                self.consider(item, markers.markers_of(item))
 
     def consider(self, item: pytest.Item, marked: markers.Marked) -> None:
         if any(mark.name == "allow_leak" for _, mark in marked):

@@ -2,7 +2,8 @@
 
 - An event of an owner that still lives is held until the owner ends, so that it fails the right test.
 - What could not be checked is queued too, since silence would read as a pass.
-- A crash in a detector or check never reaches the user's code. Its `CrashGuard` reports it once, as unchecked.
+- A crash in a detector or check never reaches the user's code. It costs that one look, and its `CrashGuard`
+  reports the first as unchecked.
   An exception that a signal handler raises while our code happens to run is the test's, and passes.
 """
 
@@ -14,6 +15,7 @@ from types import TracebackType
 from typing import TypeVar
 
 from ..model.findings import Finding, Link, Note, Unchecked
+from ..model.masking import masked_line, masked_prose
 from ..model.severity import Severity
 from ..runtime import cpython
 from ..runtime.names import describe_error
@@ -25,12 +27,17 @@ from .records import Description, Event, Record
 T = TypeVar("T")
 FindHolders = Callable[[Finding, Record], tuple[tuple[Link, ...], str]]
 
+_MOST_CRASHES = 100
+"""A detector that crashes this often is at fault itself, and would only slow the run."""
+
 
 class CrashGuard:
     """`with guard:` keeps a fault in one detector from reaching the user's code or pytest."""
 
     def __init__(self, name: str, stacks: Stacks, report: Callable[[Unchecked], object]) -> None:
         self.broken = False
+        """True once the detector is left out."""
+        self._crashes = 0
         self._name = name
         self._stacks = stacks
         self._report = report
@@ -49,11 +56,18 @@ class CrashGuard:
         if cpython.came_from_outside(error):
             raise error
         # Code that runs close to the recursion limit is no fault of the detector's.
-        if not self.broken and not isinstance(error, RecursionError):
-            self.broken = True
+        if self.broken or isinstance(error, RecursionError):
+            return
+        self._crashes += 1
+        self.broken = self._crashes >= _MOST_CRASHES
+        if self._crashes == 1:
             frame, line = list(traceback.walk_tb(error.__traceback__))[-1]
             where = f"{self._stacks.display_path(frame.f_code.co_filename)}:{line}"
-            self._report(Unchecked(None, f"{self._name} crashed with {describe_error(error)} at {where}", crash=True))
+            self._report(
+                Unchecked(
+                    None, f"{self._name} crashed with {masked_prose(describe_error(error))} at {where}", crash=True
+                )
+            )
 
 
 class FindingQueue:
@@ -121,7 +135,8 @@ class FindingQueue:
         return not self._findings and not self._unchecked
 
     def drain(self) -> tuple[list[Finding], list[Unchecked]]:
-        return drain(self._findings), drain(self._unchecked)
+        unchecked = [each._replace(reason=masked_line(each.reason)) for each in drain(self._unchecked)]
+        return drain(self._findings), unchecked
 
 
 def drain(items: list[T]) -> list[T]:

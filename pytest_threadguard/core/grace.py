@@ -4,6 +4,7 @@
 - The run sleeps only for a group that could fail it, and stops as soon as that ends. Other groups are looked at again
   between later tests.
 - A group that cannot end by itself is rated at once, unless something that still runs might end it.
+- A timer that nobody cancelled is not winding down. One that fires late in its grace period is a warning.
 - A loaded machine gets a few looks, however late it is.
 """
 
@@ -24,6 +25,8 @@ from .records import Creation, Lifetime, Rating, Record, State
 Waiting = Callable[[], AbstractContextManager[object]]
 _FEWEST_LOOKS = 3
 _SECONDS_BETWEEN_SWEEPS = 0.1
+_SECONDS_FOR_A_TIMER = 0.1
+"""Tests often end a moment before a short timer that they have set, and no later test gets far in this time."""
 
 
 class Clock(NamedTuple):
@@ -286,6 +289,23 @@ class GraceWaiter:
                 self._rater.known.keep(map(self._rater.leak, group.parts))
         group.mark_rated(rating)
 
+    def _report_late_timers(self, lifetime: Lifetime, period: GracePeriod) -> None:
+        """Without our wait, such a timer would have fired in a later test."""
+        # A timer that rearms itself is one leak, which its last link may have been reported for.
+        reported = {record.target for record in period.ratings if record.creation.rating}
+        for record, provisional in period.ratings.items():
+            fired_at = record.fired_at()
+            if fired_at is None or lifetime.ended_at is None or record.creation.owner.type == "session":
+                continue
+            delay = fired_at - lifetime.ended_at
+            if delay > _SECONDS_FOR_A_TIMER and record.target not in reported:
+                reported.add(record.target)
+                level = min(provisional.severity_if_new or provisional.severity, Severity.WARN)
+                description = self._inventory.describe(record)._replace(
+                    stack=(), problem=f"was never cancelled, and fired {delay:.1f} s after the end of"
+                )
+                self._queue.add(self._rater.finding(record, self._rater.rate(record, level), description))
+
     def _note_known_that_ended(self, period: GracePeriod, groups: list[LeakGroup]) -> None:
         """Tests ran since the last look. One of them may have ended a leak, or it may have ended after its grace."""
         known, alive = self._rater.known, {group.root for group in groups}
@@ -305,5 +325,6 @@ class GraceWaiter:
         period.baselined_in_grace = [record for record in waiting if period.ratings[record].baselined]
         (self._watched_closely.add if excused and not last else self._watched_closely.discard)(lifetime)
         if last or not (waiting or excused):
+            self._report_late_timers(lifetime, period)
             del self.deferred[lifetime]
             self._inventory.settle(lifetime)

@@ -46,7 +46,7 @@ class LeakChecker:
         self._ended: list[Lifetime] = []
 
     def begin_test(self, name: str, policy: Policy, body: object) -> None:
-        if self._ownership.test is not None:
+        if self._ownership.test is not None:  # It is set up again without a teardown.
             self.abandon(self._ownership.test)
         self._inventory.notify("sweep_between_tests")
         if len(sys.modules) != self._holders.ages.module_count and policy.strictest is not Severity.OFF:

@@ -2,7 +2,7 @@
 
 - A callback cannot change the arguments, the result or the exception of the call that it observes.
 - One frame of ours stands between the caller and the real function, and the callback's is never under it.
-- A callback that crashes is reported once, and the detector's callbacks are then left out.
+- A callback that crashes is reported, and misses only that call.
 """
 
 import inspect

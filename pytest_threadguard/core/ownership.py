@@ -42,6 +42,8 @@ class Ownership:
         self._search = StackSearch(stacks, self._fixture_objects, self.session).search
         self.find_fixture: Callable[[], Owner | None] | None = None
         """Set while a test's own fixtures may run without entering, as in its teardown. It spares each two calls."""
+        self.code_outside_tests: dict[int, object] = {}
+        """By id: the user's code that started something while no test was running."""
         self.acting: dict[int, Creation] = {}
         """By thread ident: the job or loop callback that the thread is running."""
         self.running_task: Callable[[], Record | None] | None = None
@@ -144,6 +146,8 @@ class Ownership:
                 owner = self._owner_acting(actor, stack)
         creation = Creation(owner, stack, self.test.name if self.test else None, serial)
         creation.has_origin = has_origin
+        if self.test is None:
+            self.code_outside_tests.update((id(info.code), info.code) for info, _ in stack if info.user)
         if held:
             creation.callers = () if owner is self.session else callers_of(frame, self._stacks)
         if actor is not None:

@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from ..model.findings import Finding, Frame, OwnerName
+from ..model.masking import masked_finding, masked_line, masked_prose
 from ..model.policy import Allowance
 from ..model.rules import Facts, Rule, spellings_of_test
 from ..model.severity import Severity
@@ -88,7 +89,7 @@ class Rater:
 
         creation = problem.creation
         entry = Entry.of(
-            problem.kind, self.owner_name(creation.owner), self._created(creation), _masked(problem.target)
+            problem.kind, self.owner_name(creation.owner), self._created(creation), masked_line(problem.target)
         )
         return Leak(entry, creation.owner.lifetime.test or creation.during)
 
@@ -131,8 +132,6 @@ class Rater:
             allow=str(self._narrow_rule(problem)),
             object=description.object,
         )
-        from ..model.masking import masked_finding
-
         return masked_finding(finding, description.secrets)
 
     def _created(self, creation: Creation) -> tuple[Frame, ...]:
@@ -150,7 +149,7 @@ class Rater:
         return self.fixture_name(owner.name, owner.scope, owner.body, owner.lifetime.node)
 
     def fixture_name(self, name: str, scope: str | None, function: object, node: str) -> OwnerName:
-        if name.startswith(_MADE_FOR_SETUP_METHODS):
+        if function is None or name.startswith(_MADE_FOR_SETUP_METHODS):  # The first is a collector's own set-up.
             return OwnerName("fixture", name, scope, node.partition("::")[0])
         code: Any = code_of(function)
         if code is None:
@@ -161,7 +160,7 @@ class Rater:
         owner = problem.creation.owner
         return {
             "kind": [problem.kind],
-            "name": [problem.name],
+            "name": [problem.name, *(problem.other_names() if isinstance(problem, Record) else ())],
             "target": [problem.target],
             "started_by": self._stacks.starters(problem.creation.stack),
             "test": spellings_of_test(owner.lifetime.test),
@@ -171,7 +170,10 @@ class Rater:
     def _narrow_rule(self, problem: Record | Event) -> Rule:
         """A rule for this cause that hides little else."""
         target = problem.target
-        pairs = [("kind", problem.kind), ("target", _masked(target)) if target else ("name", _masked(problem.name))]
+        pairs = [
+            ("kind", problem.kind),
+            ("target", masked_line(target)) if target else ("name", masked_prose(problem.name)),
+        ]
         if not target or problem.kind == "process" or target.partition(".")[0] in _STANDARD_MODULES:
             starters = [info for info, _ in problem.creation.stack if not info.hidden and not info.standard]
             # A library's way of running commands starts any program, so there only the user's line tells.
@@ -179,13 +181,7 @@ class Rater:
             if starters:
                 pairs.append(("started_by", (users or starters)[0].dotted))
             elif target and problem.kind == "process":
-                pairs.append(("name", _masked(problem.name)))
+                pairs.append(("name", masked_prose(problem.name)))
             elif target and problem.creation.owner.lifetime.test:
                 pairs.append(("test", without_parameters(problem.creation.owner.lifetime.test)))
         return Rule(tuple(pairs))
-
-
-def _masked(name: str) -> str:
-    from ..model.masking import masked_name  # its patterns take longer to compile than the rest of the plugin to import
-
-    return masked_name(name)

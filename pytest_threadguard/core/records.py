@@ -173,9 +173,9 @@ class Record:
         """`parts` are the live resources that were folded into this one."""
         raise NotImplementedError
 
-    def former_target(self) -> str:
-        """What the first release made of it, if that could differ. Only compared with a baseline, and never shown."""
-        return ""
+    def other_names(self) -> Sequence[str]:
+        """What a rule's `name` may match beside the name that is shown."""
+        return ()
 
     def subject(self) -> object:
         """The user's object, while it exists."""
@@ -206,6 +206,10 @@ class Record:
     def can_interfere(self) -> bool:
         """Whether, once leaked, it can still act during other tests."""
         return not self.is_harmless()
+
+    def fired_at(self) -> float | None:
+        """For a timer that has ended: the time on the monotonic clock at which it fired, unless it was cancelled."""
+        return None
 
     def blocks_exit(self) -> bool:
         return False

@@ -23,7 +23,7 @@ _JOINED_WHEN_IDLE = ("concurrent.futures.thread._worker", "concurrent.futures.pr
 
 
 class ThreadRecord(Record):
-    __slots__ = ("_annotated", "_is_timer", "_name", "_stacks", "ref", "target")
+    __slots__ = ("_annotated", "_is_timer", "_name", "_stacks", "due_at", "ref", "target")
     kind = "thread"
     may_have_holder = True
     ref: Entry["ThreadRecord"]
@@ -33,6 +33,8 @@ class ThreadRecord(Record):
         self.target = _target_of(thread, creation.stack)  # the thread deletes it when it ends
         self._name = cpython.thread_name(thread)
         self._is_timer = issubclass(type(thread), Real.Timer)
+        self.due_at: float | None = None
+        """For a timer whose start we saw, until it is cancelled."""
         self._annotated = False
         self._stacks = stacks
 
@@ -72,6 +74,9 @@ class ThreadRecord(Record):
         parent = alive.get(self.creation.parent)
         return parent if self._is_timer and parent is not None and parent.target == self.target else None
 
+    def fired_at(self) -> float | None:
+        return self.due_at if self.due_at is not None and self.due_at <= Real.monotonic() else None
+
     def blocks_exit(self) -> bool:
         thread = self.ref()
         if self.target == cpython.QUEUE_FEEDER:
@@ -109,6 +114,8 @@ class Threads(BuiltInDetector):
         self._records: IdentityMap[ThreadRecord] = IdentityMap(lambda _, record: record.forget())
         self._queue_owners: IdentityMap[Owner] = IdentityMap()
         self._idents_at_last_sweep: list[int] = []
+        self.raw_threads: dict[int, Creation] = {}
+        """By ident: those that `threading` does not know."""
 
     def start_monitoring(self, monitor: Monitor) -> None:
         self._loops = self.needs(Loops)
@@ -116,6 +123,7 @@ class Threads(BuiltInDetector):
         # Not start() itself, which instrumentation wraps and unwraps, and would take our patch off with its own.
         self.patcher.on_lookup(Real.Thread, cpython.THREAD_BODY, self._on_start)
         monitor.observe("multiprocessing.queues:Queue.__init__", self._on_new_queue)
+        self.observer.observe_attribute(Real.Timer, "cancel", self._on_cancel)
         self.listen("sweep", self._sweep)
         self.listen("sweep_between_tests", self._sweep)
         self.listen("snapshot", self._snapshot)
@@ -153,13 +161,19 @@ class Threads(BuiltInDetector):
 
     def _creation_of_running(self, ident: int) -> Creation | None:
         entry = self._records.entries.get(id(cpython.running_threads().get(ident)))
-        return None if entry is None else entry.value.creation
+        return self.raw_threads.get(ident) if entry is None else entry.value.creation
 
     def _on_start(self, thread: threading.Thread) -> None:
         with self.guard:
             if self.patcher.is_active and cpython.is_starting(thread):
                 start = self.stacks.first_shown(cpython.get_frame(2))
-                self._record(thread, self._creation(thread, start.f_back or start))
+                record = self._record(thread, self._creation(thread, start.f_back or start))
+                if type(thread).run is Real.Timer.run and type(delay := vars(thread).get("interval")) in (int, float):
+                    record.due_at = Real.monotonic() + delay  # type: ignore[operator]
+
+    def _on_cancel(self, timer: object, /) -> None:
+        if (record := self._records.get(timer)) is not None and record.fired_at() is None:
+            record.due_at = None
 
     def _record(self, thread: threading.Thread, creation: Creation) -> ThreadRecord:
         record = ThreadRecord(creation, thread, self.stacks)

@@ -21,7 +21,6 @@ from ..model.severity import Severity
 from ..runtime import cpython
 from ..runtime.identity import IdentityMap
 from ..runtime.known_code import LOOPS_OWN_SOCKETS, TESTING_PACKAGES, TOOLS, TRACERS
-from ..runtime.patching import StandIn
 from ..runtime.real import Real
 from ..runtime.refcounts import freed_with
 from ..runtime.stacks import RawStack
@@ -53,16 +52,6 @@ _DATABASE = HandleType(
 )
 
 
-class _Opener(StandIn):
-    after: Callable[[Any, tuple[Any, ...], FrameType], object]
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        result = self.func(*args, **kwargs)
-        self.after(result, args, cpython.get_frame().f_back or cpython.get_frame())
-        return result
-
-
 class Unclosed(BuiltInDetector):
     kind = "unclosed"
 
@@ -91,18 +80,15 @@ class Unclosed(BuiltInDetector):
         self.listen("release", self._records.stop_calling_back)
 
     def _watch(self, module: ModuleType, name: str, callback: Callable[..., object], *others: ModuleType) -> None:
-        def after(*arguments: Any) -> None:
-            try:
-                if self.patcher.is_active and not self.guard.broken:
-                    callback(*arguments)
-            except Exception as error:
-                self.guard.caught(error)
+        """`others` are the modules that have the same function under that name."""
 
-        opener = _Opener.of(module, name)
-        opener.after = after
-        for each in (module, *others):
-            if getattr(each, name) is opener.func:
-                self.patcher.replace(each, name, opener)
+        def opened(*args: object, **kwargs: object) -> Generator[None, object]:
+            callback((yield), args, observed_caller())
+
+        aliases = [each for each in others if getattr(each, name) is getattr(module, name)]
+        self.observer.observe_attribute(module, name, opened)
+        for each in aliases:
+            self.patcher.replace(each, name, getattr(module, name))
 
     def _patch_socket(self, module: ModuleType) -> None:
         fileno = module.SocketType.fileno

@@ -21,6 +21,7 @@ _POOL_MODULES = ("concurrent.futures.thread", "concurrent.futures.process", "mul
 
 BUILT_IN = (
     Kind("thread", "threads:Threads"),
+    Kind("thread", "raw_threads:RawThreads"),
     Kind("job", "pools:Pools", _POOL_MODULES),
     Kind("task", "aio.tasks:Tasks", ("asyncio",)),
     Kind("loop-timer", "aio.loop_timers:LoopTimers", ("asyncio",)),

@@ -1,128 +1,132 @@
-"""Hide what is plainly a password or token, since findings end up in CI logs and baselines in the repository."""
+"""Hide passwords and tokens, since findings end up in CI logs and baselines in the repository.
+
+Text leaves the process in a finding or as a printed line, so `masked_finding` and `masked_line` cover all of it. Both
+hide what has the shape of a secret, and the values of environment variables that are named like one.
+"""
 
 import dataclasses
 import functools
+import os
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from .findings import Finding, Frame, Note
 
-_WORD = (
+MASK = "***"
+SECRET_NAME = (
     r"(?:passw(?:or)?d|passphrase|requirepass|masterauth|secret|token(?!s|iz)|credential"
-    r"|(?:api|access|private|license)[-_]?key|(?<![a-z])(?:pass|pwd|pw|auth)(?![a-z]))"
+    r"|(?:api|access|private|license|signing|encryption)[-_]?key|(?<![a-z])(?:pass|pwd|pw|auth)(?![a-z]))"
 )
-_NAME = rf"[\w.-]*{_WORD}[\w.-]*"
+VARIABLES: set[tuple[Any, Any]] = set()
+"""Each name and value that the environment has had, since a test's own are gone by the time that we report."""
+
+_NAME = rf"(?<![\w.-])(?=[\w.-]{{0,100}}?{SECRET_NAME})[\w.-]++"
 _VALUE = r"""(?:"(?P<double>[^"]+)"|'(?P<single>[^']+)'|(?P<bare>[^\s"'&;]+))"""
-_OPTION = re.compile(rf"--?{_NAME}", re.IGNORECASE)
-_ASSIGNMENT = re.compile(rf"-{{0,2}}{_NAME}=(?P<bare>.+)", re.IGNORECASE | re.DOTALL)
-_QUOTED = r"""(?:"(?P<double>[^"{]+)"|'(?P<single>[^'{]+)')"""
+_LITERAL = r"""[bf]?(?:"(?P<double>[^"{]+)"|'(?P<single>[^'{]+)')"""
 _TOKEN_PREFIX = r"(?:gh[pousr]_|github_pat_|glpat-|xox[abprs]-|sk-|sk_live_|pypi-|hf_)"
-
-
-def _compiled(*patterns: str) -> list[re.Pattern[str]]:
-    return [re.compile(pattern, re.IGNORECASE) for pattern in patterns]
-
-
-# In a source line, `token=token` names a variable and hides nothing.
-_ANYWHERE = _compiled(
-    rf"""(?<![\w.-]){_NAME}["']?\s*[=:]\s*{_QUOTED}""",
-    rf"""["']--?{_NAME}["'],\s*(?!["']-){_QUOTED}""",
+# In a source line, `token=token` names a variable and hides nothing. So only a literal counts there.
+_IN_ANY_LINE = (
+    rf"""{_NAME}["']?\s*[=:]\s*{_LITERAL}""",
+    rf"""["'](?=-){_NAME}["'],\s*(?!["']-){_LITERAL}""",
     r"://[^\s/:@]*:(?P<bare>[^\s/{]+)@",
     rf"\b(?P<bare>{_TOKEN_PREFIX}(?=[\w-]*\d)[\w-]{{16,}})",
     r"\b(?P<bare>(?-i:AKIA[0-9A-Z]{16})|eyJ[\w-]{8,}\.[\w-]+\.[\w-]*)",
 )
-_IN_A_NAME = _ANYWHERE + _compiled(
-    rf"(?<![\w.-]){_NAME}={_VALUE}",
-    rf"(?<!\S)--?{_NAME}\s+(?!-){_VALUE}",
-    rf"\b(?:bearer|authorization:\s*\w+)\s+{_VALUE}",
+_IN_PROSE = (
+    *_IN_ANY_LINE,
+    r"(?s)PRIVATE KEY-----\s*(?P<bare>[^-]+)",
+    rf"""\b(?:authorization["']?:\s*["']?[a-z]+|bearer)\s+{_VALUE}""",
+    rf"{_NAME}={_VALUE}",
+    rf"[?&](?:key|sig|[\w-]*signature)={_VALUE}",
+    # A class such as InvalidToken begins the text of its error, and a file such as auth.py comes before its line.
+    rf"(?!(?-i:[A-Z][a-z]+[A-Z])){_NAME}(?<!\.py): +{_VALUE}",
+    rf"(?<!\S)(?=-){_NAME}\s+(?!-){_VALUE}",
+    r"""(?<![^\s"'])(?:-u|--user)[\s="',]+[^\s:]+:(?P<bare>[^\s"']+)""",
+    r"\b(?:mysql|mariadb)\w*\b[^\n]{0,200}?[\s'\"]-p(?P<bare>[^\s\"']+)",
+    r"""\b(?:sshpass\b[\s"',]+-p|redis-cli\b[^\n]{0,200}?[\s'"]-a)[\s"',]*(?P<bare>[^\s"']+)""",
 )
-_IN_A_COMMAND = _IN_A_NAME + _compiled(
-    rf"""(?<![\w.-]){_NAME}["']?\s*[=:]\s*{_VALUE}""",
-    r"://[^\s/:@]*:(?P<bare>[^\s/]+)@",
-    r"(?<!\S)(?:-u|--user)[\s=]+[^\s:]+:(?P<bare>\S+)",
-    r"\b(?:mysql|mariadb)\w*\b.*?\s-p(?P<bare>\S+)",
-    r"\bsshpass\s+-p\s*(?P<bare>\S+)",
-    rf"\b(?P<bare>{_TOKEN_PREFIX}[\w-]{{16,}})",
-)
-_LONGEST_ARGUMENT = 2000
-MASK = "***"
+_QUOTED = r"""'[^']*'|"[^"]*\""""
+_NO_SECRET = r"(?i)true|false|yes|no|on|off|none|null|\d{0,5}|[/~].*|[a-z]:\\.*"
+"""Values of variables such as AUTH_ENABLED, PWD and SSH_AUTH_SOCK."""
+_SHORTEST_SECRET = 4
+_LONGEST_TEXT = 20_000
+"""What lies beyond is dropped, so that searching stays quick."""
 
 
-def secrets_in(command: Sequence[str]) -> list[str]:
-    """Longest first, so that masking one leaves no part of another."""
-    command = [argument[:_LONGEST_ARGUMENT] for argument in command]
-    found = set()
-    for previous, argument in zip(["", *command], command, strict=False):
-        if _OPTION.fullmatch(previous) and not argument.startswith("--"):
-            found.add(argument)
-        elif assignment := _ASSIGNMENT.fullmatch(argument):
-            found.add(assignment["bare"])
-    found.update(_found(" ".join(command), _IN_A_COMMAND))
-    return sorted(filter(None, found), key=len, reverse=True)
+def note_variable(name: object = None, value: object = None, /, *args: object, **kwargs: object) -> None:
+    """Called with the arguments of each `os.putenv`, which pytest itself calls for every phase."""
+    if name not in (b"PYTEST_CURRENT_TEST", "PYTEST_CURRENT_TEST") and {type(name), type(value)} <= {str, bytes}:
+        VARIABLES.add((name, value))
 
 
-def masked(command: Sequence[str]) -> str:
-    secrets = secrets_in(command)
-    return " ".join(_quoted(without(argument[:_LONGEST_ARGUMENT], secrets)) for argument in command)
+def masked_prose(text: str, known: Sequence[str] = ()) -> str:
+    """Mask a name, the text of an error or a log message."""
+    return _without(_masked(text, _IN_PROSE), [*known, *_secret_values(len(VARIABLES))])
 
 
-@functools.lru_cache(maxsize=1024)
-def masked_name(name: str) -> str:
-    """For a name, a target or a log message."""
-    return without(name, _found(name, _IN_A_NAME))
+def masked_line(text: str, known: Sequence[str] = ()) -> str:
+    """Mask a sentence or a source line, whose paths and ids must stay readable. What is quoted in it is prose."""
+    text = re.sub(_QUOTED, lambda quoted: masked_prose(quoted[0]), _masked(text, _IN_ANY_LINE))
+    return _without(text, [*known, *filter(_is_unmistakable, _secret_values(len(VARIABLES)))])
 
 
 def masked_finding(finding: Finding, known: Sequence[str]) -> Finding:
-    """What is secret in its name or target, or is `known` to be, is masked in its other texts too."""
-    secrets = [*known, *_found(finding.name, _IN_A_NAME), *_found(finding.target, _IN_A_NAME)]
-
-    def text(value: str) -> str:
-        return without(masked_text(value), secrets)
+    """What is `known` to be secret, such as a word of a child's command, is also masked in its source lines."""
 
     def frame(value: Frame) -> Frame:
-        return value._replace(source=text(value.source))
+        return value._replace(source=masked_line(value.source, known))
 
-    holder = finding.object
-    notes = (Note(each.label, tuple(map(text, each.lines)), tuple(map(frame, each.frames))) for each in finding.notes)
+    def note(value: Note) -> Note:
+        mask = masked_line if value.label == "replay" else masked_prose  # A command must still run.
+        return Note(value.label, tuple(mask(line, known) for line in value.lines), tuple(map(frame, value.frames)))
+
+    holder, name = finding.object, masked_prose(finding.name, known)
     return dataclasses.replace(
         finding,
-        name=text(finding.name),
-        target=masked_name(finding.target),
-        message=text(finding.message),
+        name=name,
+        target=masked_line(finding.target),
+        message=masked_line(finding.message.replace(f"'{finding.name}'", f"'{name}'"), known),
         origin=finding.origin and frame(finding.origin),
         created=tuple(map(frame, finding.created)),
         stack=tuple(map(frame, finding.stack)),
-        notes=tuple(notes),
+        notes=tuple(map(note, finding.notes)),
         object=holder and holder._replace(origin=holder.origin and frame(holder.origin)),
     )
 
 
-def without(text: str, secrets: Iterable[str]) -> str:
-    for secret in sorted(secrets, key=len, reverse=True):
-        text = re.sub(rf"(?:(?<!\w)|(?<=-p)){re.escape(secret)}(?!\w)", MASK, text) if secret in text else text
+@functools.lru_cache(maxsize=1)
+def _secret_values(variable_count: int) -> list[str]:
+    values = set()
+    for name, value in (map(os.fsdecode, variable) for variable in VARIABLES.copy()):
+        if re.search(rf"{SECRET_NAME}|_key$|_dsn$", name, re.IGNORECASE) and not re.fullmatch(_NO_SECRET, value):
+            values.update(value.splitlines())  # A key has many lines, and an error's text is shown line by line.
+        values.update(re.findall(r"://[^\s/:@]*:([^\s/]+)@", value))
+    return [value for value in values if len(value) >= _SHORTEST_SECRET]
+
+
+def _is_unmistakable(secret: str) -> bool:
+    """A password such as "postgres" is also the name of a program or a folder."""
+    return len(secret) >= 12 or not re.fullmatch(r"[a-z_]+", secret)
+
+
+def _without(text: str, secrets: Iterable[str]) -> str:
+    for secret in sorted((each for each in secrets if each in text), key=len, reverse=True):
+        if _is_unmistakable(secret) and len(secret) >= 8:
+            text = text.replace(secret, MASK)
+        else:
+            text = re.sub(rf"(?:(?<![\w/\\.-])|(?<=-\w)){re.escape(secret)}(?![\w/\\-]|\.\w)", MASK, text)
     return text
 
 
-@functools.lru_cache(maxsize=1024)
-def masked_text(text: str) -> str:
-    """For a sentence or a source line. A value is masked only where it stands: it may also be a plain word."""
-    text = re.sub(r"'[^']*'", lambda quoted: masked_name(quoted[0]), text)  # such as the name of a thread
-    for pattern in _ANYWHERE:
-        text = pattern.sub(_masked_match, text[:_LONGEST_ARGUMENT]) + text[_LONGEST_ARGUMENT:]
+@functools.lru_cache(maxsize=4096)
+def _masked(text: str, patterns: tuple[str, ...]) -> str:
+    text = text[:_LONGEST_TEXT]
+    for pattern in patterns:
+        text = re.sub(pattern, _masked_match, text, flags=re.IGNORECASE)
     return text
 
 
 def _masked_match(match: re.Match[str]) -> str:
     start, end = match.span(match.lastgroup or 0)
     return match.string[match.start() : start] + MASK + match.string[end : match.end()]
-
-
-def _found(text: str, patterns: Sequence[re.Pattern[str]]) -> list[str]:
-    matches = (match for pattern in patterns for match in pattern.finditer(text[: 10 * _LONGEST_ARGUMENT]))
-    return [value for match in matches for value in match.groupdict().values() if value and value != MASK]
-
-
-def _quoted(argument: str) -> str:
-    """For the eye, not for a shell."""
-    quote = '"' if "'" in argument else "'"
-    return f"{quote}{argument}{quote}" if re.search(r"\s|^$", argument) else argument

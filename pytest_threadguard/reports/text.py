@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ..model.findings import Finding, Frame, HoldingObject
+from ..model.masking import masked_line
 
 Line = tuple[str, Mapping[str, bool]]
 """With pytest's markup."""
@@ -22,18 +23,24 @@ _FIRST_LABELS = {"starvation": "put at", "blocked-loop": "running"}
 
 
 def printable(text: str) -> str:
-    """Escape what could start a new line, move the cursor, break an encoder or forge a CI command."""
+    """Escape what could start a new line, move the cursor, break an encoder or forge a CI command.
+
+    Every line that we print passes through here, so this is also where its secrets are masked.
+    """
+    text = masked_line(text)
     text = re.sub(UNPRINTABLE, lambda match: match[0].encode("unicode_escape").decode(), text)
     text = text.replace("##[", "##\\[").replace("##vso[", "##vso\\[")
     return text if len(text) <= _LONGEST_LINE else text[:_LONGEST_LINE] + "..."
 
 
 def by_cause(findings: Iterable[Finding]) -> list[list[Finding]]:
-    """The gravest first, then the largest, and otherwise as they were found."""
+    """The gravest first, then a hang, then the largest, and otherwise as they were found."""
     groups: dict[object, list[Finding]] = {}
     for finding in findings:
         groups.setdefault((finding.severity, finding.baselined, finding.cause), []).append(finding)
-    return sorted(groups.values(), key=lambda group: (group[0].severity, len(group)), reverse=True)
+    return sorted(
+        groups.values(), key=lambda group: (group[0].severity, group[0].kind == "hang", len(group)), reverse=True
+    )
 
 
 def headline(finding: Finding) -> str:

@@ -1,67 +1,90 @@
-"""Import our own modules, many of which load in the middle of a test.
+"""Import our own modules, many of which load in the middle of a test, out of reach of the project's import hooks.
 
-- They pass pytest's assertion rewriter by. Ours have no assertions, and on a machine without pytest's own bytecode
-  cache, such as a fresh CI container, rewriting them would add half a second to each run.
+- No finder sees them, so neither pytest nor a type checker such as beartype rewrites them.
 - Each runs once. `patch.dict(sys.modules)` and pyfakefs drop what was imported under them, and a second copy would have
   other classes and none of the run's state.
 - They get the real file system modules, which pyfakefs replaces in `sys.modules`.
+
+Each module has an `__import__` of ours among its builtins, so a plain `import` statement in it does all that.
 """
 
 import builtins
+import os
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from importlib.machinery import ModuleSpec, PathFinder
+from collections.abc import Sequence
+from importlib.machinery import BuiltinImporter, PathFinder, SourceFileLoader
+from importlib.util import module_from_spec, resolve_name, spec_from_file_location
+from threading import RLock
 from types import ModuleType
 from typing import Any
 
-_REAL: dict[str, ModuleType] = {name: __import__(name) for name in ("os", "io", "pathlib")}
-_BUILTINS = vars(builtins).copy()
+PACKAGE = __name__.partition(".")[0]
+_FOLDER = os.path.dirname(os.path.dirname(__file__))
+_EXTENSION_FOLDERS = [each for each in sys.path if each.endswith(("lib-dynload", "DLLs"))]
+
+_unmocked = {name: __import__(name) for name in ("os", "io", "pathlib")}
+_loaded = {name: sys.modules[name] for name in (PACKAGE, __name__.rpartition(".")[0], __name__)}
+_locks: dict[str, Any] = {}
 
 
-class OwnModules:
-    @staticmethod
-    def find_spec(name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
-        if not name.startswith("pytest_threadguard."):
-            return None
-        package, _, child = name.rpartition(".")
-        dropped = vars(sys.modules[package]).get(child) if package in sys.modules else None
-        if type(dropped) is ModuleType and name not in sys.modules:
-            return ModuleSpec(name, _Again(dropped))  # type: ignore[arg-type]
-        spec: Any = PathFinder.find_spec(name, path)
-        if spec is not None and not _REAL.items() <= sys.modules.items():
-            spec.loader.create_module = _module_with_real_imports
-        return spec  # type: ignore[no-any-return]
+class _Real:
+    """pyfakefs rewrites module globals, but leaves class attributes alone."""
+
+    import_, access, new_lock, separator = builtins.__import__, os.access, RLock, os.sep
 
 
-class _Again:
-    """A loader that gives a module that has run already."""
+def load(name: str) -> ModuleType:
+    """Return one of our modules by its full name."""
+    if name not in _loaded:
+        parent, _, child = name.rpartition(".")
+        package = load(parent)
+        with _locks.setdefault(name, _Real.new_lock()):
+            if name not in _loaded:
+                # Our own tests import some in the usual way.
+                _loaded[name] = vars(package)[child] = sys.modules.get(name) or _run(name)
+    sys.modules.setdefault(name, _loaded[name])
+    return _loaded[name]
 
-    def __init__(self, module: ModuleType) -> None:
-        self._module, self._spec = module, module.__spec__
 
-    def create_module(self, spec: ModuleSpec) -> ModuleType:
-        return self._module
-
-    def exec_module(self, module: ModuleType) -> None:
-        module.__spec__ = self._spec
+def _file_of(name: str) -> str | None:
+    stem = _Real.separator.join([_FOLDER, *name.split(".")[1:]])
+    return next((file for file in (f"{stem}.py", f"{stem}{_Real.separator}__init__.py") if _Real.access(file, 0)), None)
 
 
-def _module_with_real_imports(spec: ModuleSpec) -> ModuleType:
-    def real_import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
-        is_real = level == 0 and name in _REAL
-        return _REAL[name] if is_real else _BUILTINS["__import__"](name, globals, locals, fromlist, level)
-
-    module = ModuleType(spec.name)
-    vars(module)["__builtins__"] = {**_BUILTINS, "__import__": real_import}
+def _run(name: str) -> ModuleType:
+    if (file := _file_of(name)) is None:
+        raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+    spec: Any = spec_from_file_location(name, file, loader=SourceFileLoader(name, file))
+    module = sys.modules[name] = module_from_spec(spec)
+    vars(module)["__builtins__"] = _BUILTINS
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        sys.modules.pop(name, None)
+        raise
     return module
 
 
-@contextmanager
-def plain_imports() -> Iterator[None]:
-    """For start-up only: a thread that is importing while we leave sys.meta_path would skip a finder."""
-    sys.meta_path.insert(0, OwnModules)
-    try:
-        yield
-    finally:
-        sys.meta_path.remove(OwnModules)
+def private_copy(name: str) -> ModuleType:
+    """Return a C module of the standard library, and leave its name free for a module of the project's."""
+    spec: Any = BuiltinImporter.find_spec(name) or PathFinder.find_spec(name, _EXTENSION_FOLDERS)
+    if spec is None:
+        raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+    module = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _import(
+    name: str, globals: Any = None, locals: Any = None, fromlist: Sequence[str] | None = (), level: int = 0
+) -> Any:
+    if level:
+        module = load(resolve_name("." * level + name, globals["__package__"]))
+        for child in fromlist or ():
+            if child not in vars(module):
+                load(f"{module.__name__}.{child}")
+        return module
+    return _unmocked.get(name) or _Real.import_(name, globals, locals, fromlist)
+
+
+_BUILTINS = {**vars(builtins), "__import__": _import}

@@ -5,11 +5,10 @@ import importlib
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
-from types import FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, Self
 
 from . import finders
-from .own_modules import OwnModules
 
 Function = Callable[..., Any]
 _INHERITED = object()
@@ -33,7 +32,9 @@ class Patcher:
     def wrap(self, holder: object, name: str, make_wrapper: Callable[[Function], Function]) -> None:
         """Put `make_wrapper(original)` in place of a function or method, if there is one."""
         original = getattr(holder, name, None)
-        if original is not None:
+        if isinstance(original, BuiltinFunctionType) and isinstance(holder, ModuleType):
+            self.replace(holder, name, StandIn.of(holder, name, make_wrapper(original)))
+        elif original is not None:
             self.replace(holder, name, functools.wraps(original)(make_wrapper(original)))
 
     def on_lookup(self, cls: type, name: str, callback: Callable[[Any], object]) -> None:
@@ -53,19 +54,15 @@ class Patcher:
         """The same for a staticmethod or classmethod."""
         self.replace(cls, name, type(found)(functools.wraps(found.__func__)(make_wrapper(found.__func__))))
 
-    def import_own_modules_plainly(self) -> "_ImportWatcher":
-        """Until `undo`, keep pytest from rewriting the modules of ours that load on demand."""
-        if self._imports is None:
-            self._imports = _ImportWatcher()
-            finders.add(self._imports)
-        return self._imports
-
     def when_imported(self, name: str, patch: Callable[[ModuleType], object]) -> None:
         """Call `patch` for each module of that name, now or once the user imports it.
 
         Importing it ourselves would cost every run, and gevent must be able to patch first.
         """
-        self.import_own_modules_plainly().callbacks.setdefault(name, []).append(patch)
+        if self._imports is None:
+            self._imports = _ImportWatcher()
+            finders.add(self._imports)
+        self._imports.callbacks.setdefault(name, []).append(patch)
         if (module := sys.modules.get(name)) is not None:
             patch(module)
 
@@ -106,7 +103,7 @@ class _Lookup:
 
 
 class _ImportWatcher:
-    """A meta path finder that learns when a module has run. It finds only our own, which load on demand."""
+    """A meta path finder that learns when a module has run."""
 
     def __init__(self) -> None:
         self.callbacks: dict[str, list[Callable[[ModuleType], object]]] = {}
@@ -116,7 +113,7 @@ class _ImportWatcher:
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         if name not in self.callbacks or name in self._searching:
-            return OwnModules.find_spec(name, path)
+            return None
         self._searching.add(name)
         try:
             usable = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
@@ -146,12 +143,14 @@ class _NotifyingLoader:
 
 
 class StandIn(functools.partial[Any]):
-    """Takes the place of a built-in function, which is its `func`. Like that, it never binds as a method."""
+    """Takes the place of a built-in function. Like that, it can be pickled and never binds as a method."""
+
+    __wrapped__: Function
 
     @classmethod
-    def of(cls, module: ModuleType, name: str) -> Self:
+    def of(cls, module: ModuleType, name: str, replacement: Function | None = None) -> Self:
         real = getattr(module, name)
-        stand_in = cls(real)
+        stand_in = cls(replacement or real)
         functools.update_wrapper(stand_in, real, updated=())
         vars(stand_in)["_address"] = f"{module.__name__}:{name}"
         return stand_in
@@ -159,10 +158,10 @@ class StandIn(functools.partial[Any]):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """pyfakefs replaces only what `inspect` takes for a function, and a test would then write to the real disk."""
-        return type(self.func)
+        return type(self.__wrapped__)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.func, name)
+        return getattr(self.__wrapped__, name)
 
     def __get__(self, instance: object, owner: object = None) -> Self:
         return self
@@ -171,4 +170,4 @@ class StandIn(functools.partial[Any]):
         return importlib.import_module("pkgutil").resolve_name, (self._address,)
 
     def __repr__(self) -> str:
-        return repr(self.func)
+        return repr(self.__wrapped__)

@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType, FrameType
+from typing import NamedTuple
 
 from ..model.findings import Frame
 from . import cpython, known_code, singletons
@@ -113,14 +114,28 @@ def is_at(frame: FrameType | None, stack: RawStack) -> bool:
     return True
 
 
+class Excerpt(NamedTuple):
+    """Code that was compiled from part of a file, such as one example of a doctest."""
+
+    file: str
+    first_line: str
+    near: int
+    """Runners count lines in their own ways, so this only chooses among the lines that have that text."""
+
+    def lines_before(self) -> int:
+        alike = (number for number, line in enumerate(linecache.getlines(self.file)) if self.first_line in line)
+        return min(alike, key=lambda number: abs(number - self.near), default=self.near)
+
+
 class Stacks:
     """Classifies code as the user's or not, and turns raw stacks into frames."""
 
     def __init__(self, root: str) -> None:
         self.known: dict[int, CodeInfo] = {}
         """By id, since hashing a code object reads all of it. Each CodeInfo keeps its code alive."""
-        self.aliases: dict[str, tuple[str, int]] = {}
-        """For code compiled from part of a file, such as a doctest: the file and the lines before it."""
+        self.aliases: dict[str, Excerpt] = {}
+        """By the file name that the code was compiled under. A runner may use one name for each example in turn."""
+        self._excerpts: dict[int, tuple[CodeType, Excerpt]] = {}
         self._root = root.rstrip(os.sep) + os.sep
         self._project = Project(root)
         self._thread_frames: dict[int, FrameType] | None = None
@@ -138,6 +153,8 @@ class Stacks:
     def learn(self, frame: FrameType) -> CodeInfo:
         if len(self.known) > _MOST_CODE_KNOWN:
             self.known = {key: each for key, each in self.known.copy().items() if each.is_wrapper}
+        if excerpt := self.aliases.get(frame.f_code.co_filename):
+            self._excerpts.setdefault(id(frame.f_code), (frame.f_code, excerpt))
         info = self.known[id(frame.f_code)] = CodeInfo(frame, self.is_users(frame.f_code.co_filename))
         return info
 
@@ -221,7 +238,7 @@ class Stacks:
     def display_path(self, file: str) -> str:
         """Relative to the rootdir for the user's files, and to the install folder for others."""
         if file.startswith("<"):
-            return self.display_path(self.aliases[file][0]) if file in self.aliases else file
+            return self.display_path(self.aliases[file].file) if file in self.aliases else file
         file = self._source_of(file) or file
         if not self.is_users(file):
             for folder in _INSTALLED:
@@ -234,8 +251,9 @@ class Stacks:
         return portable_path(file)
 
     def frame_at(self, code: CodeType, line: int) -> Frame:
-        file, lines_before = self.aliases.get(code.co_filename, (code.co_filename, 0))
-        line += lines_before
+        file = code.co_filename
+        if excerpt := self._excerpts.get(id(code), (code, self.aliases.get(file)))[1]:
+            file, line = excerpt.file, line + excerpt.lines_before()
         source = linecache.getline(file, line).strip()
         return Frame(self.display_path(file), line, code.co_name, source, self.is_users(code.co_filename))
 

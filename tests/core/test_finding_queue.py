@@ -60,3 +60,16 @@ def test_a_record_that_crashes_blames_nobody():
     run.checker.end_test()
     findings, [crash] = run.queue.drain()
     assert (findings, crash.crash) == ([], True)
+
+
+def test_a_crash_costs_one_look_and_not_the_detector():
+    run, looks = FakeRun(), []
+
+    def look():
+        looks.append(len(looks))
+        return 1 / looks[-1]
+
+    run.inventory.listen("sweep", look, run.queue.guard("a detector"))
+    for _ in range(2):
+        run.inventory.notify("sweep")
+    assert looks == [0, 1]

@@ -117,3 +117,15 @@ def test_a_check_sees_only_what_is_newer_than_its_moment():
     check = run.checker.since(moment, 0)
     assert list(check.pauses()) == []
     assert [finding.name for _, finding in check.leaks()] == ["new"]
+
+
+@pytest.mark.parametrize("level", [Severity.ERROR, Severity.WARN])
+@pytest.mark.parametrize(("fired_at", "found"), [(0.5, [("warn", "timer", "test_a")]), (0.05, []), (None, [])])
+def test_a_timer_that_fires_late_in_its_grace_is_a_warning(level, fired_at, found):
+    run = FakeRun(level)
+    run.begin()
+    for _ in range(2):  # One that rearms itself is one finding.
+        run.start("timer", lasts=0.5).fired_at = lambda: fired_at
+    run.checker.end_test()
+    run.checker.finish()
+    assert run.found() == found

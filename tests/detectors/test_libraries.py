@@ -8,11 +8,14 @@ BY_DESIGN = {
     "pycares": "import pycares; pycares.Channel(servers=['127.0.0.1']).close()",
     "trio": "import trio; trio.run(trio.to_thread.run_sync, int)",
     "anyio": "import anyio; anyio.run(anyio.to_thread.run_sync, int)",
-    "gevent": "import gevent; gevent.get_hub().threadpool.apply(threading.current_thread)",
     "joblib": "import joblib; joblib.Parallel(2)([joblib.delayed(int)()])",
     "fsspec": "import fsspec.asyn; fsspec.asyn.sync(fsspec.asyn.get_loop(), asyncio.to_thread, int)",
     "dask": "import dask; dask.delayed(int)().compute()",
-    "execnet": "import execnet; execnet.makegateway('popen').exit(); execnet.default_group.terminate(30)",
+}
+# These start their threads through `_thread`. Each leaves one running.
+RAW_BY_DESIGN = {
+    "gevent": "import gevent; gevent.get_hub().threadpool.apply(threading.current_thread)",
+    "execnet": "import execnet; KEPT.append(execnet.makegateway('popen'))",
 }
 SIMILAR_NAMES = ["tqdm_monitor", "Trio thread 0", "AnyIO worker thread", "pytest_timeout x", "pydevd.Reader"]
 
@@ -25,6 +28,15 @@ def test_a_librarys_own_threads_are_ignored(suite, library):
     outcome.assert_clean()
     assert [each for each in outcome.findings if each["kind"] == "thread"] == []
     assert "keep the interpreter" not in outcome.text
+
+
+@pytest.mark.parametrize("library", RAW_BY_DESIGN)
+def test_a_librarys_raw_threads_are_seen_and_then_ignored(suite, library):
+    needs(library)
+    outcome = suite(f"@pytest.mark.allow_leak(kind='process')\ndef test_it(): {RAW_BY_DESIGN[library]}")
+    assert (outcome.status, outcome.findings) == (0, [])
+    suite.file("conftest.py", "from pytest_threadguard.runtime import known_code; known_code.BY_DESIGN.clear()")
+    assert [each for each in suite.run().findings if each["target"].startswith(f"{library}.")]
 
 
 def test_the_debuggers_threads_are_ignored(suite):

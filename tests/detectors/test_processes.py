@@ -9,7 +9,6 @@ import pytest
 from harness import ASYNCIO, PATIENT, needs
 
 from pytest_threadguard.detectors.processes import table as process_table
-from pytest_threadguard.model import masking
 
 CHILD = """
         import multiprocessing, os
@@ -228,21 +227,19 @@ def test_the_linux_table_agrees_with_psutil():
     assert table.info(child.pid) is None
 
 
-@pytest.mark.parametrize(
-    ("command", "shown"),
-    [
-        (["app", "--password=s3 cr3t", "--port", "80"], "app --password=*** --port 80"),
-        (["app", "--api-key", "s3cr3t"], "app --api-key ***"),
-        (["env", "DB_PASSWORD=s3cr3t", "app"], "env DB_PASSWORD=*** app"),
-        (["psql", "postgres://me:s3cr3t@db/x"], "psql postgres://me:***@db/x"),
-        (["sh", "-c", "app --token s3cr3t -v"], "sh -c 'app --token *** -v'"),
-        (["curl", "-H", "Authorization: Bearer s3cr3t"], "curl -H 'Authorization: Bearer ***'"),
-        (["curl", "-u", "me:s3cr3t"], "curl -u me:***"),
-        (["redis-server", "--requirepass", "s3cr3t"], "redis-server --requirepass ***"),
-        (["mysql", "-ps3cr3t"], "mysql -p***"),
-        (["app", "ghp_" + "a" * 36], "app ***"),
-        (["app", "--author", "me", "--max-tokens=5", "-p", "80"], "app --author me --max-tokens=5 -p 80"),
-    ],
-)
-def test_masking(command, shown):
-    assert masking.masked(command) == shown
+@pytest.mark.skipif(sys.platform == "win32", reason="the commands are for sh")
+def test_what_os_system_leaves_is_found_and_a_rule_may_name_hidden_arguments(suite):
+    suite("""
+        import os, pickle
+
+        def test_background():
+            assert os.system("sleep 5 >/dev/null 2>&1 &") == 0  # origin
+
+        def test_waits():
+            assert os.system("true & wait; exit 3") == 3 << 8
+            assert pickle.loads(pickle.dumps(os.system)) is os.system
+
+        @pytest.mark.allow_leak(name="sh -c * indexer")
+        def test_allowed():
+            KEPT.append(subprocess.Popen(["sh", "-c", "read line", "indexer"], stdin=subprocess.PIPE))
+    """).assert_blames(("process", "test_background"))

@@ -97,6 +97,7 @@ def test_each_type_of_handle(suite):
 def test_it_does_not_matter_when_the_collector_runs(suite):
     source = """
     def test_open_socket_that_is_collected_early():
+        gc.collect()  # One that is in an older generation than its cycle is closed by reference counting.
         Cycle(socket.socket())  # origin
         until_collected()
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...core.inventory import Inventory
 from ...detectors.processes.table import LinuxTable, all_pids, open_table
-from ...model import masking
+from ...runtime.commands import shown_command
 from ...runtime.real import Real, read_file
 from .actors import Actor
 
@@ -26,10 +26,10 @@ class Processes:
 
     def actor(self, pid: int) -> Actor:
         command = self._table.command(pid) or ["?"]
-        name = masking.masked([os.path.basename(command[0]), *command[1:]])[:_LONGEST_COMMAND]
+        name, secrets = shown_command([os.path.basename(command[0]), *command[1:]])
         records = (record for record in self._inventory.records() if getattr(record, "pid", None) == pid)
         creation = next((record.creation for record in records), None)
-        return Actor("process", name, subject=pid, creation=creation, secrets=masking.secrets_in(command))
+        return Actor("process", name[:_LONGEST_COMMAND], subject=pid, creation=creation, secrets=secrets)
 
     def writers(self, descriptors: Iterable[int]) -> list[int]:
         """The processes that keep these pipes open for writing, this one included."""

@@ -12,7 +12,7 @@ from typing import Any
 from ...runtime import cpython_sync
 from ...runtime.cpython import get_frame
 from ...runtime.known_code import ON_REAL_TIME
-from ...runtime.patching import Function, Patcher
+from ...runtime.patching import Function, Patcher, StandIn
 from ...runtime.real import Real
 from ..sync.hooks import Hooks
 from ..sync.primitives import is_timeout
@@ -34,10 +34,11 @@ def controlled() -> tuple[Scheduler, OwnThread] | None:
 
 
 def intercept(patcher: Patcher) -> None:
-    makers: list[tuple[object, Callable[[Any], object]]] = [(time.sleep, _Sleep), (_thread.start_new_thread, _StartRaw)]
+    makers: list[tuple[object, Callable[[Any], object]]] = [(time.sleep, _Sleep), (Real.start_thread, _StartRaw)]
     makers += [(getattr(time, name + unit), _Clock) for name in _CLOCKS for unit in ("", "_ns")]
     # What is no longer built in has been mocked by a wider fixture, and stays so.
     stand_ins = {id(real): make(real) for real, make in makers if type(real) is BuiltinFunctionType}
+    stand_ins[id(_thread.start_new_thread)] = _StartRaw(Real.start_thread)  # The leak check has replaced it.
     for module, name, value in _built_ins_in_modules():
         if id(value) in stand_ins and not (module is threading and value is cpython_sync.start_raw_thread):
             patcher.replace(module, name, stand_ins[id(value)])
@@ -52,7 +53,7 @@ def _built_ins_in_modules() -> Iterator[tuple[ModuleType, str, object]]:
     for module_name, module in list(sys.modules.items()):
         if type(module) is ModuleType and module_name.partition(".")[0] not in ON_REAL_TIME:
             for name, value in list(vars(module).items()):
-                if type(value) is BuiltinFunctionType:
+                if type(value) is BuiltinFunctionType or type(value) is StandIn:
                     yield module, name, value
 
 

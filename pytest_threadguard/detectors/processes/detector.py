@@ -50,6 +50,7 @@ class Processes(BuiltInDetector):
         monitor.observe(
             "multiprocessing.process:BaseProcess.start", functools.partial(self._on_launch, _describe_process)
         )
+        monitor.observe("os:system", self._on_shell_command)
         _listen_to_forks(self)
         self.listen("sweep", self._sweep)
         self.listen("forked", self._continue_in_fork)
@@ -119,6 +120,9 @@ class Processes(BuiltInDetector):
         self._known_pids[pid] = None
         if len(self._known_pids) > 2 * len(self._children_at_last_sweep) + 1000:
             self._known_pids = {known: None for known in list(self._known_pids) if self._table.info(known)}
+        self._keep(record)
+
+    def _keep(self, record: ProcessRecord) -> None:
         self.inventory.add(record)
         if record.home is not None and len(record.home) > self._next_pruning:
             self._forget_ended(list(record.home.copy()))
@@ -146,6 +150,19 @@ class Processes(BuiltInDetector):
                 pid = handle.pid
             finally:
                 self._end(record, pid)
+
+    def _on_shell_command(self, command: object = None, *args: object, **kwargs: object) -> Generator[None, object]:
+        """os.system waits for its shell and never tells its id, so only what that leaves behind can be found."""
+        if isinstance(command, str | bytes) and (record := self._begin(observed_caller())):
+            try:
+                record.given_command, record.is_command_line = [os.fsdecode(command)], True
+                self._tag(record)
+                yield
+                if isinstance(record.tag, Launch):
+                    self._family.follow(record.tag, None)
+                self._keep(record)
+            finally:
+                self._end(record, None)
 
     def before_fork(self, frame: FrameType) -> None:
         with self.guard:

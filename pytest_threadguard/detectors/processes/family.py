@@ -33,7 +33,7 @@ class Family:
     def _orphans(self) -> Orphans:
         return Orphans(self.table, self._cannot_check)
 
-    def follow(self, launch: Launch, pid: int) -> None:
+    def follow(self, launch: Launch, pid: int | None) -> None:
         self._orphans.add(launch, pid)
         self._scan = (-1, {})
 

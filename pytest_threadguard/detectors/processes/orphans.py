@@ -21,6 +21,8 @@ _TEST = "PYTEST_CURRENT_TEST"
 _VARIABLES = (_TEST, "PYTEST_XDIST_WORKER", "PYTEST_XDIST_TESTRUNUID")
 _RUNS_PYTEST = r"(?i)(^|[/\\]|-m)py\.?test(\.exe|-script\.py|[/\\]__main__\.py)?$"
 _FIRST_PROCESS = 1
+_CLOCK_SLACK = 1.0
+"""The process table may count from a boot time in whole seconds, and so lag behind the wall clock."""
 _POPEN = subprocess.Popen
 _Identity = tuple[int, float]
 
@@ -54,8 +56,11 @@ class Orphans:
         self._launches: list[weakref.ref[Launch]] = []
         self._judged: set[_Identity] = set()
 
-    def add(self, launch: Launch, pid: int) -> None:
-        launch.pid, launch.started = pid, self._table.started(pid) or launch.started
+    def add(self, launch: Launch, pid: int | None) -> None:
+        if pid is None:
+            launch.started -= _CLOCK_SLACK
+        else:
+            launch.pid, launch.started = pid, self._table.started(pid) or launch.started
         self._launches.append(weakref.ref(launch))
 
     def scan(self) -> dict[object, list[int]]:

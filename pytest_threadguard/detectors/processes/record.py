@@ -1,13 +1,13 @@
 """What we know about one child process and its descendants."""
 
 import os
-import re
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 from ...core.records import Creation, Description, Record, State
 from ...model.findings import Note
+from ...runtime.commands import file_name, program_of, shown_command
 from ...runtime.real import Real, exists
 from .family import Family
 from .orphans import Launch
@@ -46,31 +46,20 @@ class ProcessRecord(Record):
     def name(self) -> str:  # type: ignore[override]
         if self.given_name:
             return self.given_name
-        from ...model import masking  # its patterns take longer to compile than the rest of the plugin to import
-
-        program, *arguments = self._command() or [self.given_target or "process"]
-        name = masking.masked([program if self.is_command_line and " " in program else _file_name(program), *arguments])
+        name = shown_command(self._named_command(), self.is_command_line).text
         return name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 3] + "..."
+
+    def other_names(self) -> Sequence[str]:
+        """A rule may name the arguments that we do not show."""
+        return [] if self.given_name else [" ".join(self._named_command())]
+
+    def _named_command(self) -> list[str]:
+        program, *arguments = self._command() or [self.given_target or "process"]
+        return [program if self.is_command_line and " " in program else file_name(program), *arguments]
 
     @property
     def target(self) -> str:  # type: ignore[override]
-        """For a command, its program without folder or version, which is the same on every machine."""
-        if self.given_target:
-            return self.given_target
-        from ...model import masking
-
-        program = (self._command() or [""])[0]
-        if self.is_command_line:
-            words = re.findall(r"""(?:"[^"]*"|'[^']*'|\S)+""", program)
-            program = next((word.strip("\"'") for word in words if "=" not in word), "")
-        program = _without_version(program)
-        return masking.without(program, masking.secrets_in(self._command()))
-
-    def former_target(self) -> str:
-        if self.given_target:
-            return self.given_target
-        program = next((word for word in (self._command() or [""])[0].split() if "=" not in word), "")
-        return _without_version(program)
+        return self.given_target or program_of(self._command(), self.is_command_line)
 
     def _command(self) -> list[str]:
         if not self.given_command and self.pid is not None:
@@ -120,15 +109,14 @@ class ProcessRecord(Record):
         return may_linger and self.pid is not None and self._table.handles_sigterm(self.pid)
 
     def describe(self, parts: Sequence[Record]) -> Description:
-        from ...model import masking
-
         own = [self.pid] if self.pid is not None and self._is_running() else []
         others = [*(self._family.descendants(own[0]) if own else ()), *self._survivors()]
-        commands = {pid: self._table.command(pid) for pid in (*own, *others)}
-        lines = [f"pid {pid}: {masking.masked(command)}" for pid, command in commands.items()]
+        commands = {pid: shown_command(self._table.command(pid)) for pid in (*own, *others)}
+        lines = [f"pid {pid}: {command.text}" for pid, command in commands.items()]
         if len(lines) > _PROCESSES_SHOWN:
             lines[_PROCESSES_SHOWN:] = [f"and {len(lines) - _PROCESSES_SHOWN} more"]
-        secrets = [secret for each in (self._command(), *commands.values()) for secret in masking.secrets_in(each)]
+        given = shown_command(self._command(), self.is_command_line)
+        secrets = [secret for each in (given, *commands.values()) for secret in each.secrets]
         problem, fix = "", "terminate it and wait for it, in the test or in a fixture's teardown"
         if own:
             label = "running"
@@ -141,11 +129,3 @@ class ProcessRecord(Record):
         else:
             label, lines = "ended", ["just after the grace period"]
         return Description(notes=[Note(label, tuple(lines))], problem=problem, fix=fix, secrets=secrets)
-
-
-def _without_version(program: str) -> str:
-    return re.sub(r"(?<=python)[\d.]*t?$", "", _file_name(program).removesuffix(".exe"))
-
-
-def _file_name(path: str) -> str:
-    return re.split(r"[/\\]", path)[-1]

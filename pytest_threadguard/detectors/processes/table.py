@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ...runtime import cpython, own_modules
 from ...runtime.real import Real, has_children, read_file, reraise_alarm
 
 
@@ -21,8 +22,8 @@ class ProcessInfo(NamedTuple):
 
 
 @functools.cache
-def _psutil() -> tuple[Any, Callable[[], list[int]], tuple[type[Exception], ...]]:
-    """A copy of the class behind psutil.Process, the list of ids, and what they raise.
+def _psutil() -> tuple[Any, Callable[[], list[int]]]:
+    """A copy of the class behind psutil.Process, and the list of ids.
 
     The public names call each other, so a test's mock of one would see our calls. They also keep a cache.
     """
@@ -31,7 +32,7 @@ def _psutil() -> tuple[Any, Callable[[], list[int]], tuple[type[Exception], ...]
     system = vars(psutil)["_psplatform"]
     slots = {*system.Process.__slots__, "__slots__"}
     copy = type("Process", (), {name: each for name, each in vars(system.Process).items() if name not in slots})
-    return copy, system.pids, (psutil.Error, OSError)
+    return copy, system.pids
 
 
 class PsutilTable:
@@ -41,12 +42,14 @@ class PsutilTable:
     """An orphan still has its parent's id, which may since have been reused. There are no zombies."""
 
     def __init__(self) -> None:
-        self._process, self.pids, self._errors = _psutil()
+        self._process, self.pids = _psutil()
 
     def _ask(self, pid: int, question: str, default: Any = None) -> Any:
         try:
             return getattr(self._process(pid), question)()
-        except self._errors:
+        except Exception as error:  # psutil raises even SystemError for a process that it cannot read.
+            if cpython.came_from_outside(error):
+                raise
             return default
 
     def started(self, pid: int) -> float | None:
@@ -160,8 +163,7 @@ class Tags:
     _RLIMIT_LOCKS = 10
 
     def __init__(self) -> None:
-        import resource
-
+        resource = own_modules.private_copy("resource")
         self._prlimit: Any = resource.prlimit
         self._own = self._prlimit(0, self._RLIMIT_LOCKS)
         if self._own[1] != resource.RLIM_INFINITY:
