@@ -180,8 +180,8 @@ class Rater:
             users = [info for info in starters if info.user and problem.kind == "process"]
             if starters:
                 pairs.append(("started_by", (users or starters)[0].dotted))
-            elif target and problem.kind == "process":
-                pairs.append(("name", masked_prose(problem.name)))
             elif target and problem.creation.owner.lifetime.test:
                 pairs.append(("test", without_parameters(problem.creation.owner.lifetime.test)))
+            elif target and problem.creation.owner.type == "fixture":
+                pairs.append(("fixture", problem.creation.owner.name))
         return Rule(tuple(pairs))

@@ -39,7 +39,7 @@ def test_run_parallel(suite):
 
 
 def test_grace_does_not_count_against_a_timeout(suite):
-    source = "@pytest.mark.timeout(1.5)\ndef test_slow_exit(): threading.Timer(2, int).start()"
+    source = "@pytest.mark.timeout(1.5)\ndef test_slow_exit(): threading.Thread(target=NEVER.wait, args=(2,)).start()"
     suite(source, "-p", "timeout", grace="30").assert_clean()
 
 

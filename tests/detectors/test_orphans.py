@@ -75,7 +75,7 @@ def test_children_and_orphans_are_found_whatever_the_test_does_to_psutil(suite):
     outcome.assert_blames(
         *(("process", f"test_{name}") for name in ("orphan", "orphan_of_a_grandchild", "under_mocks"))
     )
-    outcome.result.stdout.fnmatch_lines(["  orphaned  pid *: *sys.stdin.read()*"])
+    outcome.result.stdout.fnmatch_lines(["  orphaned  pid *: * -c [*][*][*]"])
 
 
 class Machine:
