@@ -10,8 +10,8 @@ from .runtime import own_modules
 own_modules.load(f"{__name__}.plugin")  # Otherwise pytest would import it, through the project's import hooks.
 
 if TYPE_CHECKING:
-    from .core.snapshots import LeakError, Snapshot
     from .fixture import ThreadGuard
+    from .judging.snapshots import LeakError, Snapshot
     from .model.detector import Creation, Detector, Monitor, Resource
     from .model.findings import Finding
     from .model.severity import Severity
@@ -20,7 +20,7 @@ __all__ = ["Creation", "Detector", "Finding", "LeakError", "Monitor", "Resource"
 
 pytest_plugins = ["pytest_threadguard.plugin"]
 
-_HOMES = ("model.severity", "model.detector", "model.findings", "core.snapshots", "fixture")
+_HOMES = ("model.severity", "model.detector", "model.findings", "judging.snapshots", "fixture")
 
 
 def __getattr__(name: str) -> object:

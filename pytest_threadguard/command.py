@@ -8,13 +8,13 @@ import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from .baseline.definitions import Definitions
+from .baseline.updating import update_baseline, update_from_reports
 from .model.parsing import BadValue
 from .model.report import Report, merged
 from .reports import html_report, json_report, summary
-from .reports.baseline_file import update_baseline, update_from_reports
 from .reports.text import PLAIN, YELLOW, Line, printable
 from .runtime import files
-from .runtime.definitions import Definitions
 
 _COLOURS = {"bold": "1", "red": "31", "yellow": "33"}
 

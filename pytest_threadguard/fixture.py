@@ -6,18 +6,18 @@ from typing import TypeVar
 
 import pytest
 
-from .adapters import stash
-from .adapters.async_wait import next_turn, wait_out
-from .core.grace import LeakGroup
-from .core.records import Rating
-from .core.snapshots import LeakError, LeaksSince, Snapshot, moment_of, take_snapshot
 from .detectors.aio.loops import Loops
+from .judging.grace import LeakGroup
+from .judging.snapshots import LeakError, LeaksSince, Snapshot, moment_of, take_snapshot
 from .model.findings import Finding, Frame
 from .model.parsing import BadValue, parse_duration, parse_severity
 from .model.severity import Severity
+from .ownership.records import Rating
 from .reports.text import frame_lines, printable, render
+from .run import RUN
 from .runtime import cpython
 from .runtime.real import pause
+from .session.async_wait import next_turn, wait_out
 
 T = TypeVar("T")
 
@@ -47,11 +47,11 @@ class ThreadGuard:
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._queue = config.stash[stash.QUEUE]
-        self._inventory = config.stash[stash.INVENTORY]
-        self._checker = config.stash[stash.CHECKER]
-        self._stacks = config.stash[stash.STACKS]
-        self._loader = config.stash[stash.LOADER]
+        self._queue = config.stash[RUN].queue
+        self._inventory = config.stash[RUN].inventory
+        self._checker = config.stash[RUN].checker
+        self._stacks = config.stash[RUN].stacks
+        self._loader = config.stash[RUN].loader
 
     def snapshot(self) -> Snapshot:
         """What is alive now."""
@@ -139,7 +139,7 @@ class ThreadGuard:
         """check_lifecycle under asyncio, where the factory, start and stop may each be async."""
         __tracebackhide__ = True
         from .checks.lifecycles.contract import AsyncContract
-        from .detectors.aio.coroutines import await_stack
+        from .introspection.coroutines import await_stack
 
         loops, stacks = self._loader.built_in(Loops), self._stacks
         if loops.running_loop() is None:
@@ -173,7 +173,7 @@ class ThreadGuard:
 class NoLeaks:
     def __init__(self, config: pytest.Config, grace: float | None, severity: Severity) -> None:
         self._config = config
-        self._checker = config.stash[stash.CHECKER]
+        self._checker = config.stash[RUN].checker
         self._grace = grace
         self._severity = severity
 
@@ -194,9 +194,7 @@ class NoLeaks:
     async def __aexit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         __tracebackhide__ = True
         if error is None:
-            raise_or_record(
-                self._config, await wait_out(self._leaks(), self._config.stash[stash.LOADER].built_in(Loops))
-            )
+            raise_or_record(self._config, await wait_out(self._leaks(), self._config.stash[RUN].loader.built_in(Loops)))
 
     def _leaks(self) -> LeaksSince:
         return self._checker.since(self._moment, self._grace, self._severity)
@@ -213,9 +211,9 @@ def raise_or_record(
     for group, finding in leaks:
         if finding.severity is not Severity.ERROR:
             group.mark_rated(Rating(finding.severity, finding.baselined))
-            config.stash[stash.QUEUE].add(finding, group.root)
+            config.stash[RUN].queue.add(finding, group.root)
     if errors or broken:
         lines = [line for message, frames in broken for line in (message, *(f"  {row}" for row in frame_lines(frames)))]
         error = LeakError("\n".join([*map(printable, lines), render(errors)]).strip(), findings=errors)
-        config.stash[stash.OUTCOMES].expect(error.findings, leaks)
+        config.stash[RUN].outcomes.expect(error.findings, leaks)
         raise error

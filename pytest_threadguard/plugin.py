@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import pytest
 
 from . import hookspecs
-from .adapters import markers, settings
 from .runtime import known_code
+from .settings import markers, settings
 
 if TYPE_CHECKING:
     from .fixture import ThreadGuard
@@ -42,8 +42,8 @@ def pytest_threadguard_ignore_rules() -> list[str]:
 @pytest.fixture(scope="session")
 def threadguard(pytestconfig: pytest.Config) -> "ThreadGuard":
     """Check for leaks, lifecycles and races from inside a test, or a fixture of any scope."""
-    from .adapters import stash
     from .fixture import ThreadGuard
+    from .run import RUN
 
-    pytestconfig.stash[stash.LOADER].start()
+    pytestconfig.stash[RUN].loader.start()
     return ThreadGuard(pytestconfig)

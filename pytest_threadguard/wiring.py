@@ -4,33 +4,34 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from .adapters import markers, pytest_private, stash
-from .adapters.collection import Collection
-from .adapters.extensions import Extensions
-from .adapters.hints import Hints
-from .adapters.leaked_exit import LeakedExit
-from .adapters.loader import Loader
-from .adapters.outcomes import Outcomes
-from .adapters.phases import Phases
-from .adapters.reporting import Reporting
-from .adapters.results import Receiver, Results, Sender
-from .adapters.session_end import SessionEnd
-from .adapters.settings import Settings, read_settings
-from .adapters.stale import StaleExemptions
-from .core.finding_queue import FindHolders, FindingQueue
-from .core.holders import Holders
-from .core.inventory import Inventory
-from .core.leak_checker import LeakChecker
-from .core.ownership import Ownership
-from .core.rating import Rater
+from .introspection.stacks import Stacks
+from .judging.finding_queue import FindHolders, FindingQueue
+from .judging.holders import Holders
+from .judging.inventory import Inventory
+from .judging.leak_checker import LeakChecker
+from .judging.rating import Rater
 from .model.kinds import KINDS
 from .model.severity import Severity
-from .runtime import finders
+from .ownership.ownership import Ownership
+from .run import RUN, Run
+from .runtime import finders, pytest_private
 from .runtime.patching import Patcher
-from .runtime.stacks import Stacks
+from .session.collection import Collection
+from .session.hints import Hints
+from .session.loader import Loader
+from .session.outcomes import Outcomes
+from .session.phases import Phases
+from .session.reporting import Reporting
+from .session.results import Receiver, Results, Sender
+from .session.stale import StaleExemptions
+from .settings import markers
+from .settings.extensions import Extensions
+from .settings.settings import Settings, read_settings
+from .shutdown.leaked_exit import LeakedExit
+from .shutdown.session_end import SessionEnd
 
 if TYPE_CHECKING:
-    from .core.known_leaks import KnownLeaks
+    from .baseline.known_leaks import KnownLeaks
 
 
 def configure(config: pytest.Config) -> None:
@@ -38,33 +39,45 @@ def configure(config: pytest.Config) -> None:
     extensions = Extensions(config)
     detectors = extensions.new_detectors()
     kinds = list(dict.fromkeys([*KINDS, *(detector.kind for detector in detectors)]))
-    keep = config.stash
-    keep[stash.SETTINGS] = settings = read_settings(config, kinds)
+    settings = read_settings(config, kinds)
     is_dry_run = any(config.getoption(name, False) for name in ("collectonly", "setuponly", "setupplan"))
-    keep[stash.POLICIES] = policies = markers.Policies(settings.policy, kinds, is_dry_run)
+    policies = markers.Policies(settings.policy, kinds, is_dry_run)
 
     is_embedded = not hasattr(config, "workerinput") and not pytest_private.is_command_line_run()
-    keep[stash.STACKS] = stacks = Stacks(str(config.rootpath))
-    keep[stash.PATCHER] = patcher = Patcher()
-    keep[stash.RATER] = rater = Rater(stacks, settings.rules, _known_leaks(settings), is_embedded)
-    keep[stash.OWNERSHIP] = ownership = Ownership(policies.base, stacks)
-    keep[stash.QUEUE] = queue = FindingQueue(ownership, rater, stacks, _holder_search(settings, stacks))
-    keep[stash.INVENTORY] = inventory = Inventory(queue)
+    stacks = Stacks(str(config.rootpath))
+    patcher = Patcher()
+    rater = Rater(stacks, settings.rules, _known_leaks(settings), is_embedded)
+    ownership = Ownership(policies.base, stacks)
+    queue = FindingQueue(ownership, rater, stacks, _holder_search(settings, stacks))
+    inventory = Inventory(queue)
     holders = Holders(ownership, queue, inventory, stacks, lambda owner: pytest_private.fixture_functions(owner.body))
-    keep[stash.CHECKER] = checker = LeakChecker(ownership, queue, inventory, rater, stacks, holders)
-    keep[stash.LOADER] = loader = Loader(config, policies, ownership, queue, inventory, rater, stacks, patcher)
+    checker = LeakChecker(ownership, queue, inventory, rater, stacks, holders)
+    loader = Loader(config, policies, ownership, queue, inventory, rater, stacks, patcher)
     rater.add_library_rules(extensions.new_rules(kinds))
     for detector in detectors:
         policies.add_kind(detector.kind)
         loader.add(detector)
 
-    keep[stash.RESULTS] = results = Results(config, queue)
+    results = Results(config, queue)
     hints = Hints(inventory, checker, stacks)
-    keep[stash.OUTCOMES] = outcomes = Outcomes(config, queue, inventory, hints, results)
+    outcomes = Outcomes(config, queue, inventory, hints, results)
     stale = StaleExemptions(config, settings, policies, rater)
     reporting = Reporting(config, settings, results)
-    keep[stash.SESSION_END] = session_end = SessionEnd(
-        config, settings, policies, loader, inventory, checker, rater, results, stale, reporting
+    session_end = SessionEnd(config, settings, policies, loader, inventory, checker, rater, results, stale, reporting)
+    run = config.stash[RUN] = Run(
+        settings,
+        policies,
+        patcher,
+        stacks,
+        ownership,
+        rater,
+        queue,
+        inventory,
+        checker,
+        loader,
+        results,
+        outcomes,
+        session_end,
     )
     phases = Phases(ownership, queue, inventory, checker, stacks, policies, loader, outcomes)
     plugins: dict[str, object] = {
@@ -76,7 +89,7 @@ def configure(config: pytest.Config) -> None:
         "loader": loader,
     }
     if settings.json_path or settings.html_path:
-        from .adapters.timeline import TimelineRecorder
+        from .session.timeline import TimelineRecorder
 
         plugins["timeline"] = results.timeline = TimelineRecorder(config, inventory, policies.base, kinds)
         queue.on_resource = results.timeline.follow
@@ -87,8 +100,8 @@ def configure(config: pytest.Config) -> None:
     for name, plugin in plugins.items():
         config.pluginmanager.register(plugin, f"threadguard-{name}")
 
-    inventory.listen("forking", lambda: _follow_forks(config, stale), queue.guard("the support for forked tests"))
-    loader.on_start = lambda: config.pluginmanager.register(LeakedExit(config), "threadguard-leaked-exit")
+    inventory.listen("forking", lambda: _follow_forks(config, run, stale), queue.guard("the support for forked tests"))
+    loader.on_start = lambda: config.pluginmanager.register(LeakedExit(config, run), "threadguard-leaked-exit")
     if policies.base.strictest is not Severity.OFF:
         loader.start()
     if config.getoption("threadguard_explore") is not None:
@@ -98,7 +111,7 @@ def configure(config: pytest.Config) -> None:
 def _known_leaks(settings: Settings) -> "KnownLeaks | None":
     if settings.baseline_path is None:
         return None
-    from .core.known_leaks import KnownLeaks
+    from .baseline.known_leaks import KnownLeaks
 
     return KnownLeaks(settings.baseline, settings.write_baseline, settings.fail_stale)
 
@@ -106,13 +119,15 @@ def _known_leaks(settings: Settings) -> "KnownLeaks | None":
 def _holder_search(settings: Settings, stacks: Stacks) -> FindHolders | None:
     if not settings.referrers:
         return None
-    from .core.referrers import Referrers
+    from .ownership.referrers import Referrers
 
     return Referrers(stacks.is_users)
 
 
-def _follow_forks(config: pytest.Config, stale: StaleExemptions) -> None:
-    from .adapters.forked_tests import ForkedTests
+def _follow_forks(config: pytest.Config, run: Run, stale: StaleExemptions) -> None:
+    from .session.forked_tests import ForkedTests
 
     if not config.pluginmanager.has_plugin("threadguard-forked-tests"):
-        config.pluginmanager.register(ForkedTests(config, stale), "threadguard-forked-tests")
+        config.pluginmanager.register(
+            ForkedTests(run.ownership, run.inventory, run.checker, run.results, stale), "threadguard-forked-tests"
+        )

@@ -4,19 +4,19 @@ import math
 import sys
 from pathlib import Path
 
-from pytest_threadguard.core.finding_queue import FindingQueue
-from pytest_threadguard.core.grace import Clock
-from pytest_threadguard.core.holders import Holders
-from pytest_threadguard.core.inventory import Inventory
-from pytest_threadguard.core.leak_checker import LeakChecker
-from pytest_threadguard.core.ownership import Ownership
-from pytest_threadguard.core.rating import Rater
-from pytest_threadguard.core.records import Description, Lifetime, Owner, Record, State
+from pytest_threadguard.introspection.stacks import Stacks
+from pytest_threadguard.judging.finding_queue import FindingQueue
+from pytest_threadguard.judging.grace import Clock
+from pytest_threadguard.judging.holders import Holders
+from pytest_threadguard.judging.inventory import Inventory
+from pytest_threadguard.judging.leak_checker import LeakChecker
+from pytest_threadguard.judging.rating import Rater
 from pytest_threadguard.model.kinds import KINDS
 from pytest_threadguard.model.policy import Policy
 from pytest_threadguard.model.rules import Rule
 from pytest_threadguard.model.severity import Severity
-from pytest_threadguard.runtime.stacks import Stacks
+from pytest_threadguard.ownership.ownership import Ownership
+from pytest_threadguard.ownership.records import Description, Lifetime, Owner, Record, State
 
 
 class FakeRecord(Record):

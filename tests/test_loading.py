@@ -50,7 +50,7 @@ def test_a_clean_run_imports_no_report_format_and_no_baseline_matching(suite):
     assert [name for name in modules if name.startswith("pytest_threadguard.reports.")] == [
         "pytest_threadguard.reports.text"
     ]
-    assert not [name for name in modules if name.endswith(("timeline", "baseline_matching", "model.report"))]
+    assert not [name for name in modules if name.endswith(("timeline", "baseline.matching", "model.report"))]
 
 
 def test_our_modules_escape_assertion_rewriting(suite):

@@ -71,7 +71,7 @@ def test_frames_locals_and_memory_are_as_without_the_plugin(suite):
 def test_an_exception_from_a_signal_handler_reaches_the_test(suite):
     suite("""
         import signal
-        from pytest_threadguard.core.ownership import Ownership
+        from pytest_threadguard.ownership.ownership import Ownership
 
         def ring(*arguments):
             signal.signal(signal.SIGALRM, signal.SIG_DFL)

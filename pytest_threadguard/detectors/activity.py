@@ -3,10 +3,10 @@
 import weakref
 from typing import Any
 
-from ..core.records import Record
+from ..introspection.stacks import Stacks
+from ..ownership.records import Record
 from ..runtime import cpython
 from ..runtime.real import Real, uses_green_threads
-from ..runtime.stacks import Stacks
 from ..runtime.thread_clocks import cpu_of_process, cpu_of_thread
 from .aio.task_record import TaskRecord
 from .pool_records import JobRecord

@@ -11,18 +11,18 @@ import sys
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
-from ..core.finding_queue import drain
-from ..core.monitor import BuiltInDetector
-from ..core.observing import Observer
-from ..core.records import Creation, Description, Event, Lifetime, Record, State
+from ..introspection.stacks import RawStack
+from ..judging.finding_queue import drain
+from ..judging.monitor import BuiltInDetector
 from ..model.detector import Monitor
 from ..model.findings import Note
 from ..model.severity import Severity
+from ..ownership.records import Creation, Description, Event, Lifetime, Record, State
+from ..recorder.observing import Observer
 from ..runtime import cpython
 from ..runtime.identity import IdentityMap
 from ..runtime.known_code import MOCK_MODULES
 from ..runtime.patching import Patcher
-from ..runtime.stacks import RawStack
 
 _RUN_IN_THIS_PROCESS = ("thread", "job", "task", "loop-timer")
 _WRITING = os.O_WRONLY | os.O_RDWR

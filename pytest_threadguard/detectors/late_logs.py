@@ -4,15 +4,15 @@ import logging
 from collections.abc import Generator
 from typing import NamedTuple
 
-from ..core.monitor import BuiltInDetector
-from ..core.records import Creation, Description, Event, Owner
+from ..introspection.stacks import RawStack
+from ..judging.monitor import BuiltInDetector
 from ..model.detector import Monitor
 from ..model.findings import Note
 from ..model.severity import Severity
+from ..ownership.records import Creation, Description, Event, Owner
 from ..runtime import cpython
 from ..runtime.names import describe_error
 from ..runtime.real import Real
-from ..runtime.stacks import RawStack
 from ..runtime.weak_copies import WeakCopy, weak_copy
 
 _MOST_LOGGERS_AN_OWNER = 20

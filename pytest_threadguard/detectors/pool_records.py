@@ -3,16 +3,16 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ..core.callers import Caller
-from ..core.inventory import Inventory
-from ..core.records import Creation, Description, Record, State
+from ..introspection.stacks import RawStack, Stacks
+from ..judging.inventory import Inventory
 from ..model.findings import Note
+from ..ownership.callers import Caller
+from ..ownership.records import Creation, Description, Record, State
+from ..recorder.instrumentation import unwrapped
 from ..runtime import cpython
 from ..runtime.identity import Entry
-from ..runtime.instrumentation import unwrapped
 from ..runtime.names import dotted_name
 from ..runtime.real import pause
-from ..runtime.stacks import RawStack, Stacks
 from .aio.loops import LoopRecord
 
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from types import FrameType, ModuleType
 from typing import Any
 
-from ..core.finding_queue import drain
-from ..core.monitor import BuiltInDetector
-from ..core.records import Creation, State
+from ..judging.finding_queue import drain
+from ..judging.monitor import BuiltInDetector
 from ..model.detector import Monitor
+from ..ownership.records import Creation, State
+from ..recorder.instrumentation import hide_wrappers
 from ..runtime import cpython
 from ..runtime.identity import IdentityMap
-from ..runtime.instrumentation import hide_wrappers
 from ..runtime.patching import Function
 from ..runtime.real import current_ident
 from .aio.loops import LoopRecord, Loops

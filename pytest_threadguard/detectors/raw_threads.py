@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from types import MethodType, ModuleType
 from typing import Any
 
-from ..core.monitor import BuiltInDetector
-from ..core.records import Creation, Description, Record, State
+from ..introspection.stacks import Stacks
+from ..judging.monitor import BuiltInDetector
 from ..model.detector import Monitor
+from ..ownership.records import Creation, Description, Record, State
 from ..runtime import cpython
 from ..runtime.names import call_name
 from ..runtime.patching import Function
 from ..runtime.real import Real
-from ..runtime.stacks import Stacks
 from .threads import Threads
 
 

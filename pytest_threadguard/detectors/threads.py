@@ -6,17 +6,17 @@ from collections.abc import Mapping, Sequence
 from types import FrameType, MethodType
 from typing import Any
 
-from ..core.monitor import BuiltInDetector
-from ..core.observing import observed_caller
-from ..core.records import Creation, Description, Owner, Record, State
+from ..introspection.stacks import RawStack, Stacks
+from ..judging.monitor import BuiltInDetector
 from ..model.detector import Monitor
+from ..ownership.records import Creation, Description, Owner, Record, State
+from ..recorder.instrumentation import hide_wrappers, unwrapped
+from ..recorder.observing import observed_caller
 from ..runtime import cpython
 from ..runtime.identity import Entry, IdentityMap
-from ..runtime.instrumentation import hide_wrappers, unwrapped
 from ..runtime.known_code import ANYIO_WORKER, REUSED_WORKERS
 from ..runtime.names import call_name, dotted_name
 from ..runtime.real import Real
-from ..runtime.stacks import RawStack, Stacks
 from .aio.loops import Loops
 
 _JOINED_WHEN_IDLE = ("concurrent.futures.thread._worker", "concurrent.futures.process.")

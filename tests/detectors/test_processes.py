@@ -58,7 +58,7 @@ def test_a_child_that_exits_while_it_is_assessed_is_info(suite):
     outcome = suite(
         """
         import os
-        from pytest_threadguard.core.rating import Rater
+        from pytest_threadguard.judging.rating import Rater
 
         def is_ignored(rater, problem):
             KEPT[0].stdin.close()

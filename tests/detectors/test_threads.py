@@ -280,7 +280,7 @@ def test_a_successor_started_just_before_the_verdict_is_the_same_leak(suite):
         "conftest.py",
         """
         import sys
-        from pytest_threadguard.core.grace import GracePeriod
+        from pytest_threadguard.judging.grace import GracePeriod
 
         finding = GracePeriod.finding
 

@@ -280,7 +280,7 @@ def test_it_is_not_even_imported_until_named_and_works_with_xdist_and_the_baseli
     def test_open(request):
         KEPT.append(socket.socket())  # origin
         is_named = bool(request.config.option.threadguard_enable)
-        assert ("pytest_threadguard.detectors.unclosed" in sys.modules) == is_named
+        assert ("pytest_threadguard.detectors.unclosed.detector" in sys.modules) == is_named
     """
     suite(HELPERS + source).assert_clean()
     assert_only_open_tests_are_blamed(suite.run(ENABLED, *XDIST))

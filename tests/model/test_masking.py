@@ -1,7 +1,7 @@
 import pytest
 
+from pytest_threadguard.introspection.commands import program_of, shown_command
 from pytest_threadguard.model import masking
-from pytest_threadguard.runtime.commands import program_of, shown_command
 
 
 @pytest.mark.parametrize(

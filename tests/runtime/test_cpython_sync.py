@@ -10,9 +10,9 @@ from unittest import mock
 
 import pytest
 
-from pytest_threadguard.adapters import pytest_private
 from pytest_threadguard.checks.sync import callers
 from pytest_threadguard.runtime import cpython_sync as cpython
+from pytest_threadguard.runtime import pytest_private
 from pytest_threadguard.runtime.patching import Patcher
 
 

@@ -25,9 +25,8 @@ from unittest import mock
 
 import pytest
 
-from pytest_threadguard.adapters import pytest_private
-from pytest_threadguard.detectors import warning_filters
-from pytest_threadguard.runtime import cpython
+from pytest_threadguard.detectors.lost_errors.judge import warning_filters
+from pytest_threadguard.runtime import cpython, pytest_private
 
 
 @pytest.mark.parametrize(
@@ -218,7 +217,7 @@ def test_the_junit_writer_and_the_command_line(suite):
         "conftest.py",
         """
         import pytest
-        from pytest_threadguard.adapters import pytest_private
+        from pytest_threadguard.runtime import pytest_private
 
         @pytest.hookimpl(trylast=True)
         def pytest_configure(config):

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
+from pytest_threadguard.introspection.stacks import Stacks, portable_path
 from pytest_threadguard.model.rules import Rule
-from pytest_threadguard.runtime.stacks import Stacks, portable_path
 
 
 @pytest.mark.parametrize(

@@ -13,15 +13,15 @@ from dataclasses import dataclass
 from types import AsyncGeneratorType, FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
-from ...core.inventory import Inventory
-from ...core.ownership import Ownership
-from ...core.records import Creation
-from ...detectors.aio import coroutines
+from ...introspection import coroutines
+from ...introspection.stacks import CodeInfo, Stacks
+from ...judging.inventory import Inventory
+from ...ownership.ownership import Ownership
+from ...ownership.records import Creation
 from ...runtime import cpython, cpython_sync, cpython_waits
 from ...runtime.attributes import own_attributes
 from ...runtime.known_code import TOOLS
 from ...runtime.real import Real
-from ...runtime.stacks import CodeInfo, Stacks
 from .source import Place, Source, may_hold_a_lock, value_of
 
 _DEEPEST_STACK = 200

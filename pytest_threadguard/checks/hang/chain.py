@@ -7,12 +7,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...core.inventory import Inventory
-from ...core.ownership import Ownership
-from ...core.records import Owner, State
+from ...introspection.stacks import Stacks
+from ...judging.inventory import Inventory
 from ...model.findings import Frame, Note
+from ...ownership.ownership import Ownership
+from ...ownership.records import Owner, State
 from ...reports.text import counted
-from ...runtime.stacks import Role, Stacks
 from ...runtime.thread_clocks import Raw
 from .actors import Actor, Actors
 from .processes import Processes
@@ -161,7 +161,7 @@ class Chain:
         stack = []
         for place in actor.places:
             info = self._actors.info(place)
-            if info.role is Role.RUNS_BODY and not info.module.startswith(("asyncio.", __name__.partition(".")[0])):
+            if info.runs_body and not info.module.startswith(("asyncio.", __name__.partition(".")[0])):
                 break
             stack.append((info, place.offset))
         return self._stacks.resolve(stack)

@@ -5,19 +5,19 @@ from collections.abc import Sequence
 from types import TracebackType
 from typing import Any, NamedTuple
 
-from ...core.finding_queue import CrashGuard
-from ...core.inventory import Inventory
-from ...core.ownership import Ownership
-from ...core.rating import Rater
-from ...core.records import Owner
+from ...introspection.stacks import Stacks
+from ...judging.finding_queue import CrashGuard
+from ...judging.inventory import Inventory
+from ...judging.rating import Rater
 from ...model.findings import Finding, Note
 from ...model.masking import masked_finding
 from ...model.severity import Severity
+from ...ownership.ownership import Ownership
+from ...ownership.records import Owner
 from ...runtime import cpython, cpython_waits
 from ...runtime.known_code import TIMEOUT_PLUGIN
 from ...runtime.names import code_of
 from ...runtime.real import Real
-from ...runtime.stacks import Stacks
 from .actors import Actor, places_from
 from .chain import Chain, Explanation
 from .source import Place

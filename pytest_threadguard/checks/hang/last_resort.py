@@ -7,9 +7,9 @@ import os
 import signal
 from typing import NoReturn
 
-from ...core.forced_exit import SYSTEM, exit_now
 from ...detectors.processes.table import open_table
 from ...runtime.real import Real
+from ...shutdown.forced_exit import SYSTEM, exit_now
 
 _LEAST_DELAY, _MOST_DELAY = 2.5, 4.5
 

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
 
-from ...adapters import pytest_private, stash
-from ...adapters.early_end import EarlyEnd, HangsInReports
-from ...core.forced_exit import end_now
 from ...model.findings import Finding
 from ...model.severity import Severity
-from ...runtime import cpython
+from ...run import RUN
+from ...runtime import cpython, pytest_private
 from ...runtime.known_code import TRACING_DEBUGGERS
 from ...runtime.names import dotted_name
 from ...runtime.real import Real
+from ...shutdown.early_end import EarlyEnd, HangsInReports
+from ...shutdown.forced_exit import end_now
 from .last_resort import ExitTimer
 from .watchdog import Phase, Watchdog
 
@@ -35,23 +35,23 @@ class Stuck(pytest.fail.Exception):  # type: ignore[name-defined,misc]
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if config.stash[stash.POLICIES].base.kind_levels.get("hang") is not Severity.OFF:
+    if config.stash[RUN].policies.base.kind_levels.get("hang") is not Severity.OFF:
         config.pluginmanager.register(Hangs(config), "threadguard-hangs")
 
 
 class Hangs:
     def __init__(self, config: pytest.Config) -> None:
-        keep = config.stash
+        run = config.stash[RUN]
         self._config = config
-        self._base = keep[stash.POLICIES].base
-        self._ownership = keep[stash.OWNERSHIP]
-        self._session_end = keep[stash.SESSION_END]
-        self._queue, self._results = keep[stash.QUEUE], keep[stash.RESULTS]
+        self._base = run.policies.base
+        self._ownership = run.ownership
+        self._session_end = run.session_end
+        self._queue, self._results = run.queue, run.results
         self._guard = self._queue.guard("the check for hangs")
-        self._early_end = EarlyEnd(config, self._results, keep[stash.CHECKER], self._session_end)
+        self._early_end = EarlyEnd(config, self._results, run.checker, self._session_end)
         self._in_reports = HangsInReports(config, Stuck, self._take_hangs)
         self._timer = ExitTimer(self._early_end.stderr)
-        self._watchdog = Watchdog(self, self._ownership, keep[stash.INVENTORY], self._timer, self._guard, Stuck)
+        self._watchdog = Watchdog(self, self._ownership, run.inventory, self._timer, self._guard, Stuck)
         self._limit, self._exit_limit = 0.0, self._base.timeout
         self._level = self._base.kind_levels.get("hang", Severity.ERROR)
         self._level_of_others = max(min(self._base.severity("hang"), Severity.WARN), Severity.INFO)
@@ -66,8 +66,8 @@ class Hangs:
     def _explainer(self) -> "Explainer":
         from .explainer import Explainer  # most of this check, which a run without a hang never needs
 
-        keep = self._config.stash
-        return Explainer(self._ownership, keep[stash.INVENTORY], keep[stash.RATER], keep[stash.STACKS], self._guard)
+        run = self._config.stash[RUN]
+        return Explainer(self._ownership, run.inventory, run.rater, run.stacks, self._guard)
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         test, trace = self._ownership.test, sys.gettrace()

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from ...core.inventory import Inventory
 from ...detectors.processes.table import LinuxTable, all_pids, open_table
-from ...runtime.commands import shown_command
+from ...introspection.commands import shown_command
+from ...judging.inventory import Inventory
 from ...runtime.real import Real, read_file
 from .actors import Actor
 

@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from ...introspection.stacks import LOOP_WRAPPER, Stacks
 from ...runtime import cpython, cpython_sync, cpython_waits
 from ...runtime.names import dotted_name
 from ...runtime.real import Real
-from ...runtime.stacks import LOOP_WRAPPER, Stacks
 from .actors import Actor, Actors, lock_of
 from .processes import Processes, descriptor_of, is_full
 from .source import Place, value_of

@@ -14,10 +14,10 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, NoReturn, Protocol
 
-from ...core.finding_queue import CrashGuard
-from ...core.inventory import Inventory
-from ...core.ownership import Ownership
-from ...core.records import Owner
+from ...judging.finding_queue import CrashGuard
+from ...judging.inventory import Inventory
+from ...ownership.ownership import Ownership
+from ...ownership.records import Owner
 from ...runtime import cpython
 from ...runtime.interrupter import Interruption
 from ...runtime.known_code import DEBUGGER_PROMPTS

@@ -8,17 +8,17 @@ from collections.abc import Awaitable, Callable, Sequence
 from types import FrameType
 from typing import Any
 
-from ...core.grace import LeakGroup
-from ...core.inventory import Inventory
-from ...core.leak_checker import LeakChecker
-from ...core.records import Rating
-from ...core.snapshots import LeaksSince, Moment
+from ...introspection.stacks import Stacks
+from ...judging.grace import LeakGroup
+from ...judging.inventory import Inventory
+from ...judging.leak_checker import LeakChecker
+from ...judging.snapshots import LeaksSince, Moment
 from ...model.findings import Finding, Frame
 from ...model.policy import STOP_METHODS
 from ...model.severity import Severity
+from ...ownership.records import Rating
 from ...runtime.names import describe_error
 from ...runtime.real import Real, pause
-from ...runtime.stacks import Stacks
 
 Leaks = list[tuple[LeakGroup, Finding]]
 _PATIENCE_IN_LOCKSTEP = 0.2

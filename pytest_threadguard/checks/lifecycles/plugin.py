@@ -2,27 +2,28 @@
 
 import pytest
 
-from ...adapters import markers, stash
-from ...adapters.settings import Source, blaming
 from ...model.parsing import BadValue, parse_severity
 from ...model.policy import Policy
 from ...model.severity import Severity
+from ...run import RUN
+from ...settings import markers
+from ...settings.settings import Source, blaming
 from . import arguments
 from .resources import Resources
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    policies = config.stash[stash.POLICIES]
+    policies = config.stash[RUN].policies
     policies.add_reader("must_stop", _read_marker)
-    config.stash[stash.LOADER].built_in(Resources)
+    config.stash[RUN].loader.built_in(Resources)
     requirements = []
-    for line in config.stash[stash.SETTINGS].must_stop:
+    for line in config.stash[RUN].settings.must_stop:
         with blaming(f"{Source(config).where_in_ini('threadguard_must_stop')}, in {line!r}"):
             requirements.append(arguments.requirement_from_line(line))
     if requirements:
-        session = config.stash[stash.OWNERSHIP].session.lifetime
+        session = config.stash[RUN].ownership.session.lifetime
         policies.base = session.policy = policies.base._replace(must_stop=tuple(requirements))
-        config.stash[stash.INVENTORY].notify("begin", session)
+        config.stash[RUN].inventory.notify("begin", session)
 
 
 def _read_marker(mark: pytest.Mark, policy: Policy) -> Policy:

@@ -5,13 +5,13 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from inspect import CO_COROUTINE
 from typing import Any
 
-from ...core.finding_queue import FindingQueue
-from ...core.inventory import Inventory
-from ...core.records import Creation, Description, Record, State
+from ...introspection.stacks import Stacks
+from ...judging.finding_queue import FindingQueue
+from ...judging.inventory import Inventory
 from ...model.findings import Note
 from ...model.severity import Severity
+from ...ownership.records import Creation, Description, Record, State
 from ...runtime.names import code_of, describe_error, dotted_name
-from ...runtime.stacks import Stacks
 from .class_watch import find_attribute
 
 _TREE_LINES_SHOWN = 20

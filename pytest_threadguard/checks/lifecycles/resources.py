@@ -6,13 +6,13 @@ from collections.abc import Callable, Collection
 from types import FrameType
 from typing import Any
 
-from ...core.monitor import BuiltInDetector
-from ...core.records import Lifetime, Record, State
+from ...introspection.stacks import MAX_DEPTH
+from ...judging.monitor import BuiltInDetector
 from ...model.detector import Monitor
 from ...model.severity import Severity
+from ...ownership.records import Lifetime, Record, State
 from ...runtime import cpython
 from ...runtime.identity import IdentityMap
-from ...runtime.stacks import MAX_DEPTH, Role
 from .class_watch import ClassWatch, Watched
 from .record import StoppableRecord
 
@@ -176,7 +176,7 @@ class Resources(BuiltInDetector):
         frame: FrameType | None = innermost
         maker = self._record_of(subject)
         for _ in range(MAX_DEPTH):
-            if maker is not None or frame is None or (info := self.stacks.of(frame)).role is Role.RUNS_BODY:
+            if maker is not None or frame is None or (info := self.stacks.of(frame)).runs_body:
                 break
             if info.class_name in self._class_names:
                 maker = self._record_of(cpython.first_argument(frame))

@@ -9,17 +9,17 @@ from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
-from ...core.finding_queue import FindingQueue
-from ...core.inventory import Inventory
-from ...core.ownership import Ownership
-from ...core.records import Creation, Description, Event, Owner
+from ...introspection.stacks import RawStack, Stacks
+from ...judging.finding_queue import FindingQueue
+from ...judging.inventory import Inventory
 from ...model.findings import Note
 from ...model.severity import Severity
+from ...ownership.ownership import Ownership
+from ...ownership.records import Creation, Description, Event, Owner
 from ...runtime import cpython
 from ...runtime.names import dotted_name
 from ...runtime.patching import Function, Patcher
 from ...runtime.real import Real, uses_green_threads
-from ...runtime.stacks import RawStack, Stacks
 from ...runtime.thread_clocks import Raw, ThreadClocks, prepare_cpu_clocks
 from ...runtime.ticker import Ticker
 from .spinning import Spins

@@ -6,11 +6,12 @@ from typing import Any
 
 import pytest
 
-from ...adapters import markers, stash
-from ...core.records import Owner
 from ...detectors.aio.loops import Loops
 from ...model.parsing import BadValue, parse_duration, parse_severity
 from ...model.severity import Severity
+from ...ownership.records import Owner
+from ...run import RUN
+from ...settings import markers
 from . import loop_blocking, queue_makers
 from .loop_blocking import BlockingLimits, LoopBlockingCheck
 from .queue_makers import QueueMakers
@@ -68,12 +69,12 @@ def _asked_by(item: pytest.Item) -> dict[str, dict[str, Any]]:
 
 class Liveness:
     def __init__(self, config: pytest.Config) -> None:
-        self._ownership = config.stash[stash.OWNERSHIP]
-        self._queue = config.stash[stash.QUEUE]
-        self._inventory = config.stash[stash.INVENTORY]
-        self._stacks = config.stash[stash.STACKS]
+        self._ownership = config.stash[RUN].ownership
+        self._queue = config.stash[RUN].queue
+        self._inventory = config.stash[RUN].inventory
+        self._stacks = config.stash[RUN].stacks
         self._inventory.listen("before_repeat", self._end_with_test, self._queue.guard("the liveness checks"))
-        self._loops = config.stash[stash.LOADER].built_in(Loops)
+        self._loops = config.stash[RUN].loader.built_in(Loops)
         self._makers = QueueMakers(self._queue, self._stacks)
         self._checks: dict[str, StarvationCheck | LoopBlockingCheck] = {}
 

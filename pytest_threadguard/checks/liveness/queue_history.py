@@ -8,10 +8,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import cast
 
+from ...introspection.stacks import CodeInfo, RawStack
 from ...runtime import cpython
 from ...runtime.names import dotted_name
 from ...runtime.real import Real
-from ...runtime.stacks import CodeInfo, RawStack
 from .payloads import Payload, Payloads, fields_of, sketch
 
 _OVERTAKES_KEPT = 10_000

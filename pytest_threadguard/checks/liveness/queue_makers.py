@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
-from ...core.finding_queue import FindingQueue
+from ...introspection.stacks import CodeInfo, Stacks
+from ...judging.finding_queue import FindingQueue
 from ...runtime import cpython
 from ...runtime.identity import IdentityMap
 from ...runtime.patching import Function, Patcher
-from ...runtime.stacks import CodeInfo, Stacks
 
 CHECK_NAME = "the no_starvation check"
 _GO_BETWEENS = frozenset({"queue", "asyncio.queues", "typing"})

@@ -9,7 +9,7 @@ import linecache
 from collections.abc import Sequence
 from itertools import groupby
 
-from ...runtime.stacks import RawFrame, RawStack, Stacks
+from ...introspection.stacks import RawFrame, RawStack, Stacks
 
 _CLOCKS = frozenset({"monotonic", "perf_counter", "time", "monotonic_ns", "perf_counter_ns", "time_ns", "now"})
 _LOOPS = (ast.While, ast.For, ast.AsyncFor, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)

@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from types import FrameType, FunctionType
 from typing import Any
 
-from ...core.finding_queue import FindingQueue
-from ...core.ownership import Ownership
-from ...core.records import Description, Event, Owner
+from ...introspection.stacks import RawStack, Stacks
+from ...judging.finding_queue import FindingQueue
 from ...model.findings import Note
 from ...model.severity import Severity
+from ...ownership.ownership import Ownership
+from ...ownership.records import Description, Event, Owner
 from ...runtime import cpython
 from ...runtime.identity import IdentityMap
 from ...runtime.patching import Function, Patcher
 from ...runtime.real import Real
-from ...runtime.stacks import RawStack, Stacks
 from .queue_history import QueuedItem, QueueHistory, size_of
 from .queue_makers import CHECK_NAME, QueueMakers
 

@@ -8,11 +8,11 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ...core.records import Creation
+from ...introspection.stacks import RawFrame, RawStack, Stacks
+from ...ownership.records import Creation
 from ...runtime import cpython
 from ...runtime.known_code import ASYNC_TEST_RUNNERS, TRACERS
 from ...runtime.real import Real
-from ...runtime.stacks import RawFrame, RawStack, Stacks
 from ...runtime.thread_clocks import CPU_TICK, Raw, ThreadClocks
 
 _STACK_DEPTH = 100

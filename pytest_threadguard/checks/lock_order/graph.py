@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...runtime.stacks import RawFrame, RawStack
+from ...introspection.stacks import RawFrame, RawStack
 
 _LONGEST_CYCLE = 4
 _THREADS_KEPT, _GUARDS_KEPT = 4, 8

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
-from ...core.finding_queue import CrashGuard
+from ...introspection.stacks import RawFrame, Stacks
+from ...judging.finding_queue import CrashGuard
 from ...runtime import cpython, cpython_sync
 from ...runtime.identity import IdentityMap
 from ...runtime.patching import Function, Patcher
-from ...runtime.stacks import RawFrame, Stacks
 from ..sync.callers import Use, real_caller, use_in
 from ..sync.hooks import Hooks, Observer
 from ..sync.primitives import Instrumentation

@@ -2,9 +2,9 @@
 
 import pytest
 
-from ...adapters import stash
-from ...core.records import Description, Event
 from ...model.findings import Note
+from ...ownership.records import Description, Event
+from ...run import RUN
 from ...runtime.cpython_sync import why_untested
 from ...runtime.real import uses_green_threads
 from .graph import Order
@@ -19,9 +19,9 @@ def pytest_configure(config: pytest.Config) -> None:
 
 class LockOrder:
     def __init__(self, config: pytest.Config) -> None:
-        self._ownership = config.stash[stash.OWNERSHIP]
-        self._queue = queue = config.stash[stash.QUEUE]
-        self._stacks = config.stash[stash.STACKS]
+        self._ownership = config.stash[RUN].ownership
+        self._queue = queue = config.stash[RUN].queue
+        self._stacks = config.stash[RUN].stacks
         self._held: HeldLocks | None = None
         self._reported: set[object] = set()
         if reason := why_untested():

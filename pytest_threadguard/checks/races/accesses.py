@@ -9,8 +9,8 @@ from collections.abc import Callable, Hashable
 from types import CodeType, FrameType
 from typing import NamedTuple
 
+from ...introspection.stacks import RawFrame, Stacks, is_at
 from ...runtime.cpython import get_frame
-from ...runtime.stacks import RawFrame, Stacks, is_at
 from .clocks import NO_SLOT, Clock, Held, Strand
 from .ordering import Ordering
 

@@ -3,8 +3,8 @@
 import threading
 from typing import Any
 
+from ...introspection.stacks import RawFrame
 from ...runtime.raw_locks import Mutex
-from ...runtime.stacks import RawFrame
 
 Clock = dict[int, int]
 """For each slot, the last of its epochs that came before."""

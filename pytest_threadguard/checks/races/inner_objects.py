@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from ...runtime.stacks import Stacks
+from ...introspection.stacks import Stacks
 from .objects import why_unwatchable
 from .swapping import Attributes
 

@@ -6,11 +6,11 @@ from collections import deque
 from types import FrameType, ModuleType
 from typing import Any
 
+from ...introspection.stacks import Stacks
 from ...runtime import cpython, cpython_sync
 from ...runtime.identity import IdentityMap
 from ...runtime.patching import Function, Patcher
 from ...runtime.raw_locks import Mutex
-from ...runtime.stacks import Stacks
 from ..sync.callers import Use, real_caller, use_in
 from ..sync.hooks import Hooks, Observer
 from ..sync.primitives import Instrumentation

@@ -6,8 +6,8 @@ from typing import Any
 
 import pytest
 
-from ...adapters import stash
 from ...model.severity import Severity
+from ...run import RUN
 from ...runtime.cpython import get_frame
 from .watches import Watch, Watches
 
@@ -21,11 +21,11 @@ def pytest_configure(config: pytest.Config) -> None:
 
 class Watching:
     def __init__(self, config: pytest.Config) -> None:
-        queue = config.stash[stash.QUEUE]
-        self._ownership = config.stash[stash.OWNERSHIP]
+        queue = config.stash[RUN].queue
+        self._ownership = config.stash[RUN].ownership
         self._guard = queue.guard("the race check")
-        self._watches = Watches(queue, config.stash[stash.STACKS])
-        config.stash[stash.INVENTORY].listen("before_repeat", self._end_with_test, queue.guard("the end of a watch"))
+        self._watches = Watches(queue, config.stash[RUN].stacks)
+        config.stash[RUN].inventory.listen("before_repeat", self._end_with_test, queue.guard("the end of a watch"))
 
     def begin(self, obj: object, severity: Severity) -> Any:
         with self._guard:
@@ -62,5 +62,5 @@ class Watching:
 def watch(config: pytest.Config, obj: object, severity: Severity) -> Any:
     if severity is Severity.OFF:
         return obj
-    config.stash[stash.LOADER].load("races")
+    config.stash[RUN].loader.load("races")
     return config.stash[_WATCHING].begin(obj, severity)

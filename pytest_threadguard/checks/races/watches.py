@@ -5,15 +5,15 @@ import types
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
-from ...core.finding_queue import FindingQueue
-from ...core.records import Creation, Description, Event
+from ...introspection.stacks import Stacks
+from ...judging.finding_queue import FindingQueue
 from ...model.findings import Note
 from ...model.severity import Severity
+from ...ownership.records import Creation, Description, Event
 from ...runtime import cpython_sync
 from ...runtime.names import dotted_name, safe_repr
 from ...runtime.raw_locks import Mutex
 from ...runtime.real import uses_green_threads
-from ...runtime.stacks import Role, Stacks
 from .accesses import Access, Locations, Path, Race, Recorder, Whole
 from .bound_methods import BoundMethods
 from .inner_objects import InnerObjects
@@ -89,7 +89,7 @@ class Part:
         for key, place in dict(reversed(held)).items():
             where = [f"taken at {each.file}:{each.line} ({each.source})" for each in stacks.resolve([place])]
             locks.append(" ".join([self._lock_names.get(key, "a lock"), *where]))
-        end = next((index for index, (info, _) in enumerate(stack) if info.role is Role.RUNS_BODY), len(stack))
+        end = next((index for index, (info, _) in enumerate(stack) if info.runs_body), len(stack))
         line = f"{strand.name} {verb} {label}, holding {' and '.join(reversed(locks)) or 'no lock'}"
         return Note(heading, (line,), stacks.resolve(stack[: end or 1]))
 

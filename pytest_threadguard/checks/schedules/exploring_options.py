@@ -9,9 +9,9 @@ from typing import Any
 
 import pytest
 
-from ...adapters import markers
-from ...adapters.settings import blaming
 from ...model.parsing import BadValue, not_one_of, parse_boolean, parse_duration, parse_severity, unquote
+from ...settings import markers
+from ...settings.settings import blaming
 from .explorer import Options
 
 _GRANULARITIES = ("line", "opcode")

@@ -5,13 +5,13 @@ import threading
 from collections.abc import Container, Iterator
 from types import FrameType
 
+from ...introspection.stacks import Stacks
 from ...runtime import cpython
 from ...runtime.cpython_sync import IDLE_WORKER
 from ...runtime.identity import IdentityMap
 from ...runtime.known_code import TOOLS
 from ...runtime.names import dotted_name
 from ...runtime.real import Real
-from ...runtime.stacks import Stacks
 
 _TOOLS = tuple(TOOLS)
 _OURS = ""

@@ -4,9 +4,9 @@ import sys
 import threading
 from collections.abc import Callable
 
+from ...introspection.stacks import Stacks
 from ...runtime import cpython
 from ...runtime.raw_locks import Gate
-from ...runtime.stacks import Stacks
 from ..sync.wait_graph import Wait
 from .switch_points import SwitchPoint, checksum
 

@@ -9,15 +9,15 @@ from typing import Any
 
 import pytest
 
-from ...adapters import markers, pytest_private
-from ...adapters.commands import command_line, path_as_argument
-from ...adapters.stash import INVENTORY, OWNERSHIP, PATCHER, POLICIES, QUEUE, RESULTS, STACKS
-from ...core.records import Description, Event, Owner
+from ...introspection.stacks import RawStack
 from ...model.findings import Note
 from ...model.parsing import BadValue
 from ...model.severity import Severity
 from ...model.test_ids import without_parameters
+from ...ownership.records import Description, Event, Owner
 from ...reports.text import counted, frame_lines
+from ...run import RUN
+from ...runtime import pytest_private
 from ...runtime.cpython import get_frame
 from ...runtime.cpython_sync import CHECK_LOOP_OPEN, why_untested
 from ...runtime.interrupter import Interrupter
@@ -25,7 +25,8 @@ from ...runtime.known_code import DEBUGGERS
 from ...runtime.names import code_of
 from ...runtime.patching import Function, Patcher
 from ...runtime.real import Real, uses_green_threads
-from ...runtime.stacks import RawStack
+from ...session.commands import command_line, path_as_argument
+from ...settings import markers
 from ..sync.hooks import Hooks
 from ..sync.primitives import Instrumentation
 from . import progress
@@ -72,18 +73,18 @@ def _why_unexplorable(item: pytest.Item) -> str:
 
 class Exploring:
     def __init__(self, config: pytest.Config) -> None:
-        self._ownership = config.stash[OWNERSHIP]
-        self._queue = config.stash[QUEUE]
-        self._results = config.stash[RESULTS]
+        self._ownership = config.stash[RUN].ownership
+        self._queue = config.stash[RUN].queue
+        self._results = config.stash[RUN].results
         self._test: ExploredTest | None = None
         self._token: Token | None = None
         self._problem: str | None = None
         for_all = options_of_flag(config)
-        self._for_all = None if config.stash[POLICIES].is_dry_run else for_all
+        self._for_all = None if config.stash[RUN].policies.is_dry_run else for_all
         self._progress = progress.Progress(config)
         if self._for_all is not None:
             config.pluginmanager.register(self._progress, "threadguard-schedules-progress")
-        StableHashes(config.stash[PATCHER])
+        StableHashes(config.stash[RUN].patcher)
         if text := config.getoption("threadguard_replay"):
             try:
                 self._token = Token.parse(text)
@@ -180,10 +181,10 @@ class ExploredTest:
     ) -> None:
         self._is_marked, self._tell = is_marked, tell
         self.is_worth_exploring = True
-        self._ownership = item.config.stash[OWNERSHIP]
-        self._queue = item.config.stash[QUEUE]
-        self._inventory = item.config.stash[INVENTORY]
-        self._results = item.config.stash[RESULTS]
+        self._ownership = item.config.stash[RUN].ownership
+        self._queue = item.config.stash[RUN].queue
+        self._inventory = item.config.stash[RUN].inventory
+        self._results = item.config.stash[RUN].results
         self._item, self._owner, self._options, self._token = item, owner, options, token
         self._is_debugged = any(name in sys.modules for name in DEBUGGERS)
         self._is_in_phase = False
@@ -194,7 +195,7 @@ class ExploredTest:
         self._whole.callback(self._interrupter.close)
         self._whole.enter_context(self._normal_run)
         self._setting = Setting(
-            self._ownership, item.config.stash[STACKS], self._interruption, self._interrupter.interrupt
+            self._ownership, item.config.stash[RUN].stacks, self._interruption, self._interrupter.interrupt
         )
         self.normal = Supervisor(self._setting)
         self._raised: list[Failure] = []

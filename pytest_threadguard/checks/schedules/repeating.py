@@ -12,10 +12,10 @@ from typing import Any
 
 import pytest
 
-from ...adapters import pytest_private
-from ...adapters.stash import CHECKER, INVENTORY, OWNERSHIP, QUEUE
-from ...core.records import Lifetime, Owner
 from ...model.findings import Finding
+from ...ownership.records import Lifetime, Owner
+from ...run import RUN
+from ...runtime import pytest_private
 from ...runtime.patching import Patcher
 
 _REPORTING_HOOKS = ("pytest_runtest_logreport", "pytest_exception_interact")
@@ -27,10 +27,10 @@ class Repeater:
 
     def __init__(self, item: pytest.Function, stash: dict[Any, Any], test: Owner) -> None:
         self._config = config = item.config
-        self._ownership = config.stash[OWNERSHIP]
-        self._queue = config.stash[QUEUE]
-        self._inventory = config.stash[INVENTORY]
-        self._checker = config.stash[CHECKER]
+        self._ownership = config.stash[RUN].ownership
+        self._queue = config.stash[RUN].queue
+        self._inventory = config.stash[RUN].inventory
+        self._checker = config.stash[RUN].checker
         self._item = item
         self._stash = stash
         self._test = test

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NamedTuple
 
-from ...core.ownership import Ownership
+from ...introspection.stacks import Stacks
 from ...model.findings import Note
+from ...ownership.ownership import Ownership
 from ...runtime import cpython, cpython_sync
 from ...runtime.identity import IdentityMap
 from ...runtime.patching import Patcher
 from ...runtime.raw_locks import Mutex, force_release, is_free
 from ...runtime.real import Real
-from ...runtime.stacks import Stacks
 from ..sync.callers import Use, real_caller, use_in
 from ..sync.hooks import Attempt, Hooks
 from ..sync.wait_graph import Holding, Wait, describe_threads, lock_cycle

@@ -8,8 +8,8 @@ import zlib
 from collections.abc import Sequence
 from types import CodeType, FrameType, ModuleType
 
+from ...introspection.stacks import CodeInfo, Stacks
 from ...model.findings import Frame
-from ...runtime.stacks import CodeInfo, Stacks
 from ..sync.callers import Use, use_in
 from .line_data import LineData, data_of
 

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, Protocol
 
+from ...introspection.stacks import Stacks
 from ...model.findings import Frame, Note
 from ...runtime import cpython_sync
 from ...runtime.interrupter import Interrupter
 from ...runtime.names import describe_error
 from ...runtime.patching import Patcher
-from ...runtime.stacks import Stacks
 from ..sync.wait_graph import telling
 from .explanation import data_conflict, early_end
 from .interception import tracer_for

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
+from ...introspection.stacks import RawFrame, Stacks
 from ...model.findings import Frame, Note
 from ...runtime import cpython
-from ...runtime.stacks import RawFrame, Stacks
 
 _USER_FRAMES_SHOWN = 2
 _WAITS = {

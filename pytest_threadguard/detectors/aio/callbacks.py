@@ -6,9 +6,9 @@ from collections.abc import Callable, Container, Sequence
 from types import BuiltinMethodType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-from ...core.monitor import BuiltInDetector
-from ...core.records import Creation, Description, Record, State
+from ...judging.monitor import BuiltInDetector
 from ...model.detector import Monitor
+from ...ownership.records import Creation, Description, Record, State
 from ...runtime import cpython
 from ...runtime.names import code_of, dotted_name
 from ...runtime.patching import Function

@@ -11,9 +11,9 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
+from ...introspection import coroutines
 from ...runtime.known_code import ASYNC_TEST_RUNNERS
 from ...runtime.real import current_ident
-from . import coroutines
 from .task_record import TaskRecord
 
 _STOPPING_CALLS = ("cancel", "cancelled", "done")

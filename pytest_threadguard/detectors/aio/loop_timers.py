@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from types import BuiltinMethodType, MethodType, ModuleType
 from typing import Any
 
-from ...core.monitor import BuiltInDetector
-from ...core.records import Creation, Description, Record, State
+from ...judging.monitor import BuiltInDetector
 from ...model.detector import Monitor
 from ...model.findings import Note
+from ...ownership.records import Creation, Description, Record, State
 from ...runtime.identity import Entry, IdentityMap
 from ...runtime.names import dotted_name
 from ...runtime.patching import Function

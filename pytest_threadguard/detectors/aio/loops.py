@@ -9,16 +9,16 @@ from collections.abc import Callable
 from types import FrameType, ModuleType
 from typing import Any
 
-from ...core.monitor import BuiltInDetector
-from ...core.observing import observed_caller
-from ...core.records import Creation, Owner, State
+from ...introspection.stacks import CodeInfo
+from ...judging.monitor import BuiltInDetector
 from ...model.detector import Monitor
+from ...ownership.records import Creation, Owner, State
+from ...recorder.observing import observed_caller
 from ...runtime import cpython
 from ...runtime.identity import Entry, IdentityMap
 from ...runtime.known_code import LOOP_CLASSES
 from ...runtime.patching import Function
 from ...runtime.real import Real, current_ident
-from ...runtime.stacks import CodeInfo
 
 _LOOP_PACKAGES = {dotted.partition(":")[0] for dotted in LOOP_CLASSES}
 

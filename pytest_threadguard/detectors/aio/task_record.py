@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from inspect import CO_ASYNC_GENERATOR
 from typing import Any
 
-from ...core.records import Creation, Description, Record, State
+from ...introspection import coroutines
+from ...introspection.stacks import RawStack, Role, Stacks
 from ...model.findings import Note
+from ...ownership.records import Creation, Description, Record, State
 from ...runtime import cpython
 from ...runtime.identity import Entry
-from ...runtime.stacks import RawStack, Role, Stacks
-from . import coroutines
 from .loops import LoopRecord
 
 _PARTS_SHOWN = 3

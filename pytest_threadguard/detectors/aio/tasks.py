@@ -4,17 +4,17 @@ from collections import OrderedDict
 from types import FrameType, ModuleType
 from typing import Any
 
-from ...core.monitor import BuiltInDetector
-from ...core.records import Creation, Lifetime
+from ...introspection import coroutines
+from ...introspection.stacks import CodeInfo, RawStack
+from ...judging.monitor import BuiltInDetector
 from ...model.detector import Monitor
 from ...model.severity import Severity
+from ...ownership.records import Creation, Lifetime
 from ...runtime import cpython
 from ...runtime.identity import IdentityMap
 from ...runtime.known_code import RUNNER_TASKS, SUPERVISING_MODULES
 from ...runtime.patching import Function
 from ...runtime.real import Real, pause
-from ...runtime.stacks import CodeInfo, RawStack
-from . import coroutines
 from .callbacks import Callbacks
 from .late_cancel import LateCancel
 from .loops import LoopRecord, Loops, message_of

@@ -9,14 +9,14 @@ from collections.abc import Generator, Sequence
 from types import FrameType
 from typing import Any
 
-from ...core.monitor import BuiltInDetector
-from ...core.observing import observed_caller
-from ...core.records import Owner, Record, State
+from ...judging.monitor import BuiltInDetector
 from ...model.detector import Monitor
 from ...model.severity import Severity
+from ...ownership.records import Owner, Record, State
+from ...recorder.instrumentation import hide_wrappers, unwrapped
+from ...recorder.observing import observed_caller
 from ...runtime import cpython
 from ...runtime.attributes import instance_dict
-from ...runtime.instrumentation import hide_wrappers, unwrapped
 from ...runtime.names import call_name, dotted_name
 from ...runtime.patching import Function
 from ...runtime.real import Real, current_ident

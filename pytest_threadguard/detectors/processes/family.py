@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from ...core.inventory import Inventory
+from ...judging.inventory import Inventory
 from ...runtime.known_code import HELPER_COMMANDS
 from ...runtime.real import Real
 from .orphans import Launch, Orphans

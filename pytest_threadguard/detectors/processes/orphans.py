@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from ...core.records import Owner
+from ...ownership.records import Owner
 from ...runtime.real import Real
 from .table import ProcessInfo, PsutilTable
 

@@ -5,9 +5,9 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from ...core.records import Creation, Description, Record, State
+from ...introspection.commands import file_name, program_of, shown_command
 from ...model.findings import Note
-from ...runtime.commands import file_name, program_of, shown_command
+from ...ownership.records import Creation, Description, Record, State
 from ...runtime.real import Real, exists
 from .family import Family
 from .orphans import Launch

@@ -6,8 +6,8 @@ import pytest
 from harness import ASYNCIO, XDIST, needs
 
 from pytest_threadguard.checks.liveness.spinning import Spins
+from pytest_threadguard.introspection.stacks import Stacks
 from pytest_threadguard.runtime import cpython
-from pytest_threadguard.runtime.stacks import Stacks
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

@@ -1,0 +1,1 @@
+"""Which entry of the baseline covers this leak?"""

@@ -1,1 +1,0 @@
-"""Whose a resource is, how long it may linger, and how much that matters."""

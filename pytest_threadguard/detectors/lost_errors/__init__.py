@@ -1,0 +1,1 @@
+"""Exceptions of background work that nobody saw."""

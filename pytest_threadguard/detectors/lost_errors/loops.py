@@ -1,0 +1,229 @@
+"""Exceptions of tasks and loop callbacks that nobody saw.
+
+- A task that is collected unread reaches the loop's default handler; one that still exists when its owner ends is
+  asked. A loop with a handler of the user's loses nothing.
+- `cancel()` marks the error of a failed task as read, and C code leaves no trace of which it was. So a task that has
+  failed gets a `cancel` of ours, which leaves the mark alone and keeps asyncio as quiet as the real one would.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from types import FrameType, MethodDescriptorType
+from typing import Any
+
+from ...introspection.stacks import LOOP_WRAPPER, RawStack, Stacks
+from ...judging.monitor import BuiltInDetector
+from ...model.detector import Monitor
+from ...model.severity import Severity
+from ...ownership.records import Creation, Event, Lifetime, Record
+from ...recorder.observing import observed_caller
+from ...runtime import cpython
+from ...runtime.known_code import RUNNERS_LOOP_HANDLERS
+from ...runtime.names import dotted_name
+from ...runtime.patching import Function
+from ...runtime.real import current_ident
+from ..aio.callbacks import Callbacks, creation_of_failed
+from ..aio.loops import LoopRecord, Loops, message_of
+from ..aio.task_record import TaskRecord
+from ..aio.tasks import Tasks
+from .failures import Failure, ceiling_when_logged, is_error, note_error
+from .jobs import LostJobErrors
+from .judge import LostErrors
+
+_WHERE_A_LOOP_WAITS = ("select", "_poll", "run_forever", LOOP_WRAPPER)
+_FAILURE = "_threadguard_failure"
+"""A future carries our note in this attribute, since the collector clears weak references before it finalizes."""
+
+
+class FutureFailure(Failure):
+    """Held by a task or a future of asyncio."""
+
+    can_be_read = True
+
+    def __init__(self, stacks: Stacks, error: BaseException, work: Record, future: object, loop: LoopRecord) -> None:
+        super().__init__(work, note_error(stacks, error))
+        self.future = weakref.ref(future)
+        self.was_collected_unread = False
+        self._loop = loop
+        self._stacks = stacks
+
+    def is_unread(self) -> bool:
+        future = self.future()
+        return self.was_collected_unread or (future is not None and cpython.exception_is_unread(future))
+
+    def may_be_read_now(self) -> bool:
+        if self.was_collected_unread or self._loop.running_in in (None, current_ident()):
+            return False
+        stack = self._stacks.stack_of_thread(self._loop.running_in)
+        return self.may_be_read_later() or any(info.code.co_name not in _WHERE_A_LOOP_WAITS for info, _ in stack[:1])
+
+    def may_be_read_later(self) -> bool:
+        future = self.future()
+        return future is not None and self._loop.will_run_again and cpython.has_queued_callback(future)
+
+
+def _failure_in(future: object) -> FutureFailure | None:
+    failure = getattr(future, _FAILURE, None)
+    return failure if type(failure) is FutureFailure else None
+
+
+class LostLoopErrors(BuiltInDetector):
+    kind = "lost-error"
+
+    def __init__(self) -> None:
+        self._outliving: list[TaskRecord] = []
+        self._cancels_held_back: list[weakref.ref[Any]] = []
+
+    def start_monitoring(self, monitor: Monitor) -> None:
+        self._lost, self._tasks, self._loops = self.needs(LostErrors), self.needs(Tasks), self.needs(Loops)
+        jobs = self.needs(LostJobErrors)
+        jobs.record_of_task, jobs.follow_future = self._tasks.record_of, self._follow
+        self.needs(Callbacks).on_failed_task = self._watch_cancel
+        self._lost.before_flush.append(self._look_at_outliving)
+        self._loops.for_each_loop_class(self._patch_loop)
+        self.listen("before_judging", self._before_judging)
+        self.listen("release", self._release_cancels)
+
+    def _patch_loop(self, cls: type) -> None:
+        self.observer.observe_attribute(cls, "default_exception_handler", self._on_unhandled)
+        self.patcher.wrap(cls, "call_exception_handler", self._keep_quiet_after_cancel)
+        if not cpython.lists_its_timers(cls):
+            self.listen("before_teardown", self._find_failed_tasks)
+
+    def _before_judging(self, lifetime: Lifetime) -> None:
+        tasks = [each for each in lifetime.resources.copy() if type(each) is TaskRecord]
+        if pending := [each for each in tasks if not self._look_at(each, False)]:
+            self._outliving += pending
+            self._lost.start_flushing()
+
+    def _look_at_outliving(self) -> None:
+        self._outliving = [each for each in self._outliving if not self._look_at(each, True)]
+
+    def _look_at(self, record: TaskRecord, is_late: bool) -> bool:
+        """True if there is no need to look again."""
+        task = record.ref()
+        if task is None or not task.done():
+            return task is None or record.loop.closed
+        if cpython.exception_is_unread(task) and not record.is_runners_own and _failure_in(task) is None:
+            failure = self._follow(task, cpython.future_exception(task), record)
+            if failure is not None:
+                failure.is_late = is_late
+                self._lost.add(failure, was_judged=True)
+        return True
+
+    def _follow(self, future: Any, error: BaseException, work: Record) -> FutureFailure | None:
+        loop = future.get_loop()
+        handler = loop.get_exception_handler()
+        if not is_error(error) or not (handler is None or dotted_name(handler) in RUNNERS_LOOP_HANDLERS):
+            return None
+        failure = FutureFailure(self.stacks, error, work, future, self._loops.record_of(loop))
+        setattr(future, _FAILURE, failure)
+        self._watch_cancel(future)
+        return failure
+
+    def _find_failed_tasks(self) -> None:
+        """We do not see the steps of uvloop's tasks, so we look for those that a teardown may cancel."""
+        for record in self.inventory.records():
+            if type(record) is TaskRecord and cpython.exception_is_unread(record.ref()):
+                self._watch_cancel(record.ref())
+
+    def _watch_cancel(self, future: Any) -> None:
+        with self.guard:
+            real = getattr(type(future), "cancel", None)
+            # A subclass or a test may have a cancel of its own.
+            if type(real) is MethodDescriptorType and future.cancel == real.__get__(future, type(future)):
+                future.cancel = functools.partial(self._cancel, weakref.ref(future))
+
+    def _cancel(self, ref: Callable[[], Any], /, *args: object, **kwargs: object) -> bool:
+        if (future := ref()) is None:
+            return False
+        with self.guard:
+            if self.patcher.is_active and cpython.exception_is_unread(future) and self._holds_back_cancel(future):
+                return False
+        return bool(type(future).cancel(future, *args, **kwargs))
+
+    def _holds_back_cancel(self, future: Any) -> bool:
+        failure, record = _failure_in(future), self._tasks.record_of(future)
+        if failure is None and record is not None and not record.is_runners_own:
+            failure = self._follow(future, cpython.future_exception(future), record)
+            if failure is not None:
+                self._lost.add(failure)
+        canceller = self.stacks.first_shown(cpython.get_frame())
+        if failure is None or failure.is_given_up_by(self.stacks.of(canceller)):
+            return False
+        failure.was_cancelled = True
+        self._cancels_held_back.append(failure.future)
+        return True
+
+    def _keep_quiet_after_cancel(self, original: Function) -> Function:
+        def call_exception_handler(loop: object, /, context: dict[str, Any]) -> Any:
+            __tracebackhide__ = True
+            if self._cancels_held_back and message_of(context).endswith(cpython.NOBODY_RETRIEVED):
+                failure = _failure_in(context.get("future"))
+                if failure is not None and failure.was_cancelled:
+                    failure.was_collected_unread = True
+                    return None
+            return original(loop, context)
+
+        return call_exception_handler
+
+    def _release_cancels(self) -> None:
+        for ref in self._cancels_held_back:
+            if (future := ref()) is not None:
+                type(future).cancel(future)
+
+    def _on_unhandled(self, loop: Any, /, context: Any = None) -> None:
+        if not (message := message_of(context)) or loop.get_exception_handler() is not None:
+            return
+        error, future = context.get("exception"), context.get("future", context.get("task"))
+        if not is_error(error):
+            return
+        if future is not None:
+            # Any other message comes from somebody who has retrieved the error, and only logs it.
+            if message.endswith(cpython.NOBODY_RETRIEVED) and cpython.future_exception(future) is error:
+                self._on_unread(future, error)
+        elif ("handle" in context or "transport" in context) and self._is_from_the_loop(observed_caller()):
+            self._on_failed_callback(context.get("handle"), error)
+
+    def _is_from_the_loop(self, caller: FrameType) -> bool:
+        """Other code that calls the loop's handler has caught the error itself."""
+        for info, _ in self.stacks.capture(caller):
+            if info.code.co_name == LOOP_WRAPPER:
+                break
+            if not info.hidden and info.code.co_name != "call_exception_handler":
+                return info.module.startswith("asyncio.")
+        return True
+
+    def _on_failed_callback(self, handle: object, error: BaseException) -> None:
+        errors, ceiling = note_error(self.stacks, error), ceiling_when_logged(self.ownership.test)
+        stack = errors[0].stack
+        target = stack[-1][0].dotted if stack else dotted_name(cpython.handle_callback(handle))
+        for done in cpython.handle_arguments(handle)[:1]:
+            # A done callback has let the future's own error through, and whoever awaits the future is next in line.
+            if type(done).__module__ == "_asyncio" and cpython.future_exception(done) is error:
+                ceiling = min(ceiling, Severity.WARN) if cpython.has_queued_callback(done) else ceiling
+        work = Event("callback", target.rpartition(".")[2], self._creation_of_callback(error, stack), target)
+        self._lost.add(Failure(work, errors, ceiling))
+
+    def _creation_of_callback(self, error: BaseException, raised_at: RawStack) -> Creation:
+        """Where we did not see the user register it, the line that raised is the one to show."""
+        ownership = self.ownership
+        creation = creation_of_failed(error) or ownership.running() or ownership.creation_for(ownership.current)
+        if any(info.user for info, _ in creation.stack):
+            return creation
+        shown = ownership.creation_for(creation.owner)
+        shown.stack, shown.rating = [*raised_at, *creation.stack], creation.rating
+        return shown
+
+    def _on_unread(self, future: object, error: BaseException) -> None:
+        # A gather that nobody awaits has taken over the exception of one of its tasks.
+        sources = [each for each in cpython.gathered_futures(future) if cpython.future_exception(each) is error]
+        for source in sources or [future]:
+            if (failure := _failure_in(source)) is not None:
+                failure.was_collected_unread = True
+            elif (record := self._tasks.record_of(source)) is not None and not record.is_runners_own:
+                failure = FutureFailure(self.stacks, error, record, source, record.loop)
+                failure.was_collected_unread = True
+                setattr(source, _FAILURE, failure)
+                self._lost.add(failure)

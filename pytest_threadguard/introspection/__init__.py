@@ -1,0 +1,1 @@
+"""What does this frame, code or object say?"""

@@ -1,0 +1,1 @@
+"""Is it still there, and does it matter?"""

@@ -1,0 +1,88 @@
+"""Ask, once something has outlived its owner, what holds it.
+
+If an older object does, it becomes the session's, with all that it started (older_objects.py). Otherwise its finding
+names the object through which it can be stopped (stop_advice.py). Neither file is imported in a clean run.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+from ..introspection.stacks import Stacks
+from ..model.findings import Note
+from ..ownership.ownership import Ownership
+from ..ownership.records import Description, Owner, Record, State
+from ..recorder.object_ages import ObjectAges
+from .finding_queue import FindingQueue
+from .inventory import Inventory
+
+_FULL_SEARCHES_A_CAUSE = 3
+
+
+class Holders:
+    def __init__(
+        self,
+        ownership: Ownership,
+        queue: FindingQueue,
+        inventory: Inventory,
+        stacks: Stacks,
+        fixtures_of: Callable[[Owner], Sequence[object]] = lambda owner: (),
+    ) -> None:
+        self.ages = ObjectAges(ownership.next_serial)
+        self._session = ownership.session
+        self._guard = queue.guard("the search for holders")
+        self._inventory = inventory
+        self._stacks = stacks
+        self._fixtures_of = fixtures_of
+        self._searches: Counter[object] = Counter()
+
+    def kept_by_older(self, records: Iterable[Record]) -> dict[Record, str]:
+        """With the holder of each."""
+        of_tests = (each for each in records if each.creation.owner is not self._session)
+        return {each: holder for each in of_tests if each.starting_calls() and (holder := self._older_holder(each))}
+
+    def give_to_session(self, kept: dict[Record, str], others: Collection[Record]) -> None:
+        """Those of `others` that they started go with them."""
+        threads = {record.creation: holder for record, holder in kept.items()}
+        started = {each: threads[each.creation.thread] for each in others if each.creation.thread in threads}
+        for record, holder in (started | kept).items():
+            record.forget()
+            record.creation.owner, record.creation.kept_by = self._session, holder
+            self._inventory.add(record)
+
+    def find_dropped(self) -> None:
+        """At the end: a holder that has let go of its worker did not keep it for the run after all."""
+        for record in self._session.lifetime.resources.copy():
+            if record.creation.kept_by and record.creation.thread is None and record.starting_calls():
+                is_alive = self._inventory.state_of(record) is not State.GONE
+                record.creation.was_dropped = is_alive and not self._older_holder(record)
+
+    def explain(self, record: Record, description: Description) -> Description:
+        creation = record.creation
+        if creation.kept_by:
+            lines = [f"{creation.kept_by} kept it beyond the test that first used it, so it is not that test's"]
+            if creation.was_dropped:
+                lines.append("but it was later dropped without being stopped, so each new one adds a leak")
+            description = description._replace(notes=(*description.notes, Note("holder", tuple(lines))))
+            if not creation.was_dropped:
+                return description._replace(fix="if it must end, stop it in a session fixture's teardown")
+        if description.message or not record.may_have_holder:
+            return description
+        with self._guard:
+            from ..ownership.stop_advice import advice_for
+
+            if advice := advice_for(record, self._stacks, self._fixtures_of(creation.owner)):
+                return description._replace(object=advice.object, fix=advice.fix)
+        return description
+
+    def _older_holder(self, record: Record) -> str | None:
+        with self._guard:
+            from ..ownership.older_objects import older_holder
+
+            # A singleton starts once and a leak repeats, so the costly part of the search need not.
+            cause = tuple((each.info.dotted, each.offset) for each in record.starting_calls()[:3])
+            holder = older_holder(
+                record, self.ages, self._searches[cause] < _FULL_SEARCHES_A_CAUSE or bool(record.creation.kept_by)
+            )
+            self._searches[cause] += holder is None
+            return holder
+        return None

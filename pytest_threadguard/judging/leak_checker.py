@@ -1,0 +1,158 @@
+"""Decide when an owner is judged.
+
+- A test is judged after its teardown, together with the wider fixtures that ended during it. So fixtures that are torn
+  down together all get their turn first.
+- A test that was cut short had no chance to clean up, and is not blamed.
+- The session is judged last.
+"""
+
+import contextlib
+import sys
+from typing import TYPE_CHECKING
+
+from ..introspection.stacks import Stacks
+from ..model.policy import Policy
+from ..model.severity import Severity
+from ..ownership.ownership import Ownership
+from ..ownership.records import Lifetime, Owner
+from .finding_queue import FindingQueue
+from .grace import REAL_CLOCK, Clock, GracePeriod, GraceWaiter, Waiting
+from .holders import Holders
+from .inventory import Inventory
+from .rating import Rater
+
+if TYPE_CHECKING:
+    from .snapshots import LeaksSince, Moment
+
+
+class LeakChecker:
+    def __init__(
+        self,
+        ownership: Ownership,
+        queue: FindingQueue,
+        inventory: Inventory,
+        rater: Rater,
+        stacks: Stacks,
+        holders: Holders,
+        clock: Clock = REAL_CLOCK,
+    ) -> None:
+        self._ownership = ownership
+        self._queue = queue
+        self._inventory = inventory
+        self._rater = rater
+        self._holders = holders
+        self._clock = clock
+        self._waiter = GraceWaiter(queue, inventory, rater, holders, stacks, clock)
+        self._ended: list[Lifetime] = []
+
+    def begin_test(self, name: str, policy: Policy, body: object) -> None:
+        if self._ownership.test is not None:  # It is set up again without a teardown.
+            self.abandon(self._ownership.test)
+        self._inventory.notify("sweep_between_tests")
+        if len(sys.modules) != self._holders.ages.module_count and policy.strictest is not Severity.OFF:
+            with self._queue.guard("the list of older objects"):
+                self._holders.ages.list_new_modules()
+        lifetime = Lifetime(policy, name)
+        self._ownership.set_test(Owner("test", name, lifetime, body))
+        if policy.must_stop:
+            self._inventory.notify("begin", lifetime)
+
+    def end_test(self, waiting: Waiting = contextlib.nullcontext) -> None:
+        """Judge the test, and the wider fixtures that ended during it. Any sleep happens inside `waiting()`."""
+        inventory = self._inventory
+        if inventory.listeners["after_teardown"]:
+            inventory.notify("after_teardown")
+        inventory.notify("sweep")
+        if (test := self._ownership.test) is not None:
+            self._ownership.set_test(None)
+            self.end(test)
+        self._judge_ended(waiting)
+        if self._waiter.deferred:
+            self._waiter.look_again()
+        if inventory.listeners["flush"]:
+            inventory.notify("flush", False)
+
+    def note_shared_setup(self) -> None:
+        """A wider fixture may have set something up for the whole process."""
+        if self._holders.ages.module_count:
+            self._holders.ages.list_again()
+
+    def end_grace(self) -> None:
+        """Wait out every open grace period now."""
+        self._waiter.finish()
+
+    def end(self, owner: Owner) -> None:
+        """It is judged at the next boundary, when all that is torn down with it has had its turn."""
+        owner.finished = True
+        owner.lifetime.ended_at = self._clock.now()
+        self._ended.append(owner.lifetime)
+
+    def abandon(self, owner: Owner) -> None:
+        """End it without blame."""
+        if owner is self._ownership.test:
+            self._ownership.set_test(None)
+        owner.finished = True
+        owner.lifetime.ended_at = self._clock.now()
+        self._inventory.settle(owner.lifetime)
+
+    def finish(self) -> None:
+        """Judge what is left, the session's own resources last."""
+        if (test := self._ownership.test) is not None:
+            if test.lifetime.policy.strictest is not Severity.OFF:
+                self._queue.cannot_check("the run stopped before the test's teardown")
+            self.abandon(test)
+        self._inventory.notify("sweep")
+        # A pool may start its first worker after its maker was found clean.
+        self._ended += [lifetime for lifetime in self._inventory.lifetimes() if lifetime.settled]
+        self._judge_ended(contextlib.nullcontext)
+        self._holders.find_dropped()
+        self.end(self._ownership.session)
+        self._judge_ended(contextlib.nullcontext)
+        self._waiter.finish()
+        self._inventory.notify("flush", True)
+
+    def look_again(self) -> None:
+        """Rate the leaks whose grace has run out since the last test boundary."""
+        self._waiter.look_again()
+
+    def is_in_grace(self, owner: Owner) -> bool:
+        return owner.lifetime in self._waiter.deferred
+
+    def now(self) -> "Moment":
+        from .snapshots import Moment  # only for a test that asks
+
+        self._inventory.notify("sweep")
+        return Moment(self._ownership.next_serial(), self._clock.now())
+
+    def since(self, moment: "Moment", grace: float | None, severity: Severity = Severity.ERROR) -> "LeaksSince":
+        """What the current owner has left since `moment`. Without `grace`, its own applies."""
+        from .snapshots import LeaksSince
+
+        self._inventory.notify("sweep")
+        caller = self._ownership.current
+        seconds = caller.lifetime.policy.grace if grace is None else grace
+        period = GracePeriod(
+            self._inventory,
+            self._rater,
+            self._holders,
+            self._clock,
+            lambda: moment.later(self._inventory.records(), caller),
+            seconds,
+            has_ended=False,
+        )
+        return LeaksSince(period, self._rater, severity)
+
+    def _judge_ended(self, waiting: Waiting) -> None:
+        with_resources = []
+        for lifetime in self._ended:
+            while lifetime.findings:
+                self._queue.add(lifetime.findings.pop(0))
+            if lifetime.resources:
+                self._inventory.notify("before_judging", lifetime)
+            if lifetime.resources and not self._inventory.have_all_gone(lifetime):
+                with_resources.append(lifetime)
+            else:
+                self._inventory.settle(lifetime)
+        self._ended.clear()
+        if with_resources:
+            self._waiter.open(with_resources, waiting)

@@ -1,0 +1,1 @@
+"""Whose is a resource, and what holds it?"""

@@ -1,0 +1,125 @@
+"""Let a detector see calls as they happen, without any way to disturb them.
+
+- A callback cannot change the arguments, the result or the exception of the call that it observes.
+- One frame of ours stands between the caller and the real function, and the callback's is never under it.
+- A callback that crashes is reported, and misses only that call.
+"""
+
+import inspect
+from collections.abc import Callable, Generator
+from types import FrameType, GeneratorType, ModuleType
+from typing import Any
+
+from ..judging.finding_queue import CrashGuard
+from ..runtime import cpython
+from ..runtime.patching import Function, Patcher
+
+_FRAMES_IN_A_CALLBACK = 20
+_Rest = Generator[Any, Any, Any]
+"""The part of a callback that runs after the call."""
+
+
+class Observer:
+    """The patches of one detector."""
+
+    def __init__(self, patcher: Patcher, guard: CrashGuard) -> None:
+        self._patcher = patcher
+        self._guard = guard
+
+    def when_imported(self, module_name: str, patch: Callable[[ModuleType], object]) -> None:
+        def guarded(module: ModuleType) -> None:
+            with self._guard:
+                patch(module)
+
+        self._patcher.when_imported(module_name, guarded)
+
+    def observe(self, function: str, callback: Callable[..., object]) -> None:
+        module_name, _, path = function.partition(":")
+        if not module_name or not path:
+            raise ValueError(f"cannot observe {function!r}: write it as 'module:Class.method' or 'module:function'")
+
+        def patch(module: ModuleType) -> None:
+            *outer, name = path.split(".")
+            holder: object = module
+            for part in outer:
+                holder = getattr(holder, part)
+            self.observe_attribute(holder, name, callback)
+
+        self.when_imported(module_name, patch)
+
+    def observe_attribute(self, holder: object, name: str, callback: Callable[..., object]) -> None:
+        found = inspect.getattr_static(holder, name)
+        if isinstance(found, staticmethod | classmethod):
+            self._patcher.wrap_descriptor(holder, name, found, lambda real: self._wrapper(real, callback))
+        elif callable(found) and not isinstance(found, type):
+            self._patcher.wrap(holder, name, lambda real: self._wrapper(real, callback))
+        else:
+            raise TypeError(f"cannot observe {name!r}: it is a {type(found).__name__}, not a function or method")
+
+    def _wrapper(self, real: Function, callback: Callable[..., object]) -> Function:
+        def observed(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            rest = self._before(callback, args, kwargs)
+            try:
+                result = real(*args, **kwargs)
+            except BaseException:
+                if rest is not None:
+                    self._after(rest, None, raised=True)
+                del args, kwargs  # the traceback reaches this frame, and would close a cycle
+                raise
+            if rest is not None:
+                self._after(rest, result)
+            return result
+
+        async def observed_async(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            rest = self._before(callback, args, kwargs)
+            try:
+                result = await real(*args, **kwargs)
+            except BaseException:
+                if rest is not None:
+                    self._after(rest, None, raised=True)
+                del args, kwargs
+                raise
+            if rest is not None:
+                self._after(rest, result)
+            return result
+
+        return observed_async if inspect.iscoroutinefunction(real) else observed
+
+    def _before(self, callback: Callable[..., object], args: Any, kwargs: Any) -> _Rest | None:
+        if self._guard.broken or not self._patcher.is_active:  # someone patched over us, so we could not be undone
+            return None
+        try:
+            rest = callback(*args, **kwargs)
+            if type(rest) is GeneratorType and next(rest, rest) is not rest:
+                return rest
+        except Exception as error:
+            self._guard.caught(error)
+        return None
+
+    def _after(self, rest: _Rest, result: object, raised: bool = False) -> None:
+        try:
+            if not raised:
+                rest.send(result)
+            rest.close()
+        except StopIteration:
+            pass
+        except Exception as error:
+            self._guard.caught(error)
+
+
+def observed_caller() -> FrameType:
+    """The frame that made the call being observed or, from a library's own listener, that called the listener."""
+    listener = cpython.get_frame(2)
+    frame: Any = cpython.get_frame(1)
+    for _ in range(_FRAMES_IN_A_CALLBACK):
+        if frame.f_code is _BEFORE or frame.f_code is _AFTER:
+            wrapper: FrameType = frame.f_back
+            return wrapper.f_back or wrapper
+        if (frame := frame.f_back) is None:
+            break
+    return listener.f_back or listener
+
+
+_BEFORE, _AFTER = Observer._before.__code__, Observer._after.__code__

@@ -1,0 +1,143 @@
+"""Start detectors and opt-in checks, each only when the run has a use for it."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+
+from ..introspection.stacks import Stacks
+from ..judging.finding_queue import FindingQueue
+from ..judging.inventory import Inventory
+from ..judging.monitor import BuiltInDetector, D, DetectorMonitor
+from ..judging.rating import Rater
+from ..model import masking
+from ..model.detector import Detector
+from ..model.kinds import BUILT_IN, REPLACEABLE, Kind
+from ..ownership.ownership import Ownership
+from ..recorder.observing import Observer
+from ..runtime import own_modules
+from ..runtime.patching import Patcher
+from ..settings import markers
+from .doctests import follow_doctests
+
+
+class Loader:
+    def __init__(
+        self,
+        config: pytest.Config,
+        policies: markers.Policies,
+        ownership: Ownership,
+        queue: FindingQueue,
+        inventory: Inventory,
+        rater: Rater,
+        stacks: Stacks,
+        patcher: Patcher,
+    ) -> None:
+        self.started = False
+        self.on_start: Callable[[], object] = lambda: None
+        self._config = config
+        self._policies = policies
+        self._ownership = ownership
+        self._queue = queue
+        self._inventory = inventory
+        self._rater = rater
+        self._stacks = stacks
+        self._patcher = patcher
+        self._waiting: list[Detector] = []
+        self._replaced: set[str] = set()
+        self._monitors: list[DetectorMonitor] = []
+        self._built_ins: dict[type, Any] = {}
+
+    def add(self, detector: Detector) -> None:
+        """Another plugin's. It takes the place of a replaceable kind of the same name, even one that has started."""
+        if detector.kind in REPLACEABLE and detector.kind not in self._replaced:
+            self._replaced.add(detector.kind)
+            self._queue.retire(detector.kind)
+        self._queue.guard(detector.kind, f"the {detector.kind} detector ({type(detector).__name__})")
+        if self.started:
+            self._start(detector)
+        else:
+            self._waiting.append(detector)
+
+    def start(self) -> None:
+        """Begin to watch. Until then nothing is patched."""
+        if self.started:
+            return
+        self.started = True
+        self._ownership.collector.start_watching()
+        self.on_start()
+        observer = Observer(self._patcher, self._queue.guard("the record of doctests and of the environment"))
+        follow_doctests(observer, self._ownership, self._stacks)
+        masking.VARIABLES.update(os.environ.items())
+        observer.observe("os:putenv", masking.note_variable)
+        for kind in BUILT_IN:
+            if kind.name in self._replaced or kind.name in self._policies.base.disabled:
+                continue
+            if kind.detector:
+                self._load_when_needed(kind)
+            if kind.check:
+                self.load(kind.check)
+        for detector in self._waiting:
+            self._start(detector)
+
+    def pytest_sessionfinish(self) -> None:
+        for name in self._patcher.removed():
+            self._queue.cannot_check(f"other code took our patch off {name}, so findings or their lines may be missing")
+
+    def stop(self) -> None:
+        self._inventory.release()
+        self._ownership.collector.stop_watching()
+        self._patcher.undo()
+        self.started = False
+
+    def prepare_for(self, marked: markers.Marked) -> None:
+        """Start what these markers ask for."""
+        for _, mark in marked:
+            if mark.name in markers.ASKING:
+                self.start()
+            if mark.name in markers.CHECKS:
+                self.load(markers.CHECKS[mark.name])
+            if mark.name == "threadguard" and mark.kwargs.get("timeout"):
+                self.load("hang")
+
+    def load(self, check: str) -> None:
+        """Register the plugin.py of a folder of checks/. pytest then calls its pytest_configure."""
+        self.start()
+        name = f"threadguard-{check}"
+        if not self._config.pluginmanager.has_plugin(name):
+            self._config.pluginmanager.register(own_modules.load(f"{own_modules.PACKAGE}.checks.{check}.plugin"), name)
+
+    def built_in(self, cls: type[D]) -> D:
+        """The run's instance of a built-in detector, started if it was not."""
+        if cls not in self._built_ins:
+            self._built_ins[cls] = cls()
+            self._start(self._built_ins[cls])
+        detector: D = self._built_ins[cls]
+        return detector
+
+    def _load_when_needed(self, kind: Kind) -> None:
+        guard = self._queue.guard(kind.name, f"the {kind.name} detector")
+        for name in kind.once_imported:
+            Observer(self._patcher, guard).when_imported(name, functools.partial(self._load_detector, kind))
+        if kind.once_leaked:
+            self._inventory.listen("leaked", functools.partial(self._load_detector, kind), guard)
+        elif not kind.once_imported:
+            with guard:
+                self._load_detector(kind)
+
+    def _load_detector(self, kind: Kind, occasion: object = None) -> None:
+        if kind.name in self._replaced:
+            return
+        module, _, name = kind.detector.partition(":")
+        self.built_in(getattr(own_modules.load(f"{own_modules.PACKAGE}.detectors.{module}"), name))
+
+    def _start(self, detector: Detector) -> None:
+        ownership, queue, inventory = self._ownership, self._queue, self._inventory
+        observer = Observer(self._patcher, queue.guard(detector.kind, f"the {detector.kind} detector"))
+        if isinstance(detector, BuiltInDetector):
+            rest = (self._rater, self._stacks, self._patcher, observer, self.built_in)
+            detector.connect(ownership, queue, inventory, *rest)
+        self._monitors.append(DetectorMonitor(detector, ownership, queue, inventory, observer))
+        self._monitors[-1].start()

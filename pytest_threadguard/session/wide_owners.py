@@ -1,0 +1,144 @@
+"""Follow the owners that outlast one test: wider fixtures, and collectors that have a set-up of their own."""
+
+import contextlib
+from collections.abc import Callable, Generator, Iterator, Mapping
+from typing import Any
+
+import pytest
+
+from ..introspection.stacks import Stacks
+from ..judging.finding_queue import FindingQueue
+from ..judging.inventory import Inventory
+from ..judging.leak_checker import LeakChecker
+from ..model.policy import Policy
+from ..ownership.ownership import Ownership
+from ..ownership.records import Lifetime, Owner
+from ..settings import markers
+
+_SCOPES = {pytest.Directory: "package", pytest.File: "module"}
+
+
+class WideOwners:
+    def __init__(
+        self,
+        ownership: Ownership,
+        queue: FindingQueue,
+        inventory: Inventory,
+        checker: LeakChecker,
+        stacks: Stacks,
+        policies: markers.Policies,
+    ) -> None:
+        self._ownership = ownership
+        self._queue = queue
+        self._inventory = inventory
+        self._checker = checker
+        self._stacks = stacks
+        self._policies = policies
+
+    def set_up_fixture(self, fixturedef: Any, request: Any) -> Generator[None, object, object]:
+        owner = self._new_owner(fixturedef.argname, request.node, fixturedef.func, request.scope)
+        request.addfinalizer(lambda: self._finish(owner))
+        namespace = _namespace_of(request)
+        before = dict(namespace)
+        try:
+            with self._setting_up(owner, request):
+                value = yield
+                self._adopt(owner, value, before, namespace)
+                return value
+        finally:
+            _follow_late_finalizers(request, lambda: self._enter(owner))
+
+    def follow_collectors(self, item: pytest.Item) -> None:
+        """pytest has no hook around a collector's setup and teardown, so each that has its own gets wrappers."""
+        for node in item.listchain()[:-1]:
+            has_own = (type(node).setup, type(node).teardown) != (pytest.Collector.setup, pytest.Collector.teardown)
+            if has_own and "setup" not in vars(node):
+                self._follow_collector(node)
+
+    def _follow_collector(self, node: Any) -> None:
+        real_setup, real_teardown = node.setup, node.teardown
+        scope = next((scope for cls, scope in _SCOPES.items() if isinstance(node, cls)), "class")
+        owners: list[Owner] = []
+
+        def setup() -> None:
+            __tracebackhide__ = True
+            owners.append(owner := self._new_owner(f"{type(node).__name__}.setup", node, None, scope))
+            before = dict(vars(node))
+            with self._setting_up(owner, node):
+                real_setup()
+                self._adopt(owner, None, before, vars(node))
+
+        def teardown() -> None:
+            __tracebackhide__ = True
+            try:
+                real_teardown()
+            finally:
+                while owners:
+                    self._finish(owners.pop())
+
+        node.setup, node.teardown = setup, teardown
+
+    def _new_owner(self, name: str, node: Any, function: object, scope: str) -> Owner:
+        return Owner("fixture", name, Lifetime(self._policy(node), node=node.nodeid), function, scope)
+
+    def _policy(self, node: Any) -> Policy:
+        """Read the markers of the owner's scope, and the test's allowances that name a fixture."""
+        policy = self._policies.policy_of(markers.markers_of(node))[0]
+        test = self._ownership.test
+        named = [each for each in test.lifetime.policy.allowances if each.rule.names("fixture")] if test else []
+        return policy._replace(allowances=(*policy.allowances, *named)) if named else policy
+
+    @contextlib.contextmanager
+    def _setting_up(self, owner: Owner, request_or_node: Any) -> Iterator[None]:
+        self._enter(owner)
+        if owner.lifetime.policy.must_stop:
+            self._inventory.notify("begin", owner.lifetime)
+        try:
+            yield
+        finally:
+            self._leave(owner)
+            # Finalizers run in reverse, so this one comes just before the owner's own teardown.
+            request_or_node.addfinalizer(lambda: self._enter(owner))
+
+    def _adopt(
+        self, owner: Owner, value: object, before: Mapping[str, object], namespace: Mapping[str, object]
+    ) -> None:
+        # setUpClass and its like return nothing, and leave their objects on the class, module or collector.
+        assigned = [new for name, new in dict(namespace).items() if before.get(name) is not new]
+        with self._queue.guard("the record of fixtures"):
+            self._ownership.adopt(owner, [value, *assigned])
+            # One that returns nothing works by its effect on the process, such as sentry_sdk.init().
+            is_users = owner.code is not None and self._stacks.is_users(owner.code.co_filename)
+            if is_users and (value is None or owner.scope == "session"):
+                self._checker.note_shared_setup()
+
+    def _enter(self, owner: Owner) -> None:
+        self._inventory.notify("sweep")
+        self._ownership.enter(owner)
+
+    def _leave(self, owner: Owner) -> None:
+        self._inventory.notify("sweep")
+        self._ownership.leave(owner)
+
+    def _finish(self, owner: Owner) -> None:
+        self._leave(owner)
+        self._ownership.withdraw(owner)
+        self._checker.end(owner)
+
+
+def _namespace_of(request: Any) -> Any:
+    holder = request.cls if request.scope == "class" else None
+    if request.scope == "module" and isinstance(request.node, pytest.Module):
+        holder = request.node.obj
+    return getattr(holder, "__dict__", {})
+
+
+def _follow_late_finalizers(request: Any, enter: Callable[[], None]) -> None:
+    """A factory adds finalizers long after setup. They would run ahead of `enter`, as the last test."""
+    add = request.addfinalizer
+
+    def addfinalizer(finalizer: Callable[[], object]) -> None:
+        add(finalizer)
+        add(enter)
+
+    request.addfinalizer = addfinalizer

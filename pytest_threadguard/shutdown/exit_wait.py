@@ -1,0 +1,95 @@
+"""Tell a forced exit whether waiting can still help, and tell the user what it waits for.
+
+Waiting cannot help at a standstill: every thread and every descendant process sleeps for longer than we would wait,
+and none has used the CPU since the last look. Daemon threads count too, since they may wake the others.
+Whatever we cannot see into counts as running.
+"""
+
+import contextlib
+import re
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+
+from ..detectors.processes.table import open_table
+from ..judging.inventory import Inventory
+from ..judging.rating import Rater
+from ..ownership.records import Record
+from ..reports.text import first_few, printable
+from ..runtime import cpython, cpython_waits, kernel_waits, thread_clocks
+from ..runtime.known_code import HELPER_COMMANDS
+from ..runtime.real import Real
+from .forced_exit import Ending, named
+
+_CPU_SECONDS_WHEN_IDLE = 0.005
+"""What the helpers that we leave out may use between two looks."""
+
+
+class ExitWait:
+    def __init__(self, ending: Ending, inventory: Inventory, rater: Rater, run_began: float) -> None:
+        self._ending = ending
+        self._inventory = inventory
+        self._rater = rater
+        self._run_began = run_began
+        self._table = open_table()
+        self._last_look: tuple[float, dict[int, float | None]] | None = None
+        """The CPU time of our other threads and of each child, if all were asleep."""
+
+    def is_at_a_standstill(self, seconds: float) -> bool:
+        before, self._last_look = self._last_look, None
+        if any(self._seconds_asleep(thread) < seconds for thread in self._threads()):
+            return False
+        children = list(self._descendants())
+        if any(self._seconds_child_is_asleep(pid) < seconds for pid in children):
+            return False
+        # Two threads that wake each other may both be asleep whenever we look.
+        of_threads = thread_clocks.Raw.process_cpu() - thread_clocks.Raw.own_cpu()
+        of_children = {pid: thread_clocks.cpu_of_process(pid) for pid in children}
+        self._last_look = of_threads, of_children
+        return before is not None and of_threads - before[0] < _CPU_SECONDS_WHEN_IDLE and of_children == before[1]
+
+    def on_waiting(self, stuck: Sequence[Record], seconds: float) -> None:
+        _say(f"waiting up to {seconds:g} s for what may still end by itself", stuck)
+
+    def on_cutting_off(self, stuck: Sequence[Record]) -> None:
+        _say("ending the process, which cuts off what has not finished", stuck)
+
+    def _threads(self) -> list[threading.Thread]:
+        """Leave out the main thread, which waits for the rest, and the helpers that a library keeps for itself."""
+        records = (each for each in self._inventory.records() if each.kind == "thread")
+        helpers = [each.subject() for each in records if self._rater.is_by_design(each)]
+        left_out = set(map(id, [*helpers, *self._ending.idle_threads]))
+        threads = cpython.running_threads().copy().values()
+        return [each for each in threads if id(each) not in left_out and not cpython.is_foreign(each)]
+
+    def _seconds_asleep(self, thread: threading.Thread) -> float:
+        # A wait that began before the run did is taken for one that began with it.
+        longest_so_far = Real.monotonic() - self._run_began
+        return max(
+            cpython_waits.timeout_of_wait(cpython.thread_ident(thread)) - longest_so_far,
+            kernel_waits.seconds_asleep(Real.getpid(), thread.native_id or 0, longest_so_far),
+        )
+
+    def _descendants(self) -> Iterator[int]:
+        parents = self._table.parents()
+        family = [Real.getpid()]
+        for parent in family:  # it grows
+            for pid in (pid for pid, its_parent in parents.items() if its_parent == parent and pid not in family):
+                family.append(pid)
+                # A fork server's children have its command line.
+                if parent != family[0] or not self._is_helper(pid):
+                    yield pid
+
+    def _is_helper(self, pid: int) -> bool:
+        command = " ".join(self._table.command(pid))
+        return any(re.search(pattern, command) for pattern in HELPER_COMMANDS)
+
+    def _seconds_child_is_asleep(self, pid: int) -> float:
+        threads, age = kernel_waits.threads_of(pid), self._table.age(pid)
+        return min((kernel_waits.seconds_asleep(pid, thread, age) for thread in threads), default=0)
+
+
+def _say(heading: str, stuck: Sequence[Record]) -> None:
+    lines = [f"threadguard: {heading}{':' if stuck else ''}", *first_few(named(stuck), verbose=False)]
+    with contextlib.suppress(OSError, ValueError):  # nobody reads the stream any longer
+        print(*map(printable, lines), sep="\n", file=sys.__stderr__, flush=True)

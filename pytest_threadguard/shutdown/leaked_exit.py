@@ -1,0 +1,147 @@
+"""Keep an `os._exit` in background work from making the run look green.
+
+- While tests run, the process ends as asked, but never with status 0, and we say whose work it was.
+- Once they are over, the call may come only because we waited out a grace period. It is then held back, and the run
+  ends with its own reports and status.
+- This holds at every level, and whatever is ignored. Those decide only whether there is a finding too.
+"""
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Callable, Generator
+from types import FrameType
+from typing import NoReturn
+
+import pytest
+
+from ..model.findings import Note
+from ..ownership.records import Creation, Description, Event
+from ..reports.text import frame_lines, printable
+from ..run import Run
+from ..runtime import cpython, pytest_private
+from ..runtime.patching import Patcher, StandIn
+from ..runtime.real import Real, current_ident
+from .forced_exit import Ending, end_now
+
+_SECONDS_FOR_REPORTS = 10
+
+
+class _Exit(StandIn):
+    before: Callable[[int, FrameType], int]
+
+    def __call__(self, /, status: int) -> None:
+        self.func(self.before(status, cpython.get_frame(1)) if isinstance(status, int) else status)
+
+
+class _NoFurtherTests:
+    """Keeps the main thread out of the way while another writes the reports."""
+
+    def __init__(self, ending: Ending) -> None:
+        self._ending = ending
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_makereport(self) -> NoReturn:
+        self._ending.hold_this_thread()
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self) -> Generator[None, object, object]:
+        yield self._ending.hold_this_thread()
+
+
+class LeakedExit:
+    def __init__(self, config: pytest.Config, run: Run) -> None:
+        self._config = config
+        self._run = run
+        self._ownership = run.ownership
+        self._queue = run.queue
+        self._inventory = run.inventory
+        self._stacks = run.stacks
+        self._patcher = Patcher()
+        self._pid = Real.getpid()
+        self._ending = run.session_end.ending
+        self._finished: pytest.Session | None = None
+        self._final_status: int | None = None
+        config.add_cleanup(self._stop)
+        # Before any leak, since `Timer(5, os._exit, [0])` keeps what it was given.
+        stand_in = _Exit.of(os, "_exit")
+        stand_in.before = self._before_exit
+        self._patcher.replace(os, "_exit", stand_in)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        self._finished = session
+
+    def _stop(self) -> None:
+        if self._finished is not None and self._ending.is_ours:
+            self._final_status = int(self._finished.exitstatus)
+            if self._final_status and not self._inventory.is_empty():
+                return  # the interpreter may yet wait for a leak that makes the call
+        self._final_status = self._final_status or 0
+        self._patcher.undo()
+
+    def _before_exit(self, status: int, caller: FrameType) -> int:
+        """The status to end with."""
+        actor = self._ownership.running() if Real.getpid() == self._pid else None
+        if actor is None:
+            return status
+        is_zero = (status % 256 if os.name == "posix" else status) == 0
+        if self._final_status is not None:
+            return self._final_status if is_zero else status
+        final = int(pytest.ExitCode.TESTS_FAILED) if is_zero else status
+        if is_zero or actor.seconds_since_owner_ended is not None:
+            with contextlib.suppress(Exception):  # whatever happens, the process must end as it was asked to
+                if self._may_hold(is_zero):
+                    self._ending.forces_any |= not cpython.is_daemon(threading.current_thread())
+                    self._report(actor, status, caller, "held back, so that the run could finish")
+                    self._ending.hold_this_thread()
+                self._cut_short(actor, status, caller, final)
+        return final
+
+    def _may_hold(self, is_zero: bool) -> bool:
+        if self._finished is None or _is_main_thread():
+            return False
+        # Plain pytest would wait for a thread that is no daemon, and end with its status.
+        return cpython.is_daemon(threading.current_thread()) or (is_zero and self._ending.is_ours)
+
+    def _deed(self, actor: Creation, status: int) -> str:
+        test = self._ownership.test
+        work = "background work of" if actor.seconds_since_owner_ended is None else "work left by"
+        when = f"during {test.name}" if test else "after the last test" if self._finished else "between tests"
+        return f"{work} {actor.owner} called os._exit({status}) {when}"
+
+    def _report(self, actor: Creation, status: int, caller: FrameType, outcome: str) -> None:
+        if actor.seconds_since_owner_ended is not None:
+            description = Description(
+                message=f"interference: {self._deed(actor, status)}",
+                notes=[Note("acted", (outcome,), self._stacks.resolve(self._stacks.capture(caller)))],
+                fix="stop it before its owner ends",
+            )
+            self._queue.report(Event("interference", "os._exit", actor), description)
+
+    def _cut_short(self, actor: Creation, status: int, caller: FrameType, final: int) -> None:
+        config, stacks = self._config, self._stacks
+        if not _is_main_thread():
+            config.pluginmanager.register(_NoFurtherTests(self._ending))
+        # First what cannot fail or be ignored.
+        lines = [f"threadguard: {self._deed(actor, status)}"]
+        for label, stack in ("started", actor.stack), ("acted", stacks.capture(caller)):
+            lines += [f"  {label:9} {line}" for line in frame_lines(stacks.resolve(stack))]
+        pytest_private.stop_capturing(config)
+        print("", *map(printable, lines), sep="\n", file=sys.__stderr__, flush=True)
+        if self._finished is None:
+            end_now(final, lambda: self._write_reports(actor, status, caller), _SECONDS_FOR_REPORTS)
+
+    def _write_reports(self, actor: Creation, status: int, caller: FrameType) -> None:
+        from .early_end import EarlyEnd
+
+        self._report(actor, status, caller, "ended the process")
+        run, test = self._run, self._ownership.test
+        early_end = EarlyEnd(self._config, run.results, run.checker, run.session_end)
+        item = test.body if test and isinstance(test.body, pytest.Item) else None
+        early_end.report(item, "call", (), f"os._exit({status})")
+
+
+def _is_main_thread() -> bool:
+    return current_ident() == threading.main_thread().ident

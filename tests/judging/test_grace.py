@@ -1,0 +1,131 @@
+import pytest
+from fake_run import FakeRun
+
+from pytest_threadguard import Severity
+from pytest_threadguard.ownership.records import State
+
+
+def test_a_leak_is_waited_for_as_long_as_grace_and_no_longer():
+    run = FakeRun(grace=2)
+    run.begin()
+    run.start()
+    run.checker.end_test()
+    assert run.found() == [("error", "worker", "test_a")]
+    assert run.time == pytest.approx(2)
+
+
+def test_the_wait_ends_with_the_resource():
+    run = FakeRun(grace=60)
+    run.begin()
+    run.start(lasts=0.5)
+    run.checker.end_test()
+    assert run.found() == []
+    assert 0.5 <= run.time < 0.53
+
+
+@pytest.mark.parametrize("settings", [{"rules": ["name=worker"]}, {"level": Severity.WARN}])
+def test_nothing_that_cannot_fail_the_run_is_waited_for(settings):
+    run = FakeRun(**settings)
+    run.begin()
+    run.start()
+    run.checker.end_test()
+    assert (run.time, run.found()) == (0, [])
+
+
+def test_a_warning_gets_its_grace_while_later_tests_run():
+    run = FakeRun(Severity.WARN)
+    first = run.begin()
+    run.start("slow", lasts=0.5), run.start("leak")
+    run.checker.end_test()
+    assert run.checker.is_in_grace(first)
+    run.begin("test_b")
+    run.advance(1.5)
+    run.checker.end_test()
+    assert run.found() == [("warn", "leak", "test_a")]
+    assert not run.checker.is_in_grace(first)
+
+
+def test_open_periods_share_one_wait_at_the_end():
+    run = FakeRun(Severity.WARN)
+    for name in "abc":
+        run.begin(name)
+        run.start()
+        run.checker.end_test()
+    run.checker.finish()
+    assert [owner for _, _, owner in run.found()] == ["a", "b", "c"]
+    assert run.time == pytest.approx(1)
+
+
+def test_what_cannot_end_by_itself_is_waited_for_only_beside_something_that_runs():
+    run = FakeRun()
+    run.begin()
+    run.start("socket", state=State.WAITING)
+    run.checker.end_test()
+    assert (run.time, run.found()) == (0, [("error", "socket", "test_a")])
+    run.begin("test_b")
+    run.start("socket", lasts=0.2, state=State.WAITING), run.start("closer", lasts=0.2)
+    run.checker.end_test()
+    assert run.found() == []
+
+
+def test_the_parts_of_a_whole_are_one_finding():
+    run = FakeRun()
+    run.begin()
+    pool = run.start("pool")
+    run.start("job", whole=pool), run.start("job", whole=pool)
+    run.checker.end_test()
+    assert [(each.name, each.fix) for each in run.queue.drain()[0]] == [("pool", "stop it and 2 more")]
+
+
+def test_a_stalled_machine_still_gets_a_few_looks():
+    run = FakeRun()
+    run.begin()
+    run.start()
+    pauses = run.checker.since(run.checker.now()._replace(serial=0), None).pauses()
+    next(pauses)
+    run.advance(60)
+    assert len(list(pauses)) == 2
+
+
+def test_a_test_that_was_cut_short_is_unchecked_and_not_blamed():
+    run = FakeRun()
+    run.begin()
+    run.start()
+    run.checker.finish()
+    findings, unchecked = run.queue.drain()
+    assert (findings, [each.test for each in unchecked]) == ([], ["test_a"])
+
+
+def test_a_wide_fixture_is_judged_only_after_the_others_have_had_their_turn():
+    run = FakeRun(grace=0)
+    run.begin()
+    run.ownership.enter(fixture := run.wide_fixture())
+    run.start(lasts=1)
+    run.ownership.leave(fixture)
+    run.checker.end(fixture)
+    run.advance(1)  # another fixture's teardown stops it
+    run.checker.end_test()
+    assert run.found() == []
+
+
+def test_a_check_sees_only_what_is_newer_than_its_moment():
+    run = FakeRun()
+    run.begin()
+    run.start("old")
+    moment = run.checker.now()
+    run.start("new")
+    check = run.checker.since(moment, 0)
+    assert list(check.pauses()) == []
+    assert [finding.name for _, finding in check.leaks()] == ["new"]
+
+
+@pytest.mark.parametrize("level", [Severity.ERROR, Severity.WARN])
+@pytest.mark.parametrize(("fired_at", "found"), [(0.5, [("warn", "timer", "test_a")]), (0.05, []), (None, [])])
+def test_a_timer_that_fires_late_in_its_grace_is_a_warning(level, fired_at, found):
+    run = FakeRun(level)
+    run.begin()
+    for _ in range(2):  # One that rearms itself is one finding.
+        run.start("timer", lasts=0.5).fired_at = lambda: fired_at
+    run.checker.end_test()
+    run.checker.finish()
+    assert run.found() == found
