@@ -4,9 +4,10 @@ import ast
 import os
 import re
 import sys
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+from ..introspection.source import parse
 
 _MAKES_NAMES = r"import \*|\b(globals|locals|vars|setattr|exec)\(|\bscenarios\("
 _MADE_BY_PYTEST = r"_(?:xunit|unittest)_(?:setup_(?:module|function)_fixture_.*|.*?_fixture_(?:.*\.)?(.*))"
@@ -69,11 +70,7 @@ class Definitions:
     def _tree(self, file: str) -> ast.Module | None:
         if file not in self._trees:
             source = self._source(file)
-            try:
-                with warnings.catch_warnings(action="ignore"):
-                    self._trees[file] = ast.parse(source) if source else None
-            except (SyntaxError, ValueError):
-                self._trees[file] = None
+            self._trees[file] = parse(source) if source else None
         return self._trees[file]
 
 

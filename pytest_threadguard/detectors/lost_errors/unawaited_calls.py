@@ -8,13 +8,11 @@ Dropping a coroutine proves nothing, since it may be another test's. These do, i
 
 import ast
 import dis
-import functools
-import itertools
-import linecache
 from collections.abc import Iterator
 from types import CodeType, SimpleNamespace
 from typing import Any, NamedTuple
 
+from ...introspection.source import first_line, line_at, source_of
 from ...introspection.stacks import CodeInfo, RawFrame, Stacks
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
@@ -39,8 +37,8 @@ def find_call(
     """`made_by` is the coroutine's function. `body` is the code and module of a test or task that may have ended."""
     dropper, offset = dropped_at
     operation = dis.opname[dropper.code.co_code[offset]]
-    source = _source(dropper.code)
-    statement = None if dropper.hidden else source.statement_at(_line_at(dropper.code, offset))
+    source = _Source(dropper.code)
+    statement = None if dropper.hidden else source.statement_at(line_at(dropper.code, offset))
     called = [] if statement is None else list(_calls_in_head(statement))
     if own := [call for call in called if _name_of(call) == name and not source.is_awaited(call)]:
         return UnawaitedCall(dropped_at, not all(map(source.is_dropped, own)))
@@ -54,7 +52,7 @@ def find_call(
         suspects.append((dropper.code, dropper.module, {dropper.code.co_name}))
     suspects += [(info.code, info.module, set(map(_name_of, called))) for info in (dropper, made_by) if info.user]
     for code, module, names in suspects:
-        source = _source(code)
+        source = _Source(code)
         for function in source.functions(names, code):
             if (call := source.assigned_call(function, name)) is not None:
                 place = _place(stacks, code.co_filename, module, function.name, call.lineno)
@@ -63,15 +61,8 @@ def find_call(
 
 
 class _Source:
-    def __init__(self, text: str) -> None:
-        try:
-            tree = ast.parse(text)
-        except (SyntaxError, ValueError):  # the file has changed, or is not Python
-            tree = ast.parse("")
-        self._parents: dict[ast.AST, Any] = {
-            child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)
-        }
-        """Outer nodes come before inner ones."""
+    def __init__(self, code: CodeType) -> None:
+        self._parents = source_of(code).parents
 
     def statement_at(self, line: int) -> ast.stmt | None:
         statements = (node for node in reversed(self._parents) if isinstance(node, ast.stmt))
@@ -81,7 +72,7 @@ class _Source:
         """Return those with these names. A name that several have counts only for the `known` one."""
         named = [node for node in self._parents if isinstance(node, _FUNCTIONS) and node.name in names]
         all_names = [each.name for each in named]
-        return [each for each in named if all_names.count(each.name) == 1 or _first_line(each) == known.co_firstlineno]
+        return [each for each in named if all_names.count(each.name) == 1 or first_line(each) == known.co_firstlineno]
 
     def assigned_call(self, function: ast.AST, name: str) -> ast.Call | None:
         calls = (node for node in ast.walk(function) if isinstance(node, ast.Call) and _name_of(node) == name)
@@ -109,22 +100,6 @@ class _Source:
         while isinstance(user, _PASSES_VALUE_UP):
             user = self._parents[user]
         return user
-
-
-def _source(code: CodeType) -> _Source:
-    return _parsed("".join(linecache.getlines(code.co_filename)))
-
-
-_parsed = functools.lru_cache(maxsize=4)(_Source)
-"""One search reads up to three files, and the next is likely to read the same."""
-
-
-def _line_at(code: CodeType, offset: int) -> int:
-    return next(itertools.islice(code.co_positions(), offset // 2, None))[0] or 0
-
-
-def _first_line(function: Any) -> int:
-    return int(min(node.lineno for node in (function, *function.decorator_list)))
 
 
 def _calls_in_head(node: ast.AST) -> Iterator[ast.Call]:
