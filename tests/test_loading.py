@@ -59,7 +59,7 @@ def test_our_modules_escape_assertion_rewriting(suite):
         def test_loaders():
             ours = [module for name, module in sys.modules.items() if name.startswith("pytest_threadguard.")]
             rewritten = {module.__name__ for module in ours if "Rewriting" in type(module.__loader__).__name__}
-            assert "pytest_threadguard.checks.liveness.starvation" in sys.modules
+            assert "pytest_threadguard.checks.starvation.plugin" in sys.modules
             assert rewritten == set()
     """).assert_clean()
 
@@ -113,7 +113,7 @@ def test_a_check_that_loads_under_a_test_is_loaded_once_and_with_the_real_os(sui
 
         def test_afterwards():
             from pytest_threadguard.checks.sync import hooks
-            assert (hooks.os, hooks.__spec__.origin) == (os, hooks.__file__)
+            assert (hooks.forks.os, hooks.__spec__.origin) == (os, hooks.__file__)
     """
     outcome = suite(isolation + source, "-p", "pyfakefs.pytest_plugin")
     assert outcome.blamed() == [("race", "test_races[0]"), ("race", "test_races[1]")]

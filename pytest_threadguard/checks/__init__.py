@@ -1,1 +1,1 @@
-"""Opt-in checks. Nothing here is imported until a test asks for it."""
+"""The opt-in checks. Each folder is a pytest plugin, except for sync/, which they share, like the modules here."""

@@ -1,14 +1,18 @@
 """A thread that calls a function at intervals, unseen by `threading` and so by the user's tests."""
 
+import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
+from . import cpython
 from .raw_locks import original
 from .real import Real
 from .thread_clocks import Raw, ThreadClocks
 
 _PATIENCE = 10.0
 _EXIT_PATIENCE = 1.0
+_FORK_WARNING = r"This process \(pid=\d+\) is multi-threaded, use of fork"
 _ACQUIRE = original(type(Raw.new_lock()), "acquire")
 """A suite may patch the method to forbid blocking on a loop, and a fork on a loop has to wait for this thread."""
 
@@ -62,3 +66,12 @@ class Ticker:
                 self._tick()
         finally:
             busy.release()
+
+
+def excuse_in_fork_warning() -> None:
+    """Call this after a fork, before a ticker starts again. Some releases of 3.13 and 3.14 count threads only then."""
+    if (3, 13) <= sys.version_info < (3, 15):
+        filters: Any = warnings.filters
+        filters[:] = [each for each in filters if getattr(each[1], "pattern", None) != _FORK_WARNING]
+        if len(cpython.current_frames()) == 1:
+            warnings.filterwarnings("ignore", _FORK_WARNING, DeprecationWarning)

@@ -29,8 +29,8 @@ NAMES = frozenset(line.partition("(")[0] for line in DESCRIPTIONS)
 ASKING = NAMES - {"allow_leak"}
 CHECKS = {
     "must_stop": "lifecycles",
-    "no_starvation": "liveness",
-    "no_loop_blocking": "liveness",
+    "no_starvation": "starvation",
+    "no_loop_blocking": "blocked_loop",
     "explore_schedules": "schedules",
 }
 """The folder of checks/ that reads each marker."""

@@ -18,13 +18,12 @@ from ...judging.finding_queue import CrashGuard
 from ...judging.inventory import Inventory
 from ...ownership.ownership import Ownership
 from ...ownership.records import Owner
-from ...runtime import cpython
+from ...runtime import cpython, forks
 from ...runtime.interrupter import Interruption
 from ...runtime.known_code import DEBUGGER_PROMPTS
 from ...runtime.raw_locks import Mutex
 from ...runtime.real import Real
-from ...runtime.ticker import Ticker
-from . import forks
+from ...runtime.ticker import Ticker, excuse_in_fork_warning
 from .last_resort import ExitTimer, SigtermTrap
 
 _TICK = 0.1
@@ -32,7 +31,7 @@ _INTERRUPTS_AFTER = (0.0, 1.5, 2.0, 2.4, 2.7, 3.0)
 _GIVE_UP_AFTER = 3.3
 _SECONDS_TO_EXPLAIN = 10.0
 _PACKAGE = __name__.partition(".")[0]
-_RUNS_A_TEST_MANY_TIMES = f"{_PACKAGE}.checks.schedules.explorer"
+_RUNS_A_TEST_MANY_TIMES = f"{_PACKAGE}.checks.schedules.search.explorer"
 
 
 class Phase:
@@ -90,6 +89,7 @@ class Watchdog:
         self._error = interruption
         self._lock = Mutex()
         self._ticker = Ticker(self._on_tick, _TICK)
+        self._on_forks = forks.ForkListener(self._before_fork, self._after_fork_in_parent, self._after_fork_in_child)
         self._begun: tuple[str, Any, float, float] | None = None
         self._seen: object = None
         self._timed: object = None
@@ -129,7 +129,7 @@ class Watchdog:
         self._trap = SigtermTrap()
         self.is_running = True
         self._ticker.start()
-        forks.LISTENERS.add(self)
+        forks.add(self._on_forks)
 
     def stop(self) -> None:
         if self.is_running:
@@ -139,7 +139,7 @@ class Watchdog:
             self._release()
 
     def _release(self) -> None:
-        forks.LISTENERS.discard(self)
+        forks.remove(self._on_forks)
         self.is_running, self._ready_until = False, 0.0
         self.phase = self._begun = self._seen = self._timed = None
         self._timer.cancel()
@@ -242,7 +242,7 @@ class Watchdog:
             finally:
                 self._trap.end_process()
 
-    def before_fork(self) -> None:
+    def _before_fork(self) -> None:
         """A child must inherit neither the trap nor the timer, whose thread it would wait for at exit."""
         self._ready_until = 0.0
         self._timer.cancel()  # first, so that its thread has time to go
@@ -250,11 +250,12 @@ class Watchdog:
         self._timer.cancel()
         self._trap.unset()
 
-    def after_fork_in_parent(self) -> None:
+    def _after_fork_in_parent(self) -> None:
+        excuse_in_fork_warning()
         self._seen = self._begun  # so that the first tick, which comes at once, sets the timer again
         self._ticker.start()
 
-    def after_fork_in_child(self) -> None:
+    def _after_fork_in_child(self) -> None:
         """It starts again only if the child goes on to run a test."""
         self._lock, self._ticker = Mutex(), Ticker(self._on_tick, _TICK)
         self._release()

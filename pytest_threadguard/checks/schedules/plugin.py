@@ -26,19 +26,18 @@ from ...runtime.names import code_of
 from ...runtime.patching import Function, Patcher
 from ...runtime.real import Real, uses_green_threads
 from ...session.commands import command_line, path_as_argument
-from ...settings import markers
+from ..repeating import Repeater
 from ..sync.hooks import Hooks
 from ..sync.primitives import Instrumentation
 from . import progress
-from .explorer import NO_CHOICE, Explorer, NormalRun, Options, Result
-from .exploring_options import options_of, options_of_flag
-from .first_use import FirstUse
-from .hashing import StableHashes
-from .plans import Token
-from .repeating import Repeater
-from .supervisor import Setting, Supervisor
-from .switch_points import SwitchPoints, checksum
-from .trials import Failure, deadlock_of, thread_failures
+from .control.hashing import StableHashes
+from .control.plans import Token
+from .control.supervisor import Setting, Supervisor
+from .control.switch_points import SwitchPoints, checksum
+from .control.trials import Failure, deadlock_of, thread_failures
+from .options import Options, options_of, options_of_flag
+from .search.explorer import NO_CHOICE, Explorer, NormalRun, Result
+from .search.first_use import FirstUse
 
 _CHECK_NAME = "the schedule check"
 _FIXES = {
@@ -104,10 +103,7 @@ class Exploring:
     # Registered late, so it runs after the test has begun and before its fixtures are set up.
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         self._close()
-        try:
-            marked = options_of(item, self._for_all or Options())
-        except markers.MarkerError as error:
-            raise pytest.fail.Exception(str(error), pytrace=False) from None
+        marked = options_of(item, self._for_all or Options())
         # A token is enough to replay what the flag found.
         options, owner = marked or self._for_all or (Options() if self._token else None), self._ownership.test
         if options is None or options.severity is Severity.OFF or owner is None or self._problem:

@@ -1,9 +1,10 @@
 """Who is listening to the instrumented primitives."""
 
-import os
 from collections.abc import Callable
 from types import FrameType
 from typing import Protocol
+
+from ...runtime import forks
 
 Attempt = Callable[[float], bool]
 """Does a blocking operation for real, waiting at most that many seconds; -1 is for ever."""
@@ -52,5 +53,4 @@ def _leave_child_alone() -> None:
     Hooks.observers, Hooks.controller = (), None
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_child_alone)
+LEAVE_CHILD_ALONE = forks.ForkListener(after_in_child=_leave_child_alone)

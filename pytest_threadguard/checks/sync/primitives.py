@@ -11,12 +11,12 @@ from collections.abc import Callable
 from types import BuiltinMethodType, FrameType
 from typing import Any, ClassVar
 
-from ...runtime import cpython_sync
+from ...runtime import cpython_sync, forks
 from ...runtime.cpython import get_frame, is_running, thread_ident
 from ...runtime.patching import Function, Patcher
 from ...runtime.raw_locks import Mutex, original
 from ...runtime.real import Real
-from .hooks import Hooks
+from .hooks import LEAVE_CHILD_ALONE, Hooks
 
 _MISSING = object()
 _acquire_rlock = original(cpython_sync.RLock, "acquire")
@@ -36,6 +36,7 @@ class Instrumentation:
             self._open.append(self)
             if len(self._open) == 1:
                 _patch(self._patcher)
+                forks.add(LEAVE_CHILD_ALONE)
 
     def close(self) -> None:
         with self._mutex:
@@ -43,6 +44,7 @@ class Instrumentation:
                 self._open.remove(self)
                 if not self._open:
                     self._patcher.undo()
+                    forks.remove(LEAVE_CHILD_ALONE)
 
 
 def _patch(patcher: Patcher) -> None:

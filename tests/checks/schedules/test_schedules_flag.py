@@ -5,7 +5,7 @@ import shlex
 import pytest
 from harness import ASYNCIO, XDIST
 
-from pytest_threadguard.checks.schedules.plans import Plan, Stall, Start, Token
+from pytest_threadguard.checks.schedules.control.plans import Plan, Stall, Start, Token
 
 SOURCE = """
 RUNS = []

@@ -1,0 +1,1 @@
+"""`no_loop_blocking` finds callbacks that hold an event loop."""

@@ -1,1 +1,0 @@
-"""no_starvation and no_loop_blocking."""

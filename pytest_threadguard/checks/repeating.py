@@ -1,0 +1,159 @@
+"""Run a test again with fresh function-scoped fixtures, without any report hearing of it."""
+
+import contextlib
+import gc
+import logging
+import os
+import sys
+import unittest
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pytest
+
+from ..model.findings import Finding
+from ..ownership.records import Lifetime, Owner
+from ..run import RUN
+from ..runtime import pytest_private
+from ..runtime.patching import Patcher
+
+_REPORTING_HOOKS = ("pytest_runtest_logreport", "pytest_exception_interact")
+_CURRENT_TEST = "PYTEST_CURRENT_TEST"
+
+
+class Repeater:
+    """For use once the normal run's own fixtures are torn down, while the wider ones still stand."""
+
+    def __init__(self, item: pytest.Function, stash: dict[Any, Any], test: Owner) -> None:
+        self._config = config = item.config
+        self._ownership = config.stash[RUN].ownership
+        self._queue = config.stash[RUN].queue
+        self._inventory = config.stash[RUN].inventory
+        self._checker = config.stash[RUN].checker
+        self._item = item
+        self._stash = stash
+        self._test = test
+        self._subtest_failures: list[BaseException] = []
+        self._races: list[Finding] = []
+        self._has_failed = False
+
+    @contextlib.contextmanager
+    def unreported(self) -> Iterator[None]:
+        item, patcher = self._item, Patcher()
+        for name, text in zip(("stdout", "stderr"), pytest_private.take_captured_output(self._config), strict=True):
+            item.add_report_section("teardown", name, text)
+        for handler in pytest_private.log_handlers(self._config)[1:]:
+            item.add_report_section("teardown", "log", handler.stream.getvalue().strip())
+        properties, arguments, phase = item.user_properties.copy(), item.funcargs, os.environ.get(_CURRENT_TEST)
+        stash = pytest_private.stash_contents(item)
+        present = set(stash)
+        patcher.wrap(self._config.pluginmanager, pytest_private.HOOK_EXECUTOR, self._without_reports)
+        patcher.replace(sys, "unraisablehook", lambda _: None)
+        os.environ[_CURRENT_TEST] = f"{item.nodeid} (call)".replace("\0", "(null)")
+        try:
+            with warnings.catch_warnings(record=True):
+                yield
+                if self._has_failed:
+                    gc.collect()  # what was cut short may complain as it goes, and not in some later test
+        finally:
+            patcher.undo()
+            os.environ[_CURRENT_TEST] = phase or ""
+            item.user_properties[:], item.funcargs = properties, arguments
+            for key in self._stash.keys() - present:
+                stash.pop(key, None)
+            self._drop_output()
+
+    def _without_reports(self, execute: Callable[..., Any]) -> Callable[..., Any]:
+        """Subtests report from within the call."""
+
+        def execute_hook(name: str, implementations: Any, arguments: Any, first_result: bool) -> Any:
+            __tracebackhide__ = True
+            if name in _REPORTING_HOOKS:
+                return []
+            if name == "pytest_runtest_makereport" and (raised := arguments["call"].excinfo) is not None:
+                self._subtest_failures += [] if self.is_skip(raised.value) else [raised.value]
+            return execute(name, implementations, arguments, first_result)
+
+        return execute_hook
+
+    def _drop_output(self) -> None:
+        pytest_private.take_captured_output(self._config)
+        self._drop_logs()
+
+    def _drop_logs(self) -> None:
+        for handler in pytest_private.log_handlers(self._config):
+            handler.clear()
+
+    @contextlib.contextmanager
+    def afresh(self) -> Iterator[None]:
+        """The run gets an owner of its own, which is never judged: the normal run has shown the test's leaks."""
+        test = self._test
+        self._inventory.notify("sweep")
+        owner = Owner("test", test.name, Lifetime(test.lifetime.policy, test.name), test.body)
+        self._ownership.set_test(owner)
+        self._drop_output()
+        with self._queue.only_crashes():
+            try:
+                with _without_new_log_handlers():
+                    yield
+            finally:
+                self._inventory.notify("sweep")
+                self._ownership.set_test(test)
+                known = {finding.cause for finding in test.lifetime.findings}
+                test.lifetime.findings += [each for each in self._races if each.cause not in known]
+                self._races.clear()
+                self._checker.abandon(owner)
+
+    def run(self) -> BaseException | None:
+        item, state = self._item, pytest_private.setup_state(self._item)
+        pytest_private.renew_request(item)
+        # A fixture may consume what a plugin's report hook left for it, as tmp_path does.
+        stash = pytest_private.stash_contents(item)
+        stash.update(self._stash | stash)
+        self._subtest_failures.clear()
+        errors = _attempt(state.setup, item)
+        if not errors:
+            self._drop_logs()
+            errors = _attempt(item.runtest)
+        errors = [*self._subtest_failures, *errors, *pytest_private.take_unittest_outcomes(item)]
+        errors += _attempt(state.teardown_exact, item.parent)
+        item.funcargs = {}
+        self._has_failed = self._has_failed or bool(errors)
+        return errors[0] if errors else None
+
+    def conclude(self, is_sound: bool) -> None:
+        self._inventory.notify("before_repeat")
+        if is_sound and (owner := self._ownership.test) is not None:
+            self._races += [finding for finding in owner.lifetime.findings if finding.kind == "race"]
+
+    def is_skip(self, error: BaseException) -> bool:
+        return isinstance(error, pytest.skip.Exception | pytest.xfail.Exception | unittest.SkipTest)
+
+
+@contextlib.contextmanager
+def _without_new_log_handlers() -> Iterator[None]:
+    """Many a fixture never removes its handler. A hundred of those would slow every later test, and repeat its logs."""
+    before = _log_handlers()
+    try:
+        yield
+    finally:
+        for key, (logger, handler) in _log_handlers().items():
+            if key not in before:
+                logger.removeHandler(handler)
+
+
+def _log_handlers() -> dict[tuple[int, int], tuple[logging.Logger, logging.Handler]]:
+    loggers = [logging.root, *logging.root.manager.loggerDict.copy().values()]
+    pairs = [(each, handler) for each in loggers if isinstance(each, logging.Logger) for handler in each.handlers]
+    return {(id(logger), id(handler)): (logger, handler) for logger, handler in pairs}
+
+
+def _attempt(step: Callable[..., object], *arguments: object) -> list[BaseException]:
+    try:
+        step(*arguments)
+    except (KeyboardInterrupt, pytest.exit.Exception):
+        raise
+    except BaseException as error:
+        return [error]
+    return []

@@ -1,0 +1,1 @@
+"""These modules run a test once, under one schedule."""

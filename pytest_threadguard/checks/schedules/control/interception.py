@@ -1,0 +1,154 @@
+"""Bring clocks, sleeps, raw threads, child processes and lines of code under the scheduler."""
+
+import _thread
+import functools
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from types import BuiltinFunctionType, FrameType, ModuleType
+from typing import Any
+
+from ....runtime import cpython_sync
+from ....runtime.cpython import get_frame
+from ....runtime.known_code import ON_REAL_TIME
+from ....runtime.patching import Function, Patcher, StandIn
+from ....runtime.real import Real
+from ...sync.hooks import Hooks
+from ...sync.primitives import is_timeout
+from .own_threads import OwnThread
+from .scheduler import Scheduler
+from .switch_points import PointType
+from .wait_graph import Wait
+
+_CLOCKS = ("monotonic", "perf_counter", "time")
+Trace = Callable[[FrameType, str, object], Any]
+
+
+def controlled() -> tuple[Scheduler, OwnThread] | None:
+    """The scheduler and the calling thread, if that is one of its own."""
+    scheduler = Hooks.controller
+    if isinstance(scheduler, Scheduler) and (me := scheduler.me()) is not None:
+        return scheduler, me
+    return None
+
+
+def intercept(patcher: Patcher) -> None:
+    makers: list[tuple[object, Callable[[Any], object]]] = [(time.sleep, _Sleep), (Real.start_thread, _StartRaw)]
+    makers += [(getattr(time, name + unit), _Clock) for name in _CLOCKS for unit in ("", "_ns")]
+    # What is no longer built in has been mocked by a wider fixture, and stays so.
+    stand_ins = {id(real): make(real) for real, make in makers if type(real) is BuiltinFunctionType}
+    stand_ins[id(_thread.start_new_thread)] = _StartRaw(Real.start_thread)  # The leak check has replaced it.
+    for module, name, value in _built_ins_in_modules():
+        if id(value) in stand_ins and not (module is threading and value is cpython_sync.start_raw_thread):
+            patcher.replace(module, name, stand_ins[id(value)])
+    patcher.when_imported("subprocess", lambda module: patcher.wrap(module.Popen, "__init__", _watch_child))
+    patcher.when_imported(
+        "multiprocessing.process", lambda module: patcher.wrap(module.BaseProcess, "start", _watch_child)
+    )
+
+
+def _built_ins_in_modules() -> Iterator[tuple[ModuleType, str, object]]:
+    """`from time import sleep` leaves a reference in the importing module."""
+    for module_name, module in list(sys.modules.items()):
+        if type(module) is ModuleType and module_name.partition(".")[0] not in ON_REAL_TIME:
+            for name, value in list(vars(module).items()):
+                if type(value) is BuiltinFunctionType or type(value) is StandIn:
+                    yield module, name, value
+
+
+class _StandIn:
+    """An object rather than a function: like the built-in, it must not bind when it is kept on a class."""
+
+    def __init__(self, real: Function) -> None:
+        self._real = real
+        functools.update_wrapper(self, real)  # type: ignore[arg-type]
+
+
+class _Clock(_StandIn):
+    def __init__(self, real: Function) -> None:
+        super().__init__(real)
+        self._origin: tuple[object, Any] = (None, 0)
+
+    def __call__(self) -> Any:
+        if (control := controlled()) is None:
+            return self._real()
+        timeline = control[0].timeline
+        if self._origin[0] is not timeline:
+            real = self._real()
+            self._origin = (timeline, real - (timeline.now if type(real) is float else round(timeline.now * 1e9)))
+        origin = self._origin[1]
+        return origin + (timeline.read() if type(origin) is float else round(timeline.read() * 1e9))
+
+
+class _Sleep(_StandIn):
+    def __call__(self, seconds: Any, /) -> None:
+        __tracebackhide__ = True
+        if (control := controlled()) is None or not is_timeout(seconds):
+            self._real(seconds)
+            return
+        scheduler, me = control
+        if seconds:
+            scheduler.wait(me, Wait("a sleep to end", bool), _doze, seconds)
+        else:
+            scheduler.point(me, scheduler.points.call(PointType.SYNC, get_frame(1)), yields=True)
+
+
+def _doze(seconds: float) -> bool:
+    if seconds:
+        Real.sleep(seconds)
+    return False
+
+
+class _StartRaw(_StandIn):
+    def __call__(self, *given: Any) -> Any:
+        is_valid = len(given) in (2, 3) and callable(given[0]) and all(map(isinstance, given[1:], (tuple, dict)))
+        if (control := controlled()) is None or not is_valid:
+            return self._real(*given)
+        scheduler, me = control
+        call = functools.partial(given[0], *given[1], **(given[2] if len(given) == 3 else {}))
+        child = scheduler.admit(me, f"raw thread {me.path}.{me.children + 1}")
+
+        def body() -> None:
+            sys.settrace(tracer_for(scheduler))
+            call()
+
+        try:
+            return self._real(scheduler.run_as, (child, body))
+        except Exception:
+            scheduler.dismiss(child)
+            raise
+
+
+def _watch_child(real: Function) -> Function:
+    def start_child(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if (control := controlled()) is not None:
+            control[0].timeline.has_children = True
+        return real(*args, **kwargs)
+
+    return start_child
+
+
+def tracer_for(scheduler: Scheduler) -> Trace:
+    points, reach, never_traced = scheduler.points, scheduler.point, scheduler.points.never_traced
+
+    def on_call(frame: FrameType, event: str, argument: object) -> Trace | None:
+        if Hooks.controller is not scheduler:
+            sys.settrace(None)  # in a thread that outlived the run, or a forked child
+            return None
+        if id(frame.f_code) in never_traced or not points.is_traced(frame):
+            return None
+        if points.by_opcode:
+            frame.f_trace = on_step  # 3.13 heeds the next line only if this is set
+            frame.f_trace_opcodes = True
+        return on_step
+
+    def on_step(frame: FrameType, event: str, argument: object) -> Trace:
+        __tracebackhide__ = True
+        point = points.line(frame) if event == "line" else points.opcode(frame) if event == "opcode" else None
+        if point is not None and Hooks.controller is scheduler and (me := scheduler.me()) is not None:
+            reach(me, point)
+        return on_step
+
+    return on_call

@@ -1,0 +1,160 @@
+"""A schedule is the default one plus a few deviations. A token carries that to another process."""
+
+import base64
+import enum
+import random
+import struct
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ....model.parsing import BadValue, unquote
+from .switch_points import PointType, SwitchPoint
+
+Step = tuple[int, int, int]
+"""A thread, a place, and which of that thread's visits there. It survives changes elsewhere in the run."""
+Visit = tuple[int, Step, SwitchPoint, str, int]
+"""A step that a run took: the thread or pool job, the step, its place, the thread's or task's name, the locks held."""
+PARK, YIELD = 1, 2
+"""A parked thread waits until all the others are blocked. One that yields goes to the back of the queue."""
+
+_MOST_DEVIATIONS = 12
+_VISITS_OFFERED, _TURNS_OFFERED = 4, 8
+_FORMAT = 1
+_FIRST_USE = 8
+_STALL, _STALL_TIMER = 254, 255
+"""In a token, the choices of the two entries that hold a stall."""
+_HEAD, _DEVIATION = struct.Struct(">BBII"), struct.Struct(">HIIB")
+
+
+class Start(enum.IntEnum):
+    """Who runs after a thread is started."""
+
+    CHILD_FIRST = 0
+    NEWEST_FIRST = 1
+    OLDEST_FIRST = 2
+    LAST_JOB_FIRST = 3
+    """As NEWEST_FIRST, and a worker that has taken a job lets the later jobs go first."""
+
+
+class Control(enum.Enum):
+    """A change to a stall's timer, which shows whether the timer is what fails the test."""
+
+    POSTPONED = enum.auto()
+    AT_ONCE = enum.auto()
+    """Setting the deadline raises TimeoutError, so that none of the work begins."""
+    ALREADY_DUE = enum.auto()
+
+
+class Stall(NamedTuple):
+    """A thread or event loop stands still at `step` until `timer` has ended."""
+
+    step: Step
+    timer: int
+    control: Control | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    start: Start = Start.CHILD_FIRST
+    deviations: Mapping[Step, int] = field(default_factory=dict)
+    paced: bool = False
+    """Waits take their real time, because something that we do not control takes part."""
+    stall: Stall | None = None
+    first_use: bool = False
+    """What the normal run set up on first use is undone beforehand."""
+    long_pauses: bool = False
+    """A control: the test function's own asyncio sleeps last much longer."""
+
+
+class Offer(NamedTuple):
+    step: Step
+    point: SwitchPoint
+    options: int
+    timer: int | None = None
+    """For an offer to stall there."""
+
+
+class Chooser:
+    """Follows a plan through one run, and notes what else could have been chosen."""
+
+    def __init__(self, plan: Plan, dice: random.Random | None = None) -> None:
+        self.plan = plan
+        self.taken: dict[Step, int] = {}
+        self._dice = dice
+        self._odds = dice.choice((0.03, 0.1, 0.3)) if dice else 0.0
+        self._offers: dict[tuple[int, ...], list[tuple[Step, SwitchPoint, int, int | None]]] = {}
+        self._has_stalled = False
+
+    def choose(self, step: Step, point: SwitchPoint, options: int) -> int:
+        """0 for the default, else 1 to `options`."""
+        choice = min(self.plan.deviations.get(step, 0), options)
+        dice = self._dice
+        # Falling odds, or a hot loop would use up every deviation.
+        if dice is not None and len(self.taken) < _MOST_DEVIATIONS and dice.random() * step[2] < self._odds:
+            choice = dice.randint(1, options)
+        if choice:
+            self.taken[step] = choice
+            self._offers.clear()  # the plans that led here have offered those
+        else:
+            offers = self._offers.setdefault(step[:2], [])
+            offers[_VISITS_OFFERED - 1 :] = [(step, point, options, None)]
+        return choice
+
+    def offer_stall(self, step: Step, point: SwitchPoint, timer: int) -> None:
+        if self.plan.stall is None:
+            offers = self._offers.setdefault((*step[:2], timer), [])
+            most = _TURNS_OFFERED if point.kind is PointType.TURN else _VISITS_OFFERED
+            offers[most - 1 :] = [(step, point, 1, timer)]
+
+    def take_stall(self) -> None:
+        self._has_stalled = True
+        self._offers.clear()
+
+    @property
+    def offers(self) -> list[Offer]:
+        """Since the last deviation: each thread's first few visits to each place, and its last."""
+        return [Offer(*offer) for offers in self._offers.values() for offer in offers]
+
+    @property
+    def followed(self) -> Plan:
+        plan = self.plan
+        return Plan(plan.start, dict(self.taken), plan.paced, plan.stall if self._has_stalled else None, plan.first_use)
+
+
+@dataclass(frozen=True)
+class Token:
+    test: int
+    code: int
+    """A checksum of the lines that the failing run went through."""
+    plan: Plan
+
+    def __str__(self) -> str:
+        plan, entries = self.plan, list(self.plan.deviations.items())
+        if plan.stall is not None:
+            entries += [(plan.stall.step, _STALL), ((0, plan.stall.timer, 0), _STALL_TIMER)]
+        data = _HEAD.pack(_FORMAT, plan.first_use * _FIRST_USE + plan.start * 2 + plan.paced, self.test, self.code)
+        data += b"".join(_DEVIATION.pack(*step, choice) for step, choice in entries)
+        return base64.b32encode(data + _seal(data)).decode().rstrip("=").lower()
+
+    @classmethod
+    def parse(cls, text: str) -> "Token":
+        letters = unquote(text).upper()
+        try:
+            sealed = base64.b32decode(letters + "=" * (-len(letters) % 8))
+            data = sealed[:-2]
+            version, flags, test, code = _HEAD.unpack_from(data)
+            entries, stall = list(_DEVIATION.iter_unpack(data[_HEAD.size :])), None
+            if [fields[3] for fields in entries[-2:]] == [_STALL, _STALL_TIMER]:
+                entries, stall = entries[:-2], Stall(entries[-2][:3], entries[-1][1])
+            if version == _FORMAT and sealed[-2:] == _seal(data):
+                start, deviations = Start(flags % _FIRST_USE // 2), {fields[:3]: fields[3] for fields in entries}
+                return cls(test, code, Plan(start, deviations, bool(flags % 2), stall, flags >= _FIRST_USE))
+        except (ValueError, struct.error):
+            pass
+        raise BadValue(f"{text!r} is not a replay token. Copy the whole of it from the finding.")
+
+
+def _seal(data: bytes) -> bytes:
+    return zlib.crc32(data).to_bytes(4)[:2]

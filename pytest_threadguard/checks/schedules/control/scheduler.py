@@ -1,0 +1,512 @@
+"""Run one thread at a time, in the order that a plan gives, on a virtual clock."""
+
+from collections import deque
+from types import FrameType
+
+from ....model.findings import Note
+from ....runtime import cpython, cpython_sync
+from ....runtime.cpython import get_frame
+from ....runtime.interrupter import is_asleep
+from ....runtime.real import Real
+from ...sync.hooks import Attempt
+from .other_threads import OtherThreads
+from .own_threads import OwnThread
+from .plans import PARK, YIELD, Chooser, Control, Start, Step, Visit
+from .schedule_log import Action, ScheduleLog
+from .stalls import SHORT, StallRecord, Timer
+from .stuck_threads import StuckThreads
+from .supervisor import Setting, Supervisor
+from .switch_points import PointType, SwitchPoint, SwitchPoints
+from .virtual_clock import Timeline
+from .wait_graph import Wait, lock_cycle
+
+_QUANTUM = 200
+"""Steps in a row before another thread gets a turn, so that a spin loop lets what it waits for happen."""
+_FIRST_USE_QUANTUM = 5000
+"""Long enough for set-up to run undisturbed, which shows that it can be repeated."""
+_LONG_STRETCH = 3000
+"""Steps before a parked thread is let go, or else before time moves on."""
+_PATIENCE_WITH_OTHERS = 0.25
+_GRACE = 1.0
+_CHANGES_TOLD = 3
+_MOST_VISITS = 50_000
+_CYCLE_PATIENCE, _REAL_CYCLE_PATIENCE = 10.0, 0.25
+_REAL_TIME_TO_END = 2.0
+_TOO_LONG = "a schedule took far more steps than the others"
+FOR_EVER = 365 * 86400.0
+
+
+class Scheduler(Supervisor):
+    tick_seconds = 0.002
+
+    def __init__(
+        self,
+        setting: Setting,
+        points: SwitchPoints,
+        chooser: Chooser,
+        other_threads: OtherThreads,
+        most_steps: float,
+        is_confirming: bool,
+    ) -> None:
+        """A run that confirms a failure also names the tasks, and gives an endless test real time in which to end."""
+        super().__init__(setting)
+        self.other_threads = other_threads
+        self.points = points
+        self.chooser = chooser
+        self.timeline = Timeline(
+            chooser.plan.paced,
+            others_can_run=lambda: bool(self._ready or self._away),
+            is_one_held=lambda: bool(self._parked or self._stalled),
+        )
+        self.log = ScheduleLog()
+        self.visited: set[int] = set()
+        self.visits: list[Visit] = []
+        """The steps that were taken beside other threads or tasks."""
+        self.holds: list[int] = []
+        """The visits at which the plan held a thread."""
+        self.preemptions: deque[int] = deque(maxlen=4)
+        """The last few at which a thread had used up its turn."""
+        self.after_wake_ups: set[Step] = set()
+        """The steps that came straight after their thread had ended another's wait."""
+        self.stall = chooser.plan.stall and StallRecord(chooser.plan.stall)
+        self.is_endless = False
+        self.in_control = True
+        self.doubt: str | None = None
+        """Why this run proves nothing."""
+        self.running = self.main
+        self._ready: deque[OwnThread] = deque()
+        self._parked: deque[OwnThread] = deque()
+        self._blocked: list[OwnThread] = []
+        self._away: list[OwnThread] = []
+        """Blocked or busy where we cannot see, so they run beside whoever has the turn."""
+        self._stalled: OwnThread | None = None
+        self._timers: dict[OwnThread, Timer] = {}
+        """Of the threads that are in a short timed wait."""
+        self._last_parked: tuple[OwnThread, Step, SwitchPoint] | None = None
+        self._quantum = _FIRST_USE_QUANTUM if chooser.plan.first_use else _QUANTUM
+        self._most_steps = most_steps
+        self.is_confirming = is_confirming
+        self._changed = self._thread_ended = False
+        self._streak = self._stretch = 0
+        self._stuck_threads = StuckThreads()
+        self._stuck_since: float | None = None
+
+    def before_operation(self, me: OwnThread, frame: FrameType) -> None:
+        __tracebackhide__ = True
+        if self.in_control:
+            self.point(me, self.points.call(PointType.SYNC, frame))
+
+    def after_change(self) -> None:
+        self._changed = True
+
+    def point(self, me: OwnThread, point: SwitchPoint, yields: bool = False) -> None:
+        """The thread is about to do what is at `point`, unless the plan says that another goes first."""
+        __tracebackhide__ = True
+        if me.is_starting:
+            if not me.is_new or me.ident not in cpython.running_threads():
+                return
+            me.is_starting = False
+        me.inside = True
+        try:
+            with self._mutex:
+                must_wait = self.in_control and (self._come_back(me) or self._step(me, point, yields))
+            if must_wait:
+                self._await_turn(me)
+                if must_wait is Action.DEVIATES:
+                    self.log.add(me.name, Action.RESUMES, point.frame, "goes on")
+            if point.frame is not None:
+                me.point = point
+                if point.changes_state:
+                    me.changes.pop(point, None)
+                    me.changes[point] = (me.task_name and me.task_name()) or me.name
+        finally:
+            me.inside = False
+        if me.is_doomed and not me.was_unwound:
+            self.unwind(me)
+
+    def vary(self, me: OwnThread, point: SwitchPoint, options: int) -> int:
+        """A choice within one thread, such as an event loop's."""
+        with self._mutex:
+            return self.chooser.choose(self._visit(me, point), point, options) if self.in_control else 0
+
+    def stall_loop(self, me: OwnThread, point: SwitchPoint, timer: Timer, deadline: float) -> bool:
+        """Whether the plan has this turn of an event loop begin only at `deadline`."""
+        with self._mutex:
+            step, stall = self._visit(me, point), self.stall
+            self.chooser.offer_stall(step, point, timer.key)
+            if not self.in_control or stall is None or stall.plan.timer != timer.key:
+                return False
+            self.visits.append((me.actor, step, point, me.name, 0))
+            if step != stall.plan.step:
+                return False
+            self._begin_stall(stall)
+            stall.timer = timer
+            self.timeline.stall_until(deadline)
+            self._changed = True
+            return True
+
+    def _begin_stall(self, stall: StallRecord) -> None:
+        self.chooser.take_stall()
+        stall.stalled_at, stall.since = len(self.visits) - 1, self.timeline.now
+
+    def now(self) -> float:
+        return self.timeline.now
+
+    def tell(self, me: OwnThread, actor: str, action: Action, point: SwitchPoint | None, remark: str) -> None:
+        for changed, who in list(me.changes.items())[-_CHANGES_TOLD:]:
+            self.log.add(who, Action.RUNS, changed.frame, "")
+        me.changes.clear()
+        self.log.add(actor, action, point.frame if point else None, remark)
+
+    def _visit(self, me: OwnThread, point: SwitchPoint) -> tuple[int, int, int]:
+        visit = me.visits[point.key] = me.visits.get(point.key, 0) + 1
+        if visit == 1:
+            self.visited.add(point.key)
+        return me.key, point.key, visit
+
+    def _come_back(self, me: OwnThread) -> bool:
+        if self.running is me:
+            return False
+        self._away.remove(me)
+        self._ready.append(me)
+        if self.running is None:
+            self._dispatch()
+        return True
+
+    def _step(self, me: OwnThread, point: SwitchPoint, yields: bool) -> bool | Action:
+        """True if the thread gave up its turn; DEVIATES if the plan made it."""
+        self.steps += 1
+        self._streak += 1
+        self._stretch += _QUANTUM if yields else 1
+        step = self._visit(me, point)
+        if (len(self.living) > 1 or me.task_name) and len(self.visits) < _MOST_VISITS:
+            name = (self.is_confirming and me.task_name and me.task_name()) or me.name
+            self.visits.append((me.actor, step, point, name, me.locks))
+        if self._stretch >= _LONG_STRETCH:
+            self._end_stretch()
+            if self._ends_here():
+                return False
+        if self._changed or self._streak >= self._quantum:
+            blocked = len(self._blocked)
+            self._wake_those_ready()
+            if len(self._blocked) < blocked:
+                self.after_wake_ups.add(step)
+        if me.is_new:
+            me.is_new = False
+            if self.chooser.plan.start is not Start.CHILD_FIRST and me.parent in self._ready:
+                return self._let_parent_go_on(me)
+        if me.has_new_job:
+            me.has_new_job = False
+            if self.chooser.plan.start is Start.LAST_JOB_FIRST and self._ready:
+                self._parked.appendleft(me)
+                self._dispatch()
+                return True
+        if self.stall is not None and step == self.stall.plan.step:
+            self._begin_stall(self.stall)
+            self.holds.append(len(self.visits) - 1)
+            self.tell(me, me.name, Action.DEVIATES, point, "is held here while time passes")
+            self._stalled, self._stretch = me, 0
+            self._dispatch()
+            return Action.DEVIATES
+        if self._timers:
+            self._offer_stalls(step, point)
+        choice = self.chooser.choose(step, point, YIELD) if self._ready or self._parked or self._stalled else 0
+        if choice:
+            self.holds.append(len(self.visits) - 1)
+            self._last_parked = (me, step, point)
+            inside = point.kind in (PointType.LOAD, PointType.STORE) or (
+                point.kind is PointType.SYNC and point.frame is not None
+            )
+            self.tell(me, me.name, Action.DEVIATES, point, f"is held {'within' if inside else 'before'} this line")
+            (self._parked if choice == PARK or not self._ready else self._ready).append(me)
+            self._stretch = 0
+        elif not yields and self._streak < self._quantum:
+            return False
+        elif self._ready:
+            self.preemptions.append(len(self.visits) - 1)
+            self._ready.append(me)
+        else:
+            self._streak = 0
+            return False
+        self._dispatch()
+        return Action.DEVIATES if choice else True
+
+    def _offer_stalls(self, step: Step, point: SwitchPoint) -> None:
+        for own_thread, timer in self._timers.items():
+            if own_thread in self._blocked:
+                self.chooser.offer_stall(step, point, timer.key)
+
+    def _pass_time_for_stall(self, stall: StallRecord) -> None:
+        """All the others are blocked. Their waits end in order, up to the one that the stall is for."""
+        while not self._ready:
+            timed = [
+                each for each in self._blocked if each in self._timers and self._timers[each].key == stall.plan.timer
+            ]
+            wait, first = timed[0].wait if timed else None, min(self._deadlines(), default=0.0)
+            if wait is None or wait.deadline is None or wait.deadline - stall.since > SHORT:
+                self._end_stall()
+                return
+            self.timeline.stall_until(first)
+            if wait.deadline <= self.timeline.now:
+                stall.timer = self._timers[timed[0]]
+                self._end_stall()
+                if stall.plan.control is Control.POSTPONED:
+                    wait.deadline += SHORT
+                self._wake_those_ready()
+                return
+            self._wake_those_ready()
+
+    def _end_stall(self) -> None:
+        if self._stalled is not None:
+            self._parked.appendleft(self._stalled)
+            self._stalled = None
+
+    def _ends_here(self) -> bool:
+        """Give up a run that still moves, but is deadlocked in part or has gone on for far too long."""
+        patience = _REAL_CYCLE_PATIENCE if self._away or self.timeline.is_paced else _CYCLE_PATIENCE
+        if self.age_of_cycle(self._blocked) > patience:
+            self.declare_deadlock(lock_cycle(self._blocked, self.holdings))
+        elif self.steps > self._most_steps:
+            self.is_endless = True
+            self.last_seen = self.describe_running()
+            if self.is_confirming:
+                self.let_go(_TOO_LONG)
+                self.limit_to(_REAL_TIME_TO_END)
+            else:
+                self.stop(_TOO_LONG)
+        return not self.in_control
+
+    def describe_running(self) -> list[Note]:
+        running = self.running
+        place = running and running.point and running.point.frame
+        return [*super().describe_running(), *([Note("repeats", (), (place,))] if place and not place.user else [])]
+
+    def _let_parent_go_on(self, me: OwnThread) -> bool:
+        assert me.parent is not None
+        self._ready.remove(me.parent)
+        (self._ready.append if self.chooser.plan.start is Start.OLDEST_FIRST else self._ready.appendleft)(me)
+        self._ready.appendleft(me.parent)
+        self._dispatch()
+        return True
+
+    def _end_stretch(self) -> None:
+        self._stretch = 0
+        if not self._parked:
+            self._end_stall()
+        if self._parked:
+            self._ready.append(self._parked.popleft())
+        else:
+            self.timeline.hurry(self._deadlines())
+            self._changed = True
+
+    def _deadlines(self) -> list[float]:
+        return [each.wait.deadline for each in self._blocked if each.wait and each.wait.deadline is not None]
+
+    def _wake_those_ready(self) -> None:
+        self._changed = False
+        if self._blocked:
+            now = self.timeline.now
+            due: list[tuple[float, int, OwnThread]] = []
+            for own_thread in self._blocked:
+                assert own_thread.wait is not None
+                if own_thread.wait.is_over():
+                    due.append((0.0, len(due), own_thread))
+                elif own_thread.wait.deadline is not None and own_thread.wait.deadline <= now:
+                    due.append((own_thread.wait.deadline, len(due), own_thread))
+            for _, _, own_thread in sorted(due):
+                self._blocked.remove(own_thread)
+                self._ready.append(own_thread)
+
+    def _dispatch(self) -> None:
+        """Give the turn to the next thread. If none can run yet, the interrupter comes back here."""
+        if (leaving := self.running) is not None and leaving.changes and leaving not in self._away:
+            self.tell(leaving, leaving.name, Action.WAITS, None, "")
+        self.running, self._streak = None, 0
+        self._wake_those_ready()
+        if not self._ready and not self._parked:
+            if self.stall is not None and self._stalled is not None:
+                self._pass_time_for_stall(self.stall)
+            elif not self._ends_here():
+                self._pass_time()
+        elif not self._ready and self._timers and self._last_parked and self._last_parked[0] is self._parked[0]:
+            self._offer_stalls(*self._last_parked[1:])  # these waits began only once it was held
+        if self.in_control and (queue := self._ready or self._parked):
+            self.steps += 1
+            self.timeline.end_idling()
+            self._stuck_since = None
+            self.running = own_thread = queue.popleft()
+            own_thread.is_waking = True
+            own_thread.gate.open()
+
+    def _pass_time(self) -> None:
+        """Outside a stall, only now may a timeout expire."""
+        timeline, deadlines = self.timeline, self._deadlines()
+        is_external = any(own_thread.wait and own_thread.wait.is_external for own_thread in self._blocked)
+        has_other_threads = any(self.other_threads.alive(self.idents()))
+        timeline.is_doubtful |= is_external or has_other_threads
+        timeline.idle(deadlines, really=bool(self._away))
+        self._stretch = 0
+        self._wake_those_ready()
+        if self._ready or deadlines or self._away:
+            return
+        now = Real.monotonic()
+        self._stuck_since = self._stuck_since or now
+        if lock_cycle(self._blocked, self.holdings):
+            self.declare_deadlock(self._blocked)
+        elif not is_external and not timeline.has_children:
+            patience = _PATIENCE_WITH_OTHERS if has_other_threads or timeline.is_paced else 0
+            if now - self._stuck_since >= patience and not self.other_threads.restless(self.idents()):
+                self.declare_deadlock(self._blocked)
+
+    def _await_turn(self, me: OwnThread) -> None:
+        __tracebackhide__ = True
+        try:
+            me.gate.wait()
+        except BaseException:  # from a signal handler
+            self.let_go("a signal interrupted a schedule")
+            raise
+        me.is_waking = False
+
+    def wait(self, me: OwnThread, wait: Wait, attempt: Attempt, timeout: float, timer: Timer | None = None) -> bool:
+        __tracebackhide__ = True
+        wait.deadline = self.timeline.now + timeout if 0 <= timeout < FOR_EVER else None
+        while self.in_control:
+            if self.running is me:
+                if attempt(0):
+                    return True
+                if wait.deadline is not None and self.timeline.now >= wait.deadline:
+                    self._see_exits_through(me)
+                    return False
+            if timer is None and 0 < timeout < SHORT and wait.details is tuple:
+                self.note_timer(timer := self._timer_of(me, get_frame(1)))
+            self._block(me, wait, timer)
+        if me.is_doomed and not me.was_unwound and not me.is_starting:
+            self.unwind(me)
+        left = -1 if wait.deadline is None else max(wait.deadline - self.timeline.now, 0)
+        return super().wait(me, wait, attempt, left)
+
+    def _timer_of(self, me: OwnThread, frame: FrameType) -> Timer:
+        while self.stacks.of(frame).hidden and frame.f_back is not None:
+            frame = frame.f_back
+        point = self.points.call(PointType.TIMER, frame)
+        return Timer(point.key ^ me.key, point, may_be_a_pause=me is self.main and self.points.is_called_by_test(frame))
+
+    def note_timer(self, timer: Timer) -> None:
+        if (stall := self.stall) is not None and stall.plan.timer == timer.key and stall.timer is None:
+            stall.timer_set_at = len(self.visits)
+
+    def _block(self, me: OwnThread, wait: Wait, timer: Timer | None) -> None:
+        __tracebackhide__ = True
+        me.inside = True
+        try:
+            with self._mutex:
+                if not self.in_control:
+                    return
+                if not self._come_back(me):
+                    me.wait = wait
+                    if not me.is_starting:
+                        self.tell(me, me.name, Action.WAITS, me.point, f"waits for {wait.what}")
+                    if timer is not None:
+                        self._timers[me] = timer
+                    self._blocked.append(me)
+                    self._dispatch()
+            self._await_turn(me)
+        finally:
+            if timer is not None:
+                with self._mutex:
+                    self._timers.pop(me, None)
+            me.wait, me.inside = None, False
+
+    def _see_exits_through(self, me: OwnThread) -> None:
+        """A thread that ended before a sleep must be gone after it, though the sleep took no time."""
+        if self._thread_ended:
+            self._thread_ended, me.is_waking = False, True
+            deadline = Real.monotonic() + _PATIENCE_WITH_OTHERS
+            while (
+                cpython_sync.count_threads() >= self._threads_before + len(self.living) and Real.monotonic() < deadline
+            ):
+                Real.sleep(0.0001)
+            me.is_waking = False
+
+    def admit(self, parent: OwnThread, name: str) -> OwnThread:
+        with self._mutex:
+            child = super().admit(parent, name)
+            if self.in_control:
+                self.tell(parent, parent.name, Action.WAITS, None, "")
+                self._ready.appendleft(child)
+            else:
+                child.gate.open()
+        return child
+
+    def begin(self, me: OwnThread) -> None:
+        self._await_turn(me)
+
+    def dismiss(self, own_thread: OwnThread) -> None:
+        own_thread.inside = True
+        with self._mutex:
+            super().dismiss(own_thread)
+            if not self.in_control:
+                return
+            self._thread_ended = self._changed = True
+            self.tell(own_thread, own_thread.name, Action.WAITS, own_thread.point, "ends")
+            for queue in (self._ready, self._away):
+                if own_thread in queue:
+                    queue.remove(own_thread)
+            if self.running is own_thread or self.running is None:
+                self._dispatch()
+
+    def finish(self) -> None:
+        """After teardown: give the remaining threads their grace, then unwind them."""
+        self.tell(self.main, self.main.name, Action.WAITS, None, "")
+        if self.in_control and len(self.living) > 1:
+            alone = Wait("the other threads to end", lambda: len(self.living) == 1)
+            self.wait(self.main, alone, lambda seconds: Real.sleep(seconds) or alone.is_over(), _GRACE)
+        with self._mutex:
+            if self.in_control and (cycle := lock_cycle(self._blocked, self.holdings)):
+                self.declare_deadlock(cycle, main_too=False)
+            elif len(self.living) > 1:
+                self.stop_what_is_left()
+            self.let_go(None)
+
+    def let_go(self, doubt: str | None) -> None:
+        """From here on the threads run as they would without us."""
+        with self._mutex:
+            if self.in_control:
+                self.in_control, self.doubt = False, doubt
+                self.timeline.resume_real_time()
+                for own_thread in self.living:
+                    own_thread.gate.open()
+
+    def stop(self, reason: str, main_too: bool = True) -> None:
+        with self._mutex:
+            super().stop(reason, main_too)
+            self.let_go(None)
+
+    def out_of_time(self, seconds: float) -> None:
+        if self.in_control:
+            # A correct test then ends by itself, which is cleaner than being unwound.
+            other = self.other_threads.restless(self.idents()) if self.running is None else None
+            waits = f", waiting perhaps for thread '{other}', which it did not start" if other else ""
+            # What waits on something outside may only be slow.
+            waits_outside = any(each.wait and each.wait.is_external for each in self._blocked)
+            is_in_io = any(is_asleep(each.native_id) is not False for each in self._away)
+            self.is_endless = not (other or waits_outside or is_in_io or self.timeline.has_children)
+            self.let_go(f"a schedule reached its time limit of {seconds:.3g} s{waits}")
+            self.limit_to(seconds / 2)
+        else:
+            super().out_of_time(seconds)
+
+    def check_progress(self, idle: float) -> None:
+        if self.other_threads.involved is not None:
+            self.let_go("the test works with a thread that it did not start")
+        running, steps = self.running, self.steps
+        is_stuck = running is not None and self.in_control and self._stuck_threads.is_stuck(running, idle)
+        with self._mutex:
+            if not self.in_control:
+                return
+            if running is not None and is_stuck and self.steps == steps and self.running is running:
+                self._away.append(running)
+                self.timeline.is_doubtful = True
+                self._dispatch()
+            elif self.running is None:
+                self._dispatch()

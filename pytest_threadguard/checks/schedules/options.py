@@ -1,0 +1,77 @@
+"""The arguments of `@pytest.mark.explore_schedules` and of `--threadguard-explore`."""
+
+import importlib.util
+import sys
+from dataclasses import dataclass, replace
+
+import pytest
+
+from ...model.parsing import BadValue, not_one_of, parse_boolean, parse_severity, unquote
+from ...model.severity import Severity
+from ...settings.settings import blaming
+from .. import marker_arguments
+
+_GRANULARITIES = ("line", "opcode")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    count: int = 100
+    seed: int = 0
+    include: tuple[str, ...] = ()
+    reorder_tasks: bool = False
+    granularity: str = "line"
+    time_limit: float = 20.0
+    severity: Severity = Severity.ERROR
+
+
+def _seed(value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise BadValue(f"{value!r} is not a seed. Allowed: a whole number.")
+    return value
+
+
+def _installed_packages(value: object) -> tuple[str, ...]:
+    names = marker_arguments.packages(value)
+    for top in (name.partition(".")[0] for name in names):
+        if top not in sys.modules and importlib.util.find_spec(top) is None:
+            raise BadValue(f"there is no package {top!r}. Give its name as you import it.")
+    return names
+
+
+def _granularity(value: object) -> str:
+    if value not in _GRANULARITIES:
+        raise not_one_of("granularity", value, _GRANULARITIES)
+    return str(value)
+
+
+_PARSERS: marker_arguments.Parsers = {
+    "count": marker_arguments.count,
+    "seed": _seed,
+    "include": _installed_packages,
+    "reorder_tasks": parse_boolean,
+    "granularity": _granularity,
+    "time_limit": marker_arguments.time_limit,
+    "severity": parse_severity,
+}
+
+
+def options_of(item: pytest.Item, default: Options) -> Options | None:
+    """Return None without the marker."""
+    given = marker_arguments.given_to(item, "explore_schedules", _PARSERS)
+    return None if given is None else replace(default, **given)
+
+
+def options_of_flag(config: pytest.Config) -> Options | None:
+    """None without the flag."""
+    given = config.getoption("threadguard_explore")
+    if given is None or given is True:
+        return given and Options()
+    text = unquote(given)
+    if text and not text.isdecimal() and (config.invocation_params.dir / given.partition("::")[0]).exists():
+        # In `--threadguard-explore tests/`, the parser took the path for the count.
+        others = config.args if config.args_source is pytest.Config.ArgsSource.ARGS else []
+        config.args = list(dict.fromkeys([given, *others]))
+        return Options()
+    with blaming("--threadguard-explore"):
+        return Options(count=marker_arguments.count(int(text) if text.isdecimal() else given))

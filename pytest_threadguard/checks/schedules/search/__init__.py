@@ -1,0 +1,1 @@
+"""These modules decide which schedule to try next."""

@@ -1,0 +1,268 @@
+"""Search for a schedule that fails, make sure that the schedule is to blame, and cut it down."""
+
+import contextlib
+import functools
+import gc
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ....runtime.interrupter import Interrupter
+from ....runtime.patching import Patcher
+from ....runtime.real import Real
+from ..control.interception import intercept
+from ..control.loops import Loops
+from ..control.other_threads import OtherThreads
+from ..control.plans import Chooser, Plan, Token
+from ..control.scheduler import Scheduler
+from ..control.stalls import Outcome, ends_after_a_pause, is_to_blame
+from ..control.supervisor import Setting, Supervisor
+from ..control.switch_points import SwitchPoints
+from ..control.trials import CYCLE, ENDLESS, Failure, Subject, Trial, run_trial
+from ..options import Options
+from .first_use import FirstUse
+from .strategy import Strategy
+
+_SHORTEST_LIMIT = 5.0
+_SLOWDOWN = 100
+"""Tracing makes a tight loop up to this many times slower."""
+_FROZEN_AT_START = 1000
+"""3.12 starts with a few hundred. More, and the user has frozen objects, which we must not thaw."""
+_WITNESS_SEARCH = 30
+_SLOW_SHARE = 5
+_FEWEST_STEPS_ALLOWED, _STEPS_FACTOR = 20_000, 30
+"""A schedule may take this many steps, or this many times those of the longest that passed."""
+NO_CHOICE = "no schedule had a choice, since nothing ran side by side"
+_UNREPEATABLE = "the test cannot be repeated"
+
+
+@dataclass(frozen=True)
+class Result:
+    schedules: int
+    failed: Trial | None = None
+    doubt: str | None = None
+    remark: str = ""
+
+
+class NormalRun(NamedTuple):
+    seconds: float
+    thread_failures: Collection[str]
+    first_use: FirstUse | None
+
+
+class Inconclusive(Exception):
+    """The message says why."""
+
+
+class Explorer:
+    def __init__(
+        self,
+        subject: Subject,
+        options: Options,
+        setting: Setting,
+        interrupter: Interrupter,
+        points: SwitchPoints,
+        normal: NormalRun,
+    ) -> None:
+        normal_seconds, expected, first_use = normal
+        self._points = points
+        self._first_use = first_use if first_use and first_use.changes else None
+        self._always_first_use = False
+        self._most_steps = math.inf
+        self._options = options
+        self._setting = setting
+        self._other_threads = OtherThreads(setting.stacks)
+        self._deadline = Real.monotonic() + options.time_limit
+        seconds = min(max(_SHORTEST_LIMIT, normal_seconds * _SLOWDOWN), options.time_limit / 2)
+        self._trial = functools.partial(run_trial, subject, interrupter=interrupter, seconds=seconds, expected=expected)
+        self._seconds = seconds
+        self._is_slow = False
+        """A schedule that passed came near the time limit, so one that reaches it may only be slower."""
+        self._paced = False
+        self._schedules = 0
+        self._witnesses: dict[bool, Plan] = {}
+        """A schedule that passes, with and without first use: the scheduler alone does not break the test."""
+        self._remark = ""
+
+    def explore(self, token: Token | None = None) -> Result:
+        patcher = Patcher()
+        # A test that collects garbage would go through pytest's whole heap in every schedule.
+        freezes = gc.get_freeze_count() <= _FROZEN_AT_START
+        try:
+            if freezes:
+                gc.freeze()
+            intercept(patcher)
+            Loops(patcher, self._options.reorder_tasks)
+            failed = self._search() if token is None else self._replay(token)
+            return Result(self._schedules, failed, remark=self._remark)
+        except Inconclusive as doubt:
+            return Result(self._schedules, doubt=str(doubt))
+        finally:
+            patcher.undo()
+            if freezes:
+                gc.unfreeze()
+
+    def _run(self, chooser: Chooser, is_confirming: bool = False) -> Trial:
+        plan = chooser.plan
+        if plan.paced != self._paced or self._always_first_use:
+            chooser.plan = plan = replace(plan, paced=self._paced, first_use=plan.first_use or self._always_first_use)
+        arguments = (self._setting, self._points, chooser, self._other_threads, self._most_steps, is_confirming)
+        began = Real.monotonic()
+        with self._first_use.undone() if self._first_use and plan.first_use else contextlib.nullcontext():
+            trial = self._trial(lambda: Scheduler(*arguments))
+        if _is_endless(trial) and trial.steps <= self._most_steps and self._is_slow:
+            trial.failure, trial.doubt = None, f"a schedule reached its time limit of {self._seconds:.3g} s"
+        if trial.passed:
+            self._is_slow = self._is_slow or Real.monotonic() - began > self._seconds / _SLOW_SHARE
+            allowed = max(_FEWEST_STEPS_ALLOWED, trial.steps * _STEPS_FACTOR)
+            self._most_steps = allowed if self._most_steps == math.inf else max(self._most_steps, allowed)
+        if self._other_threads.involved is not None:
+            raise Inconclusive(f"the test works with thread '{self._other_threads.involved}', which it did not start")
+        return trial
+
+    def _replay(self, token: Token) -> Trial:
+        self._paced, self._schedules = token.plan.paced, 1
+        trial = self._run(Chooser(token.plan), is_confirming=True)
+        if trial.doubt is not None:
+            raise Inconclusive(trial.doubt)
+        if trial.plan != token.plan or (trial.failure is None and trial.code != token.code):
+            raise Inconclusive("the replay token no longer fits the code; run without it to explore again")
+        if trial.failure is None:
+            raise Inconclusive("the replayed schedule passed, so the token no longer fits the code or its inputs")
+        return trial
+
+    def _search(self) -> Trial | None:
+        strategy = Strategy(self._options.seed, self._first_use is not None and not self._always_first_use)
+        suspect: Trial | None = None
+        began = Real.monotonic()
+        while (self._schedules < self._options.count or suspect) and (chooser := strategy.next()) is not None:
+            self._check_time(began)
+            trial = self._run(chooser)
+            self._schedules += 1
+            first_use = trial.plan.first_use
+            if first_use and first_use not in self._witnesses and not trial.passed and not self._always_first_use:
+                self._remark = "; what the normal run set up on first use could not be set up again"
+                continue
+            if not trial.passed and self._has_excuse(trial):
+                strategy.excuse(trial.plan)
+                continue
+            strategy.learn(chooser, trial)
+            if trial.failure is not None and suspect is None:
+                trial = self._on_a_clock_we_trust(trial)
+                suspect = trial if trial.failure else None
+            if trial.doubt is not None:
+                raise Inconclusive(trial.doubt)
+            if trial.passed:
+                self._witnesses.setdefault(first_use, trial.plan)
+            if suspect is not None and (witness := self._witnesses.get(suspect.plan.first_use)):
+                return self._convict(suspect, witness)
+            if suspect is not None and self._schedules >= (2 if _is_endless(trial) else _WITNESS_SEARCH):
+                break
+        if suspect is not None and suspect.failure is not None:
+            return self._search_again(suspect.failure)
+        if not self._witnesses:
+            raise Inconclusive(f"{_UNREPEATABLE}: it is skipped when it runs again")
+        self._check_alone()
+        if not strategy.has_choices:
+            hint = "; for tasks that only yield to each other, try reorder_tasks=True"
+            raise Inconclusive(NO_CHOICE + ("" if self._options.reorder_tasks else hint))
+        return None
+
+    def _check_time(self, began: float) -> None:
+        now, limit, count = Real.monotonic(), self._options.time_limit, self._options.count
+        if now + (now - began) / max(self._schedules, 1) > self._deadline:
+            raise Inconclusive(f"its time limit of {limit:g} s ended it after {self._schedules} of {count} schedules")
+
+    def _has_excuse(self, trial: Trial) -> bool:
+        """Whether it went wrong only because the test counts on being in time."""
+        plan, failure = trial.plan, trial.failure
+        raised_in = failure.raised_in if failure else None
+        is_verdict = raised_in is not None and self._points.is_in_test_file(raised_in)
+        if plan.stall is not None and trial.stall is not None:
+            return failure is None or (
+                failure.what != CYCLE and not is_to_blame(plan, trial.stall, is_verdict, self._outcome)
+            )
+        is_hasty = is_verdict and bool(plan.deviations) and ends_after_a_pause(trial.visits, self._points.test)
+        return is_hasty and self._outcome(replace(plan, long_pauses=True)).passed
+
+    def _outcome(self, plan: Plan) -> Outcome:
+        trial = self._run(Chooser(plan))
+        return Outcome(trial.passed, trial.stall)
+
+    def _check_alone(self) -> None:
+        if other := self._other_threads.restless({}, running_user_code=True):
+            raise Inconclusive(f"thread '{other}', which it did not start, ran beside every schedule")
+
+    def _search_again(self, failure: Failure) -> Trial | None:
+        """Every schedule failed. The test needs first use, or cannot run twice, or cannot bear our clock, or us."""
+        if True in self._witnesses and not self._always_first_use:
+            self._always_first_use, self._schedules = True, 0
+            return self._search()
+        if failure.what == ENDLESS:
+            raise Inconclusive("it passes normally, but no schedule ended within its time limit")
+        self._check_repeatable()
+        self._check_alone()
+        if not self._paced:
+            self._paced = True
+            if self._run(Chooser(Plan())).passed:
+                self._schedules = 0
+                return self._search()
+        raise Inconclusive(f"it passes normally, but under every schedule {failure.summary}")
+
+    def _on_a_clock_we_trust(self, failed: Trial) -> Trial:
+        """Virtual time runs ahead of whatever we do not control. If that explains the failure, give it up."""
+        if self._paced or failed.trusts_its_clock:
+            return failed
+        self._paced = True
+        paced = self._run(Chooser(failed.plan))
+        if paced.failure is None:
+            self._check_alone()
+            return paced
+        self._paced = False
+        return failed
+
+    def _check_repeatable(self) -> None:
+        plain = self._trial(lambda: Supervisor(self._setting))
+        if plain.failure is not None and plain.failure.kind != "deadlock":
+            plain = self._trial(lambda: Supervisor(self._setting))  # or was it the bug, met by chance?
+            if plain.failure is not None:
+                raise Inconclusive(f"{_UNREPEATABLE}: on a second run {plain.failure.summary}")
+
+    def _convict(self, failed: Trial, witness: Plan) -> Trial:
+        assert failed.failure is not None
+        summary = failed.failure.summary
+        failed = self._shrink(failed)
+        # No regular pattern, so that a test that fails every second or third time does not fit it by chance.
+        for must_fail in (False, True, True, False, False, True, False):
+            if must_fail and not any(self._fail_again(failed.plan, failed) for _ in range(self._attempts(failed))):
+                raise Inconclusive(f"once {summary}, but the same schedule did not do that again")
+            if not must_fail and not self._run(Chooser(witness)).passed:
+                raise Inconclusive(f"{_UNREPEATABLE}: after some runs {summary}, whatever the schedule")
+        for _ in range(self._attempts(failed)):
+            if (confirmed := self._fail_again(failed.plan, failed, is_confirming=True)) is not None:
+                return confirmed
+        raise Inconclusive(f"once {summary}, but the same schedule did not do that again")
+
+    @staticmethod
+    def _attempts(failed: Trial) -> int:
+        """Real I/O makes a schedule less than exact."""
+        return 1 if failed.trusts_its_clock else 3
+
+    def _fail_again(self, plan: Plan, failed: Trial, is_confirming: bool = False) -> Trial | None:
+        trial = self._run(Chooser(plan), is_confirming)
+        is_same = trial.failure and failed.failure and trial.failure.what == failed.failure.what
+        return trial if is_same else None
+
+    def _shrink(self, failed: Trial) -> Trial:
+        for step in reversed(list(failed.plan.deviations)):
+            if step in failed.plan.deviations and Real.monotonic() < self._deadline:
+                fewer = {other: choice for other, choice in failed.plan.deviations.items() if other != step}
+                smaller = self._fail_again(replace(failed.plan, deviations=fewer), failed)
+                if smaller is not None and (smaller.trusts_its_clock or not failed.trusts_its_clock):
+                    failed = smaller
+        return failed
+
+
+def _is_endless(trial: Trial) -> bool:
+    return trial.failure is not None and trial.failure.what == ENDLESS
