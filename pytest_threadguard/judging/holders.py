@@ -4,18 +4,25 @@ If an older object does, it becomes the session's, with all that it started (old
 names the object through which it can be stopped (stop_advice.py). Neither file is imported in a clean run.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from ..introspection.stacks import Stacks
 from ..model.findings import Note
 from ..ownership.ownership import Ownership
-from ..ownership.records import Description, Owner, Record, State
+from ..ownership.records import Creation, Description, Owner, Record, State
 from ..recorder.object_ages import ObjectAges
 from .finding_queue import FindingQueue
 from .inventory import Inventory
 
+if TYPE_CHECKING:
+    from ..ownership.older_objects import Holder
+
 _FULL_SEARCHES_A_CAUSE = 3
+"""A singleton starts once and a leak repeats, so the search through all globals need not."""
+_TESTS_THAT_MAKE_A_LEAK = 3
+"""Two may be a pool that grew, or a client for each of two servers."""
 
 
 class Holders:
@@ -34,36 +41,48 @@ class Holders:
         self._stacks = stacks
         self._fixtures_of = fixtures_of
         self._searches: Counter[object] = Counter()
+        self._given: dict[Record, Holder] = {}
 
-    def kept_by_older(self, records: Iterable[Record]) -> dict[Record, str]:
+    def kept_by_older(self, records: Iterable[Record]) -> dict[Record, "Holder"]:
         """With the holder of each."""
         of_tests = (each for each in records if each.creation.owner is not self._session)
         return {each: holder for each in of_tests if each.starting_calls() and (holder := self._older_holder(each))}
 
-    def give_to_session(self, kept: dict[Record, str], others: Collection[Record]) -> None:
+    def give_to_session(self, kept: dict[Record, "Holder"], others: Collection[Record]) -> None:
         """Those of `others` that they started go with them."""
         threads = {record.creation: holder for record, holder in kept.items()}
         started = {each: threads[each.creation.thread] for each in others if each.creation.thread in threads}
+        self._given.update(kept)
         for record, holder in (started | kept).items():
             record.forget()
-            record.creation.owner, record.creation.kept_by = self._session, holder
+            record.creation.owner, record.creation.kept_by = self._session, holder.name
             self._inventory.add(record)
 
     def find_dropped(self) -> None:
-        """At the end: a holder that has let go of its worker did not keep it for the run after all."""
+        """At the end, find what was no singleton after all: its holder let go of it, or kept one for each test."""
+        by_origin: defaultdict[object, list[Creation]] = defaultdict(list)
         for record in self._session.lifetime.resources.copy():
-            if record.creation.kept_by and record.creation.thread is None and record.starting_calls():
-                is_alive = self._inventory.state_of(record) is not State.GONE
-                record.creation.was_dropped = is_alive and not self._older_holder(record)
+            creation = record.creation
+            if not creation.kept_by or creation.thread or self._inventory.state_of(record) is State.GONE:
+                continue
+            if record in self._given and not self._older_holder(record):
+                creation.why_it_leaks = "it was later dropped without being stopped, so each new one adds a leak"
+            elif origin := next((each for each in record.starting_calls() if not each.info.standard), None):
+                holder = self._given.get(record, creation.kept_by)
+                by_origin[holder, origin.info.dotted, origin.offset, origin.cls].append(creation)
+        for creations in by_origin.values():
+            if (tests := len({each.during for each in creations})) >= _TESTS_THAT_MAKE_A_LEAK:
+                for creation in creations:
+                    creation.why_it_leaks = f"{tests} tests each left one more from this line, so it is no singleton"
 
     def explain(self, record: Record, description: Description) -> Description:
         creation = record.creation
         if creation.kept_by:
             lines = [f"{creation.kept_by} kept it beyond the test that first used it, so it is not that test's"]
-            if creation.was_dropped:
-                lines.append("but it was later dropped without being stopped, so each new one adds a leak")
+            if creation.why_it_leaks:
+                lines.append(f"but {creation.why_it_leaks}")
             description = description._replace(notes=(*description.notes, Note("holder", tuple(lines))))
-            if not creation.was_dropped:
+            if not creation.why_it_leaks:
                 return description._replace(fix="if it must end, stop it in a session fixture's teardown")
         if description.message or not record.may_have_holder:
             return description
@@ -74,12 +93,11 @@ class Holders:
                 return description._replace(object=advice.object, fix=advice.fix)
         return description
 
-    def _older_holder(self, record: Record) -> str | None:
+    def _older_holder(self, record: Record) -> "Holder | None":
         with self._guard:
             from ..ownership.older_objects import older_holder
 
-            # A singleton starts once and a leak repeats, so the costly part of the search need not.
-            cause = tuple((each.info.dotted, each.offset) for each in record.starting_calls()[:3])
+            cause = tuple((each.info.dotted, each.offset) for each in record.starting_calls())
             holder = older_holder(
                 record, self.ages, self._searches[cause] < _FULL_SEARCHES_A_CAUSE or bool(record.creation.kept_by)
             )

@@ -2,7 +2,7 @@
 
 The first rule that applies gives the rating:
 1. An ignore rule or `allow_leak` marker matches, or the kind is off: no finding.
-2. It is harmless, or it is the session's and neither holds up the exit nor was dropped by its holder: info.
+2. It is harmless, or it is the session's and neither holds up the exit nor turned out to be no singleton: info.
 3. The baseline has it: info, marked as baselined.
 4. The level that the check asked for, or else the marker's, the kind's or the run's. The session's is at most warn.
 """
@@ -57,7 +57,7 @@ class Rater:
         if isinstance(problem, Record):
             is_sessions = owner.type == "session"
             if problem.is_harmless() or (
-                is_sessions and not self.holds_up_exit(problem) and not problem.creation.was_dropped
+                is_sessions and not self.holds_up_exit(problem) and not problem.creation.why_it_leaks
             ):
                 return Rating(Severity.INFO)
             if is_sessions:

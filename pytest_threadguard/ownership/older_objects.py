@@ -1,145 +1,277 @@
 """Keep a test from being blamed for a worker that something older than the test started on first use.
 
-A thread, process, pool or handle (never a job or task) is the session's when all three are true:
-1. A holder was on the starting stack. That is an older object whose method a library ran, or that the library's handle
-   directly holds. Or it is what a global, or an attribute of a class or of an older object, contains, if that was
-   tested on the way, as in `if _client is None:`.
-2. Nobody asked for it: the user's code did not reach the holder by calling something like `start()`.
-3. After teardown the holder still leads to the resource, to the new object that started it, or to the one whose method
-   it runs. A flag or state that was tested and then set on the way counts too, since it will not start another.
+A thread, process, pool or handle (never a job or task) is the session's if, after teardown, one of these is true:
+- The same call would not start another. A guard on its way, such as `if _client is None:`, is closed now, and it was
+  this call that closed it.
+- A library ran a method of an older object, such as an engine, and that object still leads to the resource.
 
-What a getter or a `functools.cache` function keeps counts as older, whichever test made it.
+Neither counts if the user asked for the resource, by calling `start()` or the like. What a getter or a
+`functools.cache` function keeps counts as older, whichever test made it.
 """
 
+import ast
+import contextvars
 import enum
 import functools
 import gc
-import inspect
 import sys
 from collections.abc import Iterator, Sequence
-from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from types import CodeType, ModuleType
+from typing import Any, NamedTuple
 
-from ..introspection import lazy_slots
+from ..introspection.source import nodes_around, paths_in, source_of
 from ..recorder.object_ages import ObjectAges
-from ..runtime.attributes import instance_dict, own_attributes
-from ..runtime.names import code_of
-from ..runtime.references import attribute_values, holds
+from ..runtime.attributes import instance_dict
+from ..runtime.references import attribute_values, holds, package_of
 from .callers import Caller
+from .guards import guards_of
 from .records import Record
+from .replay import (
+    CONTAINERS,
+    UNKNOWN,
+    NewObject,
+    Replay,
+    Scope,
+    Slot,
+    assigned_to,
+    attributes_of,
+    function_in,
+    scope_of,
+    truth_of,
+)
 
+_START_WORDS = frozenset({"start", "astart", "restart", "startup"})
+_FILLING_METHODS = frozenset({"add", "append", "set", "setdefault", "update"})
 _MOST_KEYS = 100
-_MISSING: Any = object()
+"""A getter may keep one object for each key. A larger dict is data, and too costly to read for each leak."""
 
 
-def older_holder(record: Record, ages: ObjectAges, with_getters: bool) -> str | None:
-    """Names the holder, if there is one. `with_getters` also reads every module's globals, for what getters keep."""
-    callers, subject = record.starting_calls(), record.subject()
-    if not callers or subject is None:
-        return None
-    serial = record.creation.serial
-    search = _Search(ages, serial, with_getters)
-    starter = next((caller.objects()[:1] for caller in callers[:1] if caller.receiver), [])
-    new = [each for each in (*starter, record.runs_method_of()) if each is not None and not ages.is_older(each, serial)]
-    ids = {id(each) for each in (subject, *new)}
-    for position, caller in reversed(list(enumerate(callers))):
-        for name, holder in search.holders_in(caller):
-            if _is_set_on_the_way(name, holder, callers) or holds(holder, ids):
-                called_by_user = any(outer.info.user for outer in callers[position + 1 : position + 2])
-                return None if caller.is_start and called_by_user else name
+class Holder(NamedTuple):
+    name: str
+    identity: int
+    """Tells two holders of one name apart, such as two engines. All that one getter keeps has the getter's."""
+
+
+def older_holder(record: Record, ages: ObjectAges, with_getters: bool) -> Holder | None:
+    """Name the holder, if there is one. `with_getters` also reads every module's globals, for what getters keep."""
+    callers = record.starting_calls()
+    if record.subject() is None and record.kind != "process":
+        return None  # Only a child runs on when its object has been collected.
+    search = _Search(record, callers, ages, with_getters)
+    for position in reversed(range(len(callers))):
+        if not callers[position].info.standard and (holder := search.holder_at(position)):
+            return None if search.was_asked_for(position) else holder
     return None
 
 
 class _Search:
-    def __init__(self, ages: ObjectAges, serial: int, with_getters: bool) -> None:
+    def __init__(self, record: Record, callers: Sequence[Caller], ages: ObjectAges, with_getters: bool) -> None:
+        self._callers = callers
         self._ages = ages
-        self._serial = serial
+        self._serial = record.creation.serial
         self._with_getters = with_getters
+        starters = [obj for caller in callers[:1] if caller.receiver for obj in caller.objects()[:1]]
+        helpers = [each for each in (*starters, record.runs_method_of()) if not self._is_listed(each)]
+        helpers = [each for each in helpers if package_of(type(each)) != "threading"]  # Many may wait on one Event.
+        self._resource = [each for each in (record.subject(), *helpers) if each is not None]
+        """With the new object that started it, and the one whose method it runs."""
+        self._ids = set(map(id, self._resource))
+        self._replay = Replay(self._is_listed, lambda obj: holds(obj, self._ids))
+        self._scopes: dict[int, Scope] = {}
 
-    def holders_in(self, caller: Caller) -> Iterator[tuple[str, object]]:
-        info = caller.info
-        if info.standard:
-            return
-        if not info.user:
-            for obj in caller.objects():
-                if not issubclass(type(obj), type) and self.is_older(obj):
-                    yield f"a {type(obj).__name__}", obj
-        receiver: Any = caller.receiver and caller.receiver()
-        root: Any
-        for slot in lazy_slots.tested_before(info.code, caller.offset):
-            if slot.is_global:
-                root, shown = sys.modules.get(info.module), info.module
-            elif issubclass(type(receiver), type):
-                root, shown = receiver, receiver.__name__
-            elif receiver is not None and self.is_older(receiver):
-                root, shown = receiver, type(receiver).__name__
-            else:
-                root, shown = caller.cls, caller.info.class_name  # a new object may still test its class's attribute
-            for name, content in _contents(root, slot.names):
-                yield f"{shown}.{name}", content
+    def holder_at(self, position: int) -> Holder | None:
+        caller = self._callers[position]
+        for obj in () if caller.info.user else caller.objects():
+            if not issubclass(type(obj), type) and holds(obj, self._ids) and (keeper := self._keeper(obj)):
+                return Holder(f"a {type(obj).__name__}", keeper)
+        for guard in _guards_at(caller.info.code, caller.offset):
+            for slots, is_closed in self._not_open(guard, True, self._scope(position)):
+                for slot in slots:
+                    if self._was_filled(slot, slots, is_closed, position):
+                        return Holder(_name_of(slot, slots, caller), self._keeper(slot.base) or id(slot.base))
+        # A descriptor, such as cached_property, stores the function's result under the function's name.
+        receiver, name = caller.receiver and caller.receiver(), caller.info.code.co_name
+        if holds(instance_dict(receiver).get(name), self._ids) and (keeper := self._keeper(receiver)):
+            return Holder(f"{type(receiver).__name__}.{name}", keeper)
+        return None
 
-    def is_older(self, obj: object) -> bool:
-        return self._ages.is_older(obj, self._serial) or (self._with_getters and self._is_kept_by_a_getter(obj))
-
-    def _is_kept_by_a_getter(self, obj: object) -> bool:
-        if id(obj) in self._cached:
+    def was_asked_for(self, position: int) -> bool:
+        """Whether the user entered the holder, which runs that call, through `start()` or the like."""
+        holder, *outer = self._callers[position:]
+        entry = holder
+        while outer and (_is_private(entry) or _is_inside(outer[0], holder, outer[-1])):
+            entry = outer.pop(0)
+        if not (outer and outer[0].info.user and entry.cls is holder.cls and _is_start(entry)):
+            return False
+        if any(type(each) is NewObject for each in self._scope(position).variables.values()):
+            return False  # The test started an object of its own, which needed something shared.
+        if entry is holder:
             return True
+        # A start_span() that happens to need the worker has no stop_span(), and a public getter is not part of it.
+        name = entry.info.code.co_name
+        others = attributes_of(sys.modules.get(entry.info.module) if entry.cls is None else entry.cls)
+        has_counterpart = name in _START_WORDS or name.replace("start", "stop") in others
+        return has_counterpart and (holder.cls is not None or _is_private(holder))
+
+    def _not_open(self, test: Any, wanted: bool, scope: Scope) -> list[tuple[list[Slot], bool]]:
+        """Replay a guard. Return nothing if it is open, and otherwise what each part read that is closed or unknown."""
+        if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+            return self._not_open(test.operand, not wanted, scope)
+        if isinstance(test, ast.Name) and (source := assigned_to(test, scope.code)):
+            return self._not_open(source, wanted, scope)
+        if isinstance(test, ast.BoolOp):
+            parts = [self._not_open(each, wanted, scope) for each in test.values]
+            one_is_enough = isinstance(test.op, ast.Or) == wanted
+            return [] if one_is_enough and not all(parts) else [each for part in parts for each in part]
+        value, slots = self._replay.read(test, scope)
+        truth = truth_of(value)
+        return [] if truth is wanted else [(slots, truth is not UNKNOWN)]
+
+    def _was_filled(self, slot: Slot, others: list[Slot], is_closed: bool, position: int) -> bool:
+        """Whether this very call put in the slot what is there now. An undone monkeypatch also closes a guard."""
+        value = slot.value
+        is_tested_itself = _is_last(slot, others)
+        is_changed = any(
+            (is_tested_itself and each.value is value)
+            if is_mutation
+            else (each.name == slot.name and each.value is value)
+            for inner in range(position + 1)
+            for each, is_mutation in self._changes_by(inner)
+        )
+        if id(value) in self._ids or (is_changed and (type(value) is bool or issubclass(type(value), enum.Enum))):
+            return True
+        if not is_closed:
+            return is_changed and not issubclass(type(value), CONTAINERS) and holds(value, self._ids)
+        if (is_changed or is_tested_itself) and holds(value, self._ids):
+            return True
+        # The slot may hold only a queue that the worker reads. But if it holds another such worker, ours was replaced.
+        kinds = {id(cls) for cls in (*map(type, self._resource), *(each.cls for each in self._callers[:position]))}
+        return is_changed and all(id(type(each)) not in kinds for each in (value, *attribute_values(value)))
+
+    def _changes_by(self, position: int) -> Iterator[tuple[Slot, bool]]:
+        """Yield the slots that this call's function assigns (False) or adds to (True)."""
+        caller = self._callers[position]
+        for target, is_mutation in () if caller.info.standard else _targets_in(caller.info.code):
+            scope = self._scope(position)
+            is_attribute = isinstance(target, ast.Attribute) and not is_mutation
+            if is_attribute and type(self._replay.read(target.value, scope)[0]) is NewObject:
+                continue  # It only hides the default of its class.
+            value, slots = self._replay.read(target, scope)
+            if slots and slots[-1].value is value:
+                yield slots[-1], is_mutation
+            elif slots and is_attribute:
+                yield slots[-1], True  # The object keeps its attributes in a way of its own.
+
+    def _scope(self, position: int) -> Scope:
+        """Rebuild a call. Its frame has gone, but the line that made the call may say what its arguments were."""
+        if position in self._scopes:
+            return self._scopes[position]
+        caller = self._callers[position]
+        code = caller.info.code
+        scope = Scope(code, instance_dict(sys.modules.get(caller.info.module)), {})
+        for outer in self._callers[position + 1 : position + 2]:
+            for call in () if outer.info.standard else _path_at(outer.info.code, outer.offset)[-1:]:
+                called = isinstance(call, ast.Call) and self._replay.callee(call, self._scope(position + 1))
+                if called and called.code is code:
+                    scope = Scope(code, called.namespace, called.variables)
+        receiver = caller.receiver and caller.receiver()
+        if receiver is not None and (issubclass(type(receiver), type) or self._keeper(receiver)):
+            scope.variables[code.co_varnames[0]] = receiver
+        elif caller.cls is not None and (
+            caller.receiver or type(scope.variables.get(code.co_varnames[0])) is not caller.cls
+        ):
+            scope.variables[code.co_varnames[0]] = NewObject(caller.cls, attributes_of(receiver))
+        return self._scopes.setdefault(position, scope)
+
+    def _is_listed(self, obj: object) -> bool:
+        return self._ages.is_older(obj, self._serial)
+
+    def _keeper(self, obj: object) -> int | None:
+        """Return the id of what makes an object older: itself, a cache, or a getter. Return None if it is new."""
+        if self._is_listed(obj):
+            return id(obj)
+        if not self._with_getters or id(obj) in self._cached:
+            return self._cached.get(id(obj))
         modules = self._ages.namespaces() if id(obj) in self._globals else []
-        for namespace in (*map(vars, type(obj).__mro__), *modules):
+        for cls, namespace in ((type(obj), attributes_of(type(obj))), *((UNKNOWN, each) for each in modules)):
             values = list(namespace.items())
-            for name in (name for name, value in values if any(each is obj for each in _with_values([value]))):
-                if any(lazy_slots.fills_on_first_use(code, name) for _, each in values if (code := _code_in(each))):
-                    return True
-        return False
+            names = {name for name, value in values if any(each is obj for each in _with_values([value]))}
+            for function in filter(None, (function_in(value) for _, value in values if names)):
+                if names.intersection(function.__code__.co_names) and self._fills(scope_of(function, [cls]), obj):
+                    return id(function)
+        return None
+
+    def _fills(self, getter: Scope, obj: object) -> bool:
+        """Whether this function assigns something only while the slot that now holds `obj` is empty."""
+        paths = paths_in(source_of(getter.code).function_of(getter.code) or ast.Pass())
+        guards = (guard for path in paths if isinstance(path[-1], ast.Assign) for guard in guards_of(path))
+        replayed = (part for guard in guards for part in self._not_open(guard, True, getter))
+        tested = [each.value for slots, is_closed in replayed if is_closed for each in slots if _is_last(each, slots)]
+        return any(obj is each for each in _with_values(tested))
 
     @functools.cached_property
     def _globals(self) -> set[int]:
         return set(map(id, _with_values(gc.get_referents(*self._ages.namespaces()))))
 
     @functools.cached_property
-    def _cached(self) -> set[int]:
-        return {id(each) for cache in list(self._ages.caches) for each in attribute_values(cache)}
+    def _cached(self) -> dict[int, int]:
+        return {id(each): id(cache) for cache in list(self._ages.caches) for each in attribute_values(cache)}
 
 
-def _is_set_on_the_way(slot: str, content: object, callers: Sequence[Caller]) -> bool:
-    is_state = content is True or issubclass(type(content), enum.Enum)
-    name = slot.rpartition(".")[2]
-    names = (name, name.lstrip("_"))  # it may be set through a property
-    return is_state and any(lazy_slots.assigns(each.info.code, name) for each in callers for name in names)
+def _is_start(caller: Caller) -> bool:
+    return not _START_WORDS.isdisjoint(caller.info.code.co_name.split("_"))
+
+
+def _is_private(caller: Caller) -> bool:
+    return caller.info.code.co_name.startswith("_")
+
+
+def _is_inside(caller: Caller, holder: Caller, test: Caller) -> bool:
+    """Whether it belongs to the holder's class, or for a plain function to its module, unless the test is there too."""
+    if holder.cls is not None:
+        return caller.cls is holder.cls
+    return caller.info.module == holder.info.module != test.info.module
+
+
+# One line often leaks in many tests, so what its source says is kept.
+_path_at = functools.lru_cache(maxsize=256)(nodes_around)
+
+
+@functools.lru_cache(maxsize=256)
+def _guards_at(code: CodeType, offset: int) -> list[ast.expr]:
+    path = _path_at(code, offset)
+    return guards_of(path) if len(path) > 1 else []
+
+
+@functools.lru_cache(maxsize=256)
+def _targets_in(code: CodeType) -> list[tuple[Any, bool]]:
+    """Return what a function assigns to (False), and what it adds to (True)."""
+    targets: list[tuple[Any, bool]] = []
+    for *_, node in paths_in(source_of(code).function_of(code) or ast.Pass()):
+        is_stored = isinstance(getattr(node, "ctx", None), ast.Store)
+        if is_stored and getattr(node, "id", "") not in (*code.co_varnames, *code.co_cellvars):
+            targets.append((node, False))
+        if isinstance(node, ast.Subscript) and is_stored:
+            targets.append((node.value, True))
+        if isinstance(node, ast.Attribute) and node.attr in _FILLING_METHODS:
+            targets.append((node.value, True))
+    return targets
+
+
+def _is_last(slot: Slot, others: list[Slot]) -> bool:
+    """In `CONFIG.debug`, `debug` is what is tested, and `CONFIG` is only the way there."""
+    return all(each.base is not slot.value for each in others)
+
+
+def _name_of(slot: Slot, others: list[Slot], caller: Caller) -> str:
+    """An item is known by its container."""
+    if issubclass(type(slot.base), dict | contextvars.ContextVar):
+        slot = next((each for each in others if each.value is slot.base), slot)
+    if slot.base is None or type(slot.base) is dict:
+        return f"{caller.info.module}.{slot.name if type(slot.name) is str else caller.info.code.co_name}"
+    base: Any = slot.base if issubclass(type(slot.base), type | ModuleType) else type(slot.base)
+    return f"{base.__name__}.{slot.name}"
 
 
 def _with_values(objects: list[Any]) -> list[Any]:
-    """A getter may keep one object for each key."""
     return objects + gc.get_referents(*[each for each in objects if type(each) is dict and len(each) < _MOST_KEYS])
-
-
-def _contents(root: Any, names: tuple[str, ...]) -> list[tuple[str, object]]:
-    """What a chain of attributes ends at. For a method or property, that is the attributes that it reads."""
-    holder, holder_name = root, ""
-    for name in names if root is not None else ():
-        value = _attribute(holder, name)
-        is_namespace = issubclass(type(holder), type | ModuleType)
-        if code := _code_in(value):
-            read = [] if issubclass(type(holder), ModuleType) else code.co_names
-            return [(each, found) for each in read if (found := _attribute(holder, each)) is not _MISSING]
-        if value is _MISSING or inspect.ismethoddescriptor(value):
-            # A key or a method of a container, which is then the holder.
-            return [] if is_namespace or holder is root else [(holder_name, holder)]
-        holder, holder_name = value, name
-    return [(holder_name, holder)] if holder_name else []
-
-
-def _attribute(obj: Any, name: str) -> Any:
-    if issubclass(type(obj), type):
-        namespaces = [vars(cls) for cls in (*obj.__mro__, *type(obj).__mro__)]
-    else:
-        own = instance_dict(obj) if issubclass(type(obj), ModuleType) else dict(own_attributes(obj))
-        namespaces = [own, *map(vars, type(obj).__mro__)]
-    return next((namespace[name] for namespace in namespaces if name in namespace), _MISSING)
-
-
-def _code_in(value: Any) -> CodeType | None:
-    kind = type(value)
-    function = value.fget if kind is property else value.__func__ if kind in (classmethod, staticmethod) else value
-    code: Any = code_of(function) if type(function) is FunctionType else None
-    return code  # type: ignore[no-any-return]

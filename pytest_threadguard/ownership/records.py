@@ -110,7 +110,8 @@ class Creation:
     """For what background work starts: where the user's code first began that work."""
     kept_by = ""
     """The older holder for whose sake it became the session's."""
-    was_dropped = False
+    why_it_leaks = ""
+    """Set at the end of the run, if what that holder kept was no singleton after all."""
 
     def __init__(self, owner: Owner, stack: RawStack, during: str | None, serial: int) -> None:
         self.owner = owner

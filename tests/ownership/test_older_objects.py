@@ -245,6 +245,38 @@ def test_what_a_kept_thread_has_started_goes_with_it(suite):
     """).assert_clean()
 
 
+def test_replaying_a_guard_runs_none_of_the_users_code(suite):
+    suite("""
+        CALLS = []
+
+        def spy(result):
+            return lambda *args: CALLS.append(result) or result
+
+        class Meta(type):
+            __eq__, __hash__ = spy(False), type.__hash__
+
+        class Spy(metaclass=Meta):
+            __bool__, __len__, __eq__, __lt__, __contains__, __getattr__, __getitem__, ask = map(spy, [True, 1] * 4)
+            __hash__, lazy = spy(0), property(spy(2))
+
+        class Table(dict):
+            __contains__, __len__, __missing__, get = map(spy, [True, 1, 2, 3])
+
+        SPY, TABLE, worker = Spy(), Table(), None
+
+        def test_first_user():
+            global worker
+            if SPY and len(SPY) and SPY == 1 and SPY < 1 and 1 in SPY and SPY.a and SPY[0] and SPY.lazy and SPY.ask():
+                if TABLE and SPY in TABLE and "a" in TABLE and TABLE[SPY] and TABLE.get("a") or worker is None:
+                    if worker is None:
+                        worker = leak()
+            CALLS.clear()
+
+        def test_nothing_was_called():
+            assert CALLS == []
+    """).assert_clean()
+
+
 def test_a_finding_names_the_object_to_stop(suite, library):
     outcome = suite(
         """
