@@ -26,11 +26,8 @@ class Repeater:
     """For use once the normal run's own fixtures are torn down, while the wider ones still stand."""
 
     def __init__(self, item: pytest.Function, stash: dict[Any, Any], test: Owner) -> None:
-        self._config = config = item.config
-        self._ownership = config.stash[RUN].ownership
-        self._queue = config.stash[RUN].queue
-        self._inventory = config.stash[RUN].inventory
-        self._checker = config.stash[RUN].checker
+        self._config = item.config
+        self._run = item.config.stash[RUN]
         self._item = item
         self._stash = stash
         self._test = test
@@ -89,21 +86,21 @@ class Repeater:
     def afresh(self) -> Iterator[None]:
         """The run gets an owner of its own, which is never judged: the normal run has shown the test's leaks."""
         test = self._test
-        self._inventory.notify("sweep")
+        self._run.inventory.notify("sweep")
         owner = Owner("test", test.name, Lifetime(test.lifetime.policy, test.name), test.body)
-        self._ownership.set_test(owner)
+        self._run.ownership.set_test(owner)
         self._drop_output()
-        with self._queue.only_crashes():
+        with self._run.queue.only_crashes():
             try:
                 with _without_new_log_handlers():
                     yield
             finally:
-                self._inventory.notify("sweep")
-                self._ownership.set_test(test)
+                self._run.inventory.notify("sweep")
+                self._run.ownership.set_test(test)
                 known = {finding.cause for finding in test.lifetime.findings}
                 test.lifetime.findings += [each for each in self._races if each.cause not in known]
                 self._races.clear()
-                self._checker.abandon(owner)
+                self._run.checker.abandon(owner)
 
     def run(self) -> BaseException | None:
         item, state = self._item, pytest_private.setup_state(self._item)
@@ -123,8 +120,8 @@ class Repeater:
         return errors[0] if errors else None
 
     def conclude(self, is_sound: bool) -> None:
-        self._inventory.notify("before_repeat")
-        if is_sound and (owner := self._ownership.test) is not None:
+        self._run.inventory.notify("before_repeat")
+        if is_sound and (owner := self._run.ownership.test) is not None:
             self._races += [finding for finding in owner.lifetime.findings if finding.kind == "race"]
 
     def is_skip(self, error: BaseException) -> bool:

@@ -1,6 +1,7 @@
 """Read a suspended task without running it: where it waits, and how it took its cancellation."""
 
 import gc
+import itertools
 from collections.abc import Iterator
 from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 from typing import Any
@@ -25,7 +26,17 @@ def coroutine_name(stacks: Stacks, coroutine: Any) -> str:
 
 
 def await_chain(task: Any) -> Iterator[tuple[object, FrameType]]:
-    """Outermost first."""
+    """Yield each coroutine or generator that the task is in, with its frame. The outermost comes first."""
+    return ((step, frame) for step, frame in _steps(task) if frame is not None)
+
+
+def coroutine_frames(task: Any) -> list[FrameType]:
+    """Return the frames of the await chain, up to its first step that is not a plain coroutine."""
+    steps = itertools.takewhile(lambda each: type(each[0]) is CoroutineType, _steps(task))
+    return [frame for _, frame in steps if frame is not None]
+
+
+def _steps(task: Any) -> Iterator[tuple[object, FrameType | None]]:
     step = task.get_coro()
     for _ in range(_LONGEST_CHAIN):
         if type(step) is CoroutineType:
@@ -38,8 +49,7 @@ def await_chain(task: Any) -> Iterator[tuple[object, FrameType]]:
             frame, inner = None, next(iter(gc.get_referents(step)), None)  # it has no attribute for its generator
         else:
             return
-        if frame is not None:
-            yield step, frame
+        yield step, frame
         step = inner
 
 

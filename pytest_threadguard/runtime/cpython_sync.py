@@ -14,13 +14,9 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from .real import Real
-
 Lock: Any = _thread.LockType
 RLock: Any = _thread.RLock
 SimpleQueue: Any = _queue.SimpleQueue
-allocate_lock = _thread.allocate_lock
-start_raw_thread = Real.start_thread
 count_threads = _thread._count
 
 RUN_THREAD = "_bootstrap_inner"

@@ -4,6 +4,7 @@ import inspect
 from typing import TYPE_CHECKING, Any
 
 from . import cpython_sync
+from .real import Real
 
 
 def original(cls: type, name: str) -> Any:
@@ -18,6 +19,8 @@ else:
     class Mutex(cpython_sync.RLock):
         __enter__ = original(cpython_sync.RLock, "__enter__")
         __exit__ = original(cpython_sync.RLock, "__exit__")
+        acquire = original(cpython_sync.RLock, "acquire")
+        release = original(cpython_sync.RLock, "release")
 
 
 _ACQUIRE, _RELEASE = original(cpython_sync.Lock, "acquire"), original(cpython_sync.Lock, "release")
@@ -28,7 +31,7 @@ class Gate:
     """One thread waits at it until another opens it. It closes again behind the waiter."""
 
     def __init__(self) -> None:
-        self._lock = cpython_sync.allocate_lock()
+        self._lock = Real.new_lock()
         _ACQUIRE(self._lock)
 
     def wait(self, seconds: float = -1) -> bool:

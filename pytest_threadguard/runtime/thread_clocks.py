@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from .real import Real
+from .real import Real, read_file
 
 _IS_WINDOWS = os.name == "nt"
 CPU_TICK = 1 / 64 if _IS_WINDOWS else 0.0
@@ -22,9 +22,6 @@ class Raw:
     process_cpu = time.process_time
     clock_of_thread = getattr(time, "pthread_getcpuclockid", None)
     read_clock = getattr(time, "clock_gettime", None)
-    ident = Real.get_ident
-    new_lock = Real.new_lock
-    start_thread = Real.start_thread
 
 
 def cpu_of_thread(native_id: int | None) -> float | None:
@@ -34,6 +31,16 @@ def cpu_of_thread(native_id: int | None) -> float | None:
 
 def cpu_of_process(pid: int) -> float | None:
     return _read_linux_clock(~pid << 3 | 2)
+
+
+def is_asleep(native_id: int) -> bool | None:
+    """Return whether a thread is blocked in the kernel, or None where the system does not say."""
+    status = read_file(f"/proc/self/task/{native_id}/stat")
+    return None if status is None else _state_in(status) == b"S"
+
+
+def _state_in(status: bytes) -> bytes:
+    return status.rpartition(b") ")[2][:1]
 
 
 def _read_linux_clock(clock: int) -> float | None:
@@ -75,7 +82,7 @@ class ThreadClocks:
     """Made in the thread itself, and read from any."""
 
     def __init__(self) -> None:
-        self.ident = Raw.ident()
+        self.ident = Real.get_ident()
         self._native_id = Real.native_ident()
         self._folder = f"/proc/self/task/{self._native_id}"
         self._clock = Raw.clock_of_thread(self.ident) if Raw.clock_of_thread else None
@@ -100,7 +107,7 @@ class ThreadClocks:
         return bool(self._state(lambda: None))
 
     def _state(self, resumed: Callable[[], object]) -> bytes:
-        return self._read("stat", resumed).rpartition(b") ")[2][:1]
+        return _state_in(self._read("stat", resumed))
 
     def _read(self, name: str, resumed: Callable[[], object]) -> bytes:
         """Each system call gives up the GIL. `resumed` is called whenever we have it back."""

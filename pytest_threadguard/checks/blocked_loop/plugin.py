@@ -26,8 +26,7 @@ from ...runtime.thread_clocks import Raw, ThreadClocks, prepare_cpu_clocks
 from ...runtime.ticker import Ticker
 from .. import marker_arguments
 from ..around_tests import AroundTests
-from .spinning import Spins
-from .stopwatch import Collections, Stopwatch
+from .stopwatch import Collections, Spins, Stopwatch
 
 _PARSERS: marker_arguments.Parsers = {"threshold": marker_arguments.time_limit, "severity": parse_severity}
 _SAMPLES_PER_THRESHOLD = 20
@@ -183,7 +182,7 @@ class LoopBlockingCheck:
         return timed_callback
 
     def _begin(self) -> Stopwatch | None:
-        ident = Raw.ident()
+        ident = Real.get_ident()
         if not self._active or self._guard.broken or ident in self._running:
             return None  # the last: a loop inside a callback, which is timed as a whole
         if not self._ticker.is_running:
@@ -236,7 +235,7 @@ class LoopBlockingCheck:
             actor = stopwatch.acts_for or ownership.running_thread(ident)
             self._consider(stopwatch, stopwatch.clocks.cpu(), "a callback", actor)
         by_line: dict[object, list[_Block]] = {}
-        spins = Spins(self._stacks)
+        spins = Spins()
         for block in self._blocks:
             if block.seconds <= self._limits.threshold:
                 block = replace(block, computed=spins.longest(block.trail), waited=0.0)

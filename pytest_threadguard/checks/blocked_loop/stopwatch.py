@@ -4,16 +4,21 @@ Wall time would blame a callback that had no core, or that waited for the GIL or
 So the sum is of its own CPU time and of the waits that samples prove to be its own.
 """
 
+import ast
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
+from types import CodeType
 
+from ...introspection.source import line_at, source_of
 from ...introspection.stacks import RawFrame, RawStack, Stacks
 from ...ownership.records import Creation
 from ...runtime import cpython
 from ...runtime.known_code import ASYNC_TEST_RUNNERS, TRACERS
 from ...runtime.real import Real
 from ...runtime.thread_clocks import CPU_TICK, Raw, ThreadClocks
+from .. import spelling
 
 _STACK_DEPTH = 100
 _LONGEST_TRAIL = 1000
@@ -24,6 +29,8 @@ _OUR_WRAPPERS = ("pytest_threadguard.detectors.", "pytest_threadguard.checks.")
 _TOOLS = ("pytest_threadguard.", "_pytest.", "pluggy.", "asyncio.format_helpers.", *TRACERS)
 _RUNNERS = tuple(ASYNC_TEST_RUNNERS)
 _Resumed = Callable[[], None]
+_LOOPS = (ast.While, ast.For, ast.AsyncFor, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_WAYS_OUT = (ast.Break, ast.Return, ast.Raise, ast.Await, ast.Yield)
 
 
 class Collections:
@@ -40,7 +47,7 @@ class Collections:
             self.began = Real.monotonic(), Raw.own_cpu()
         elif (began := self.began) is not None:
             self.seconds += Real.monotonic() - began[0]
-            if (stopwatch := self.running.get(Raw.ident())) is not None:
+            if (stopwatch := self.running.get(Real.get_ident())) is not None:
                 stopwatch.collecting += Raw.own_cpu() - began[1]
             self.began = None
 
@@ -54,7 +61,7 @@ class _Reading:
 
 
 @dataclass(slots=True)
-class Place:
+class _Hotspot:
     stack: RawStack
     seconds: float = 0.0
 
@@ -69,7 +76,7 @@ class Stopwatch:
     waited = 0.0
     acts_for: Creation | None = None
     """Who registered the callback, which can be read only while it runs."""
-    places: dict[RawFrame | None, Place] | None = None
+    places: dict[RawFrame | None, _Hotspot] | None = None
     """By the user's innermost frame."""
     trail: list[tuple[float, RawStack]] | None = None
     """When and where it was seen computing."""
@@ -126,7 +133,7 @@ class Stopwatch:
         place.seconds += waited if cpu is not None else interval
         self.waited += waited
 
-    def _look(self, stacks: Stacks, collections: Collections, cpu: float | None, is_still: bool) -> Place | None:
+    def _look(self, stacks: Stacks, collections: Collections, cpu: float | None, is_still: bool) -> _Hotspot | None:
         """Put its CPU time since the last look down to where it is now. None if that is not its own work."""
         began = Real.monotonic()
         stack = _stack_of(stacks, self.clocks.ident, is_still)
@@ -149,10 +156,10 @@ class Stopwatch:
                 self.trail.append((Real.monotonic(), stack))
         return place
 
-    def _place(self, stack: RawStack) -> Place:
+    def _place(self, stack: RawStack) -> _Hotspot:
         if self.places is None:
             self.places = {}
-        return self.places.setdefault(next((raw for raw in stack if raw[0].user), None), Place(stack))
+        return self.places.setdefault(next((raw for raw in stack if raw[0].user), None), _Hotspot(stack))
 
     def _wait_while_still(self, last: _Reading, now: _Reading, longest_gap: float, resumed: _Resumed) -> float:
         """It has not run at all. A thread that wants the GIL would have, to ask again at each switch interval."""
@@ -196,3 +203,50 @@ def _is_tools_work(stack: RawStack) -> bool:
         if f"{info.module}.".startswith(_TOOLS) and not info.module.startswith(_OUR_WRAPPERS):
             return True
     return any(f"{info.module}.".startswith(_RUNNERS) for info, _ in stack)
+
+
+class Spins:
+    """Recognises `while time.monotonic() < deadline:`.
+
+    Such a loop lasts as long on an idle machine as on a busy one, so its wall time is its own even
+    when it got little CPU time.
+    """
+
+    def __init__(self) -> None:
+        self._loops: dict[CodeType, list[ast.stmt | ast.expr]] = {}
+
+    def longest(self, trail: Sequence[tuple[float, RawStack]]) -> float:
+        """The seconds that these samples of one callback show it to have spent in one such loop."""
+        longest = 0.0
+        for spin, samples in groupby(trail, key=lambda sample: self._spin_in(sample[1])):
+            times = [at for at, _ in samples]
+            # By the last sample the deadline may be long past.
+            if spin is not None and len(times) > 2:
+                longest = max(longest, times[-2] - times[0])
+        return longest
+
+    def _spin_in(self, stack: RawStack) -> object:
+        """Only an outermost loop counts: many short spins do stretch on a busy machine."""
+        callers: list[RawFrame] = []
+        for raw in reversed(stack):
+            if not raw[0].user:
+                continue
+            if (loop := self._outermost_loop(raw)) is not None:
+                return (*callers, loop) if _ends_by_the_clock(loop) else None
+            callers.append(raw)
+        return None
+
+    def _outermost_loop(self, raw: RawFrame) -> ast.stmt | ast.expr | None:
+        code, line = raw[0].code, line_at(raw[0].code, raw[1])
+        if code not in self._loops:
+            loops = (node for node in source_of(code).parents if isinstance(node, _LOOPS))
+            self._loops[code] = [loop for loop in loops if loop.lineno >= code.co_firstlineno]
+        return next((loop for loop in self._loops[code] if loop.lineno <= line <= (loop.end_lineno or 0)), None)
+
+
+def _ends_by_the_clock(loop: ast.AST) -> bool:
+    if not isinstance(loop, ast.While) or not isinstance(loop.test, ast.Compare):
+        return False
+    called = [node.func for node in ast.walk(loop.test) if isinstance(node, ast.Call)]
+    reads_clock = any(spelling.names_a_clock(getattr(each, "attr", getattr(each, "id", None))) for each in called)
+    return reads_clock and not any(isinstance(node, _WAYS_OUT) for node in ast.walk(loop))

@@ -14,15 +14,15 @@ from types import AsyncGeneratorType, FrameType, FunctionType, GeneratorType, Mo
 from typing import Any
 
 from ...introspection import coroutines
-from ...introspection.stacks import CodeInfo, Stacks
-from ...judging.inventory import Inventory
-from ...ownership.ownership import Ownership
+from ...introspection.stacks import CodeInfo
+from ...introspection.tracebacks import LiveFrame, outwards_from, position_of
 from ...ownership.records import Creation
+from ...run import Run
 from ...runtime import cpython, cpython_sync, cpython_waits
 from ...runtime.attributes import own_attributes
 from ...runtime.known_code import TOOLS
 from ...runtime.real import Real
-from .source import Place, Source, may_hold_a_lock, value_of
+from .source import FrameSource, may_hold_a_lock, value_of
 
 _DEEPEST_STACK = 200
 
@@ -33,7 +33,7 @@ class Actor:
 
     kind: str
     name: str
-    places: Sequence[Place] = ()
+    places: Sequence[LiveFrame] = ()
     """Innermost first."""
     subject: Any = None
     ident: int | None = None
@@ -51,12 +51,8 @@ class Actor:
         return self.label or f"{self.kind} '{self.name}'"
 
 
-def places_from(frame: FrameType | None) -> list[Place]:
-    places: list[Place] = []
-    while frame is not None and len(places) < _DEEPEST_STACK:
-        places.append(Place(frame, max(frame.f_lasti, 0)))
-        frame = frame.f_back
-    return places
+def places_from(frame: FrameType | None) -> list[LiveFrame]:
+    return [position_of(each) for each in outwards_from(frame)[:_DEEPEST_STACK]]
 
 
 def lock_of(obj: object) -> Any:
@@ -73,25 +69,25 @@ def lock_of(obj: object) -> Any:
 
 
 class Actors:
-    def __init__(self, stuck: Actor, ownership: Ownership, inventory: Inventory, stacks: Stacks) -> None:
-        self.source = Source()
-        self._inventory = inventory
-        self._stacks = stacks
+    def __init__(self, stuck: Actor, run: Run) -> None:
+        self.source = FrameSource()
+        self._inventory = run.inventory
+        self._stacks = run.stacks
         self.threads = {stuck.ident: stuck}
         running = cpython.running_threads().copy()
         for ident, frame in cpython.current_frames().items():
             if ident not in (stuck.ident, Real.get_ident()):
                 thread, places = running.get(ident), places_from(frame)
                 name = str(ident) if thread is None else cpython.thread_name(thread)
-                creation = ownership.acting.get(ident) or ownership.running_thread(ident)
+                creation = run.ownership.acting.get(ident) or run.ownership.running_thread(ident)
                 actor = Actor("thread", name, places, thread, ident, creation)
                 if not self._is_a_tools(actor):
                     self.threads[ident] = actor
 
-    def info(self, place: Place) -> CodeInfo:
+    def info(self, place: LiveFrame) -> CodeInfo:
         return self._stacks.of(place.frame)
 
-    def is_standard(self, place: Place) -> bool:
+    def is_standard(self, place: LiveFrame) -> bool:
         """The standard library's, pytest's or ours."""
         info = self.info(place)
         return info.hidden or info.standard
@@ -121,7 +117,7 @@ class Actors:
         tasks = {}
         for task in self._objects[asyncio.Task] if asyncio else ():
             if cpython_waits.is_pending(task) and task.get_coro() is not None and not task.get_loop().is_closed():
-                places = [Place(frame, max(frame.f_lasti, 0)) for _, frame in coroutines.await_chain(task)][::-1]
+                places = [position_of(frame) for _, frame in coroutines.await_chain(task)][::-1]
                 record = records.get(id(task))
                 name = record.name if record else task.get_name()
                 tasks[id(task)] = Actor("task", name, places, task, None, record.creation if record else None)
@@ -148,13 +144,13 @@ class Actors:
         for thread in self.threads.values():
             yield from ((thread, place.frame) for place in thread.places if self.info(place).dotted == dotted)
 
-    def holders(self, lock: object) -> list[tuple[Actor, Place, int]]:
+    def holders(self, lock: object) -> list[tuple[Actor, LiveFrame, int]]:
         """Who is inside `with lock:`, or else past its acquire() and short of its release(); with that line."""
         return self._holdings[0].get(id(lock)) or self._holdings[1].get(id(lock), [])
 
     @functools.cached_property
-    def _holdings(self) -> tuple[dict[int, list[tuple[Actor, Place, int]]], ...]:
-        by_block: dict[int, list[tuple[Actor, Place, int]]] = defaultdict(list)
+    def _holdings(self) -> tuple[dict[int, list[tuple[Actor, LiveFrame, int]]], ...]:
+        by_block: dict[int, list[tuple[Actor, LiveFrame, int]]] = defaultdict(list)
         by_call = by_block.copy()
         for actor in (*self.all(), *self._paused_generators()):
             places = [
@@ -175,7 +171,7 @@ class Actors:
             return lock_of(cpython.first_argument(actor.places[0].frame))
         return None
 
-    def _acquired_by_call(self, place: Place) -> dict[int, int]:
+    def _acquired_by_call(self, place: LiveFrame) -> dict[int, int]:
         held = {}
         for call in self.source.method_calls(place.frame.f_code):
             is_past = call.method in ("acquire", "release") and call.line < self.source.line(place)
@@ -188,10 +184,10 @@ class Actors:
         frames = [each.gi_frame for each in self._objects[GeneratorType] if each.gi_suspended]
         frames += [each.ag_frame for each in self._objects[AsyncGeneratorType] if not each.ag_running]
         for frame in filter(None, frames):
-            if not self.is_standard(place := Place(frame, max(frame.f_lasti, 0))):
+            if not self.is_standard(place := position_of(frame)):
                 yield Actor("generator", frame.f_code.co_name, [place])
 
-    def callers(self, obj: object, methods: Collection[str]) -> Iterator[tuple[Actor, Place, int]]:
+    def callers(self, obj: object, methods: Collection[str]) -> Iterator[tuple[Actor, LiveFrame, int]]:
         """Who is in a function that calls one of these methods of `obj`, with the line of the call."""
         for code, places in self._places_by_code.items():
             for call in self.source.method_calls(code):
@@ -205,7 +201,7 @@ class Actors:
         return list(dict.fromkeys(actor for key in (id(obj), *parents[id(obj)]) for actor in by_variable[key]))
 
     @functools.cached_property
-    def _places_by_code(self) -> dict[Any, list[tuple[Actor, Place]]]:
+    def _places_by_code(self) -> dict[Any, list[tuple[Actor, LiveFrame]]]:
         found = defaultdict(list)
         for actor in self.all():
             for place in actor.places:

@@ -7,17 +7,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...introspection.stacks import Stacks
-from ...judging.inventory import Inventory
 from ...model.findings import Frame, Note
-from ...ownership.ownership import Ownership
 from ...ownership.records import Owner, State
 from ...reports.text import counted
+from ...run import Run
 from ...runtime.thread_clocks import Raw
 from .actors import Actor, Actors
-from .processes import Processes
-from .source import Place
-from .waits import Wait, Waits
+from .processes import ProcessActors
+from .waits import SeenWait, Waits
 
 _BRANCHES_FOLLOWED = 3
 _STEPS_AT_EACH_END = 4
@@ -40,28 +37,18 @@ class Explanation(NamedTuple):
 
 class _Step(NamedTuple):
     actor: Actor
-    wait: Wait
+    wait: SeenWait
     is_certain: bool = True
 
 
 class Chain:
-    def __init__(
-        self,
-        owner: Owner,
-        label: str,
-        ident: int,
-        places: Sequence[Place],
-        ownership: Ownership,
-        inventory: Inventory,
-        stacks: Stacks,
-    ) -> None:
-        """`places` are those of the stuck thread, `ident`, and `label` is what to call it."""
+    def __init__(self, run: Run, owner: Owner, stuck: Actor) -> None:
         self._owner = owner
-        self._inventory = inventory
-        self._stacks = stacks
-        self._stuck = Actor("thread", "", places, ident=ident, label=label)
-        self._actors = Actors(self._stuck, ownership, inventory, stacks)
-        self._waits = Waits(self._actors, Processes(inventory), stacks)
+        self._inventory = run.inventory
+        self._stacks = run.stacks
+        self._stuck = stuck
+        self._actors = Actors(stuck, run)
+        self._waits = Waits(self._actors, ProcessActors(run.inventory), run.stacks)
         self._cycle: list[Actor] = []
 
     def explain(self) -> Explanation:
@@ -99,7 +86,9 @@ class Chain:
                     self._cycle = path[path.index(actor) :]
                 continue
             if len(steps) > 2 * _STEPS_AT_EACH_END and Raw.own_cpu() > deadline:
-                steps[actor] = _Step(actor, Wait("was not followed, for lack of time", root="the chain is too long"))
+                steps[actor] = _Step(
+                    actor, SeenWait("was not followed, for lack of time", root="the chain is too long")
+                )
                 break
             wait = self._waits.of(actor, path)
             steps[actor] = _Step(actor, wait, is_certain)
@@ -121,7 +110,7 @@ class Chain:
             root = f"{who} wait for each other" if len(names) > 1 else f"{names[0]} waits for itself"
             return root, "break the cycle: take locks in one order, or let one of them act before it waits"
         waits = [step.wait for step in certain if step.wait.root]
-        best = max(waits, key=lambda wait: bool(wait.fix or wait.is_unanswered), default=Wait("", root="it waits"))
+        best = max(waits, key=lambda wait: bool(wait.fix or wait.is_unanswered), default=SeenWait("", root="it waits"))
         return best.root, best.fix
 
     def _rows(self, steps: list[_Step]) -> list[Note]:

@@ -2,25 +2,21 @@
 
 import dis
 from collections.abc import Sequence
-from types import TracebackType
 from typing import Any, NamedTuple
 
-from ...introspection.stacks import Stacks
+from ...introspection.tracebacks import LiveFrame, frames_of
 from ...judging.finding_queue import CrashGuard
-from ...judging.inventory import Inventory
-from ...judging.rating import Rater
 from ...model.findings import Finding, Note
 from ...model.masking import masked_finding
 from ...model.severity import Severity
-from ...ownership.ownership import Ownership
 from ...ownership.records import Owner
+from ...run import Run
 from ...runtime import cpython, cpython_waits
 from ...runtime.known_code import TIMEOUT_PLUGIN
 from ...runtime.names import code_of
 from ...runtime.real import Real
 from .actors import Actor, places_from
 from .chain import Chain, Explanation
-from .source import Place
 
 _MOST_CAUSES = 100
 
@@ -44,11 +40,10 @@ class Hang(NamedTuple):
 
 
 class Explainer:
-    def __init__(self, ownership: Ownership, inventory: Inventory, rater: Rater, stacks: Stacks, guard: CrashGuard):
-        self._ownership = ownership
-        self._inventory = inventory
-        self._rater = rater
-        self._stacks = stacks
+    def __init__(self, run: Run, guard: CrashGuard) -> None:
+        self._run = run
+        self._ownership = run.ownership
+        self._stacks = run.stacks
         self._guard = guard
 
     def of_thread(self, ident: int, phase: str, state: str, severity: Severity) -> Hang:
@@ -65,8 +60,7 @@ class Explainer:
             return None
         return self._explain(Real.get_ident(), places, phase, state, severity)
 
-    def _explain(self, ident: int, places: Sequence[Place], phase: str, state: str, severity: Severity) -> Hang:
-        ownership = self._ownership
+    def _explain(self, ident: int, places: Sequence[LiveFrame], phase: str, state: str, severity: Severity) -> Hang:
         owner = self._stuck_owner()
         if owner.type == "session":
             subject, label = ("the interpreter's exit", "the exit") if phase == "exit" else ("the session", "pytest")
@@ -75,7 +69,7 @@ class Explainer:
         else:
             subject, label = str(owner) if phase == "call" else f"the {phase} of {owner}", "the test"
         with self._guard:
-            chain = Chain(owner, label, ident, places, ownership, self._inventory, self._stacks)
+            chain = Chain(self._run, owner, Actor("thread", "", places, ident=ident, label=label))
             return self._hang(owner, f"{subject} {state}", chain.explain(), severity)
         frames = self._stacks.resolve((self._stacks.of(frame), offset) for frame, offset in places)
         plain = Explanation("the chain could not be followed", (Note(label, (), frames),))
@@ -95,7 +89,7 @@ class Explainer:
             kind="hang",
             severity=severity,
             name=owner.name,
-            owner=self._rater.owner_name(owner),
+            owner=self._run.rater.owner_name(owner),
             message=f"{headline}: {explanation.root}",
             test=owner.lifetime.test,
             during=test.name if test else None,
@@ -107,21 +101,13 @@ class Explainer:
         return Hang(masked_finding(finding, explanation.secrets), explanation.task)
 
 
-def _places_of_error(error: BaseException) -> list[Place]:
+def _places_of_error(error: BaseException) -> list[LiveFrame]:
     """Where a KeyboardInterrupt struck. asyncio first cancels its main task, so then those tracebacks tell."""
-    places = _places_of(error.__traceback__)
-    cancelled: list[Place] = []
+    places = frames_of(error)
+    cancelled: list[LiveFrame] = []
     for _ in range(_MOST_CAUSES):
         if error.__context__ is None or type(error.__context__).__name__ != "CancelledError":
             break
         error = error.__context__
-        cancelled = _places_of(error.__traceback__) + cancelled
+        cancelled = frames_of(error) + cancelled
     return cancelled or places
-
-
-def _places_of(trace: TracebackType | None) -> list[Place]:
-    places = []
-    while trace is not None:
-        places.append(Place(trace.tb_frame, max(trace.tb_lasti, 0)))
-        trace = trace.tb_next
-    return places[::-1]

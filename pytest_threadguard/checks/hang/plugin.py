@@ -2,12 +2,12 @@
 
 import functools
 import sys
-import traceback
 from collections.abc import Generator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
 
+from ...introspection.tracebacks import frames_of, outwards_from
 from ...model.findings import Finding
 from ...model.severity import Severity
 from ...run import RUN
@@ -51,7 +51,7 @@ class Hangs:
         self._early_end = EarlyEnd(config, self._results, run.checker, self._session_end)
         self._in_reports = HangsInReports(config, Stuck, self._take_hangs)
         self._timer = ExitTimer(self._early_end.stderr)
-        self._watchdog = Watchdog(self, self._ownership, run.inventory, self._timer, self._guard, Stuck)
+        self._watchdog = Watchdog(self, run, self._timer, self._guard, Stuck)
         self._limit, self._exit_limit = 0.0, self._base.timeout
         self._level = self._base.kind_levels.get("hang", Severity.ERROR)
         self._level_of_others = max(min(self._base.severity("hang"), Severity.WARN), Severity.INFO)
@@ -66,8 +66,7 @@ class Hangs:
     def _explainer(self) -> "Explainer":
         from .explainer import Explainer  # most of this check, which a run without a hang never needs
 
-        run = self._config.stash[RUN]
-        return Explainer(self._ownership, run.inventory, run.rater, run.stacks, self._guard)
+        return Explainer(self._config.stash[RUN], self._guard)
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         test, trace = self._ownership.test, sys.gettrace()
@@ -181,7 +180,7 @@ class Hangs:
             return
         item: Any = test.body
         with self._guard:
-            frames = (frame for frame, _ in traceback.walk_stack(cpython.current_frames()[ident]))
+            frames = outwards_from(cpython.current_frames()[ident])
             name, state = pytest_private.running_phase(frames)[0] or "call", "was stuck when pytest-timeout ended it"
             findings = self._record([self._explainer.of_thread(ident, name, state, self._level_of_others).finding])
             if Real.get_ident() == ident:
@@ -192,7 +191,7 @@ class Hangs:
 
     def on_keyboard_interrupt(self, error: BaseException) -> None:
         with self._guard:
-            name, seconds = pytest_private.running_phase(frame for frame, _ in traceback.walk_tb(error.__traceback__))
+            name, seconds = pytest_private.running_phase(frame for frame, _ in reversed(frames_of(error)))
             if self._ownership.test is not None and seconds >= _SECONDS_TO_BE_STUCK:
                 state = f"had run for {seconds:.0f} s when Ctrl-C ended it"
                 if hang := self._explainer.of_interrupt(error, name, state, self._level_of_others):

@@ -15,7 +15,7 @@ from .actors import Actor
 _LONGEST_COMMAND = 120
 
 
-class Processes:
+class ProcessActors:
     def __init__(self, inventory: Inventory) -> None:
         self._inventory = inventory
         self._table = open_table()

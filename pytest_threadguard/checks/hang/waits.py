@@ -8,15 +8,17 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ...introspection.stacks import LOOP_WRAPPER, Stacks
+from ...introspection.tracebacks import LiveFrame
 from ...runtime import cpython, cpython_sync, cpython_waits
 from ...runtime.names import dotted_name
 from ...runtime.real import Real
+from ..sync.signals import FUTURE, ITEM, ROOM, SEMAPHORE, SIGNALS, Signal
 from .actors import Actor, Actors, lock_of
-from .processes import Processes, descriptor_of, is_full
-from .source import Place, value_of
+from .processes import ProcessActors, descriptor_of, is_full
+from .source import value_of
 
 
-class Wait(NamedTuple):
+class SeenWait(NamedTuple):
     text: str
     on: Sequence[Actor] = ()
     root: str = ""
@@ -26,29 +28,6 @@ class Wait(NamedTuple):
     """Nobody was found who is sure to end it. Those in `on` then only may have a part in it."""
 
 
-class _Signal(NamedTuple):
-    what: str
-    ended_by: tuple[str, ...]
-    verb: str
-
-
-_EVENT = _Signal("an Event", ("set",), "set it")
-_CONDITION = _Signal("a Condition", ("notify", "notify_all"), "notify it")
-_SEMAPHORE = _Signal("a Semaphore", ("release",), "release it")
-_BARRIER = _Signal("a Barrier", ("wait", "abort"), "reach it")
-_ITEM = _Signal("an item from a queue", ("put", "put_nowait"), "put one")
-_ROOM = _Signal("room in a full queue", ("get", "get_nowait"), "consume it")
-_DONE = _Signal("a queue's items to be done", ("task_done",), "consume it")
-_FUTURE = _Signal("a Future", ("set_result", "set_exception"), "complete it")
-_SIGNALS = {
-    **{f"{module}.Event.wait": _EVENT for module in ("threading", "asyncio.locks")},
-    **{f"{module}.Condition.wait": _CONDITION for module in ("threading", "asyncio.locks")},
-    **{f"{module}.Semaphore.acquire": _SEMAPHORE for module in ("threading", "asyncio.locks")},
-    **{f"{module}.Barrier.wait": _BARRIER for module in ("threading", "asyncio.locks")},
-    **{f"{module}.Queue.get": _ITEM for module in ("queue", "asyncio.queues")},
-    **{f"{module}.Queue.put": _ROOM for module in ("queue", "asyncio.queues")},
-    **{f"{module}.Queue.join": _DONE for module in ("queue", "asyncio.queues")},
-}
 _CHILD_WAITS = (
     "subprocess.Popen.wait",
     "subprocess.Popen.communicate",
@@ -58,7 +37,7 @@ _CHILD_WAITS = (
 )
 _ASYNC_LOCK = "asyncio.locks.Lock.acquire"
 _KNOWN = {
-    *_SIGNALS,
+    *SIGNALS,
     *_CHILD_WAITS,
     *cpython_waits.AWAITED_LOCALS,
     *cpython_waits.LEAVE_TASK_GROUP,
@@ -69,25 +48,25 @@ _UNFOLLOWED = "the chain cannot be followed from here"
 
 
 class Waits:
-    def __init__(self, actors: Actors, processes: Processes, stacks: Stacks) -> None:
+    def __init__(self, actors: Actors, processes: ProcessActors, stacks: Stacks) -> None:
         self._actors = actors
         self._source = actors.source
         self._processes = processes
         self._stacks = stacks
 
-    def of(self, actor: Actor, earlier: Sequence[Actor]) -> Wait:
+    def of(self, actor: Actor, earlier: Sequence[Actor]) -> SeenWait:
         """`earlier` are those that wait for `actor`."""
         if actor.kind == "process":
-            return Wait(f"(pid {actor.subject}) is still running", root=f"{actor} goes on")
+            return SeenWait(f"(pid {actor.subject}) is still running", root=f"{actor} goes on")
         if actor.kind == "generator":
-            return Wait("is paused at its yield", root=f"{actor} holds a lock across its yield")
+            return SeenWait("is paused at its yield", root=f"{actor} holds a lock across its yield")
         wait = self._of_frames(actor, earlier) if actor.places else None
         if wait is None and actor.kind == "task":
             wait = self._of_task(actor, earlier)
         wait = wait or self._unfollowed(actor)
         if actor.kind == "task" and actor.subject.cancelling() and not wait.on:
             fix = "let CancelledError end the task: do not catch it, or raise it again"
-            return Wait(f"was cancelled, yet it {wait.text}", (), f"{actor} goes on after its cancellation", fix)
+            return SeenWait(f"was cancelled, yet it {wait.text}", (), f"{actor} goes on after its cancellation", fix)
         return wait
 
     def runs_idle_loop(self, actor: Actor) -> bool:
@@ -95,16 +74,16 @@ class Waits:
         is_in_loop = any(self._is_loop(place) for place in places)
         return is_in_loop and self._known_call(actor) is None
 
-    def _is_loop(self, place: Place) -> bool:
+    def _is_loop(self, place: LiveFrame) -> bool:
         info = self._actors.info(place)
         return info.dotted in cpython_waits.LOOP_LOCALS or (info.hidden and info.code.co_name == LOOP_WRAPPER)
 
-    def _standard_places(self, actor: Actor) -> list[Place]:
+    def _standard_places(self, actor: Actor) -> list[LiveFrame]:
         """The innermost frames, up to the code that called the standard library."""
         others = (number for number, place in enumerate(actor.places) if not self._actors.is_standard(place))
         return list(actor.places[: next(others, None)])
 
-    def _known_call(self, actor: Actor) -> Place | None:
+    def _known_call(self, actor: Actor) -> LiveFrame | None:
         """The outermost, since a Queue waits on a Condition and its user knows only the Queue."""
         found = None
         for place in self._standard_places(actor):
@@ -113,7 +92,7 @@ class Waits:
             found = place if self._actors.info(place).dotted in _KNOWN else found
         return found
 
-    def _of_frames(self, actor: Actor, earlier: Sequence[Actor]) -> Wait | None:
+    def _of_frames(self, actor: Actor, earlier: Sequence[Actor]) -> SeenWait | None:
         if actor.kind != "task" and (lock := self._awaited_lock(actor.places[0])) is not None:
             return self._for_lock(actor, lock)
         if (place := self._known_call(actor)) is not None:
@@ -124,7 +103,7 @@ class Waits:
             return self._in_loop(actor, earlier)
         return self._in_c_call(actor, earlier)
 
-    def _awaited_lock(self, place: Place) -> object:
+    def _awaited_lock(self, place: LiveFrame) -> object:
         if self._actors.info(place).dotted in cpython_waits.WAITS_ON_OWN_LOCK:
             return None
         receiver, method = self._c_call(place)
@@ -133,14 +112,14 @@ class Waits:
             return lock if cpython_waits.rlock_owner(lock) is not None else None
         return lock if type(lock) is cpython_sync.Lock and lock.locked() else None
 
-    def _c_call(self, place: Place) -> tuple[object, str]:
+    def _c_call(self, place: LiveFrame) -> tuple[object, str]:
         """The receiver and name of the method that the innermost frame is calling."""
         call = self._source.current_call(place)
         if call is None or not isinstance(call.func, ast.Attribute):
             return None, ""
         return value_of(call.func.value, place.frame), call.func.attr
 
-    def _in_known_call(self, actor: Actor, place: Place, earlier: Sequence[Actor]) -> Wait | None:
+    def _in_known_call(self, actor: Actor, place: LiveFrame, earlier: Sequence[Actor]) -> SeenWait | None:
         name = self._actors.info(place).dotted
         if name in cpython_waits.AWAITED_LOCALS:
             (awaited,) = cpython.frame_values(place.frame, (cpython_waits.AWAITED_LOCALS[name],))
@@ -155,45 +134,45 @@ class Waits:
             return self._for_child(subject, reads=name.endswith("communicate"))
         if name == _ASYNC_LOCK:
             return self._for_lock(actor, subject)
-        if _SIGNALS[name] is _SEMAPHORE and self._actors.holders(subject):
+        if SIGNALS[name] is SEMAPHORE and self._actors.holders(subject):
             return self._for_lock(actor, subject, "Semaphore")
-        return self._for_signal(actor, subject, _SIGNALS[name], earlier)
+        return self._for_signal(actor, subject, SIGNALS[name], earlier)
 
-    def _in_c_call(self, actor: Actor, earlier: Sequence[Actor]) -> Wait | None:
+    def _in_c_call(self, actor: Actor, earlier: Sequence[Actor]) -> SeenWait | None:
         place = actor.places[0]
         if self._actors.info(place).dotted == cpython_waits.JOIN_THREADS_AT_EXIT:
             threads = [each.subject for each in self._actors.threads.values() if each.subject is not None]
             return self._for_any(actor, [each for each in threads if not cpython.is_daemon(each)], earlier)
         receiver, method = self._c_call(place)
         if issubclass(type(receiver), cpython_sync.SimpleQueue) and method == "get":
-            return self._for_signal(actor, receiver, _ITEM, earlier)
+            return self._for_signal(actor, receiver, ITEM, earlier)
         call = self._source.current_call(place)
         function = dotted_name(value_of(call.func, place.frame)) if call else ""
         argument = value_of(call.args[0], place.frame) if call and call.args else None
         if function == "time.sleep":
-            return Wait("sleeps", root=f"{actor} sleeps, and may be polling")
+            return SeenWait("sleeps", root=f"{actor} sleeps, and may be polling")
         if function == "posix.waitpid" and type(argument) is int and self._processes.is_running(argument):
             return _waits_for([self._processes.actor(argument)])
         file = argument if function == "posix.read" else receiver if method in _READS else self._source.iterated(place)
         return self._for_pipes([file], "reads a pipe")
 
-    def _in_loop(self, actor: Actor, earlier: Sequence[Actor]) -> Wait | None:
+    def _in_loop(self, actor: Actor, earlier: Sequence[Actor]) -> SeenWait | None:
         for place in self._standard_places(actor):
             if local := cpython_waits.LOOP_LOCALS.get(self._actors.info(place).dotted):
                 return self._for_any(actor, cpython.frame_values(place.frame, (local,)), earlier)
-        return Wait("runs an event loop", root=f"nothing has stopped the loop of {actor}")
+        return SeenWait("runs an event loop", root=f"nothing has stopped the loop of {actor}")
 
-    def _of_task(self, actor: Actor, earlier: Sequence[Actor]) -> Wait | None:
+    def _of_task(self, actor: Actor, earlier: Sequence[Actor]) -> SeenWait | None:
         task = actor.subject
         loop, awaited = task.get_loop(), cpython.awaited_future(task)
         thread = self._loop_threads.get(id(loop))
         is_due = not cpython_waits.is_pending(awaited) or (cpython.seconds_until_woken(loop, awaited) or 0) < 0
         if is_due and thread is not None and not self.runs_idle_loop(thread):
-            return Wait(f"is ready, but {thread} holds up its loop", [thread])
+            return SeenWait(f"is ready, but {thread} holds up its loop", [thread])
         if is_due and not loop.is_running():
-            return Wait("is ready, but its loop is not running", root=f"nothing runs the loop of {actor}")
+            return SeenWait("is ready, but its loop is not running", root=f"nothing runs the loop of {actor}")
         if actor.places and self._actors.info(actor.places[0]).dotted == "asyncio.tasks.sleep":
-            return Wait("sleeps", root=f"{actor} sleeps, and may be polling")
+            return SeenWait("sleeps", root=f"{actor} sleeps, and may be polling")
         return None if is_due else self._for_any(actor, [awaited], earlier)
 
     @functools.cached_property
@@ -206,7 +185,7 @@ class Waits:
             if place.frame.f_code.co_name == LOOP_WRAPPER and self._actors.info(place).hidden
         }
 
-    def _for_any(self, actor: Actor, awaited: list[Any], earlier: Sequence[Actor]) -> Wait | None:
+    def _for_any(self, actor: Actor, awaited: list[Any], earlier: Sequence[Actor]) -> SeenWait | None:
         """Threads, tasks and futures of both sorts."""
         found: list[Actor] = []
         unstarted, bare = [], []
@@ -231,13 +210,15 @@ class Waits:
             workers = self._queued_jobs[id(unstarted[0])]
             if actor in workers:
                 fix = "do not wait for a job inside another job of the same pool"
-                return Wait("waits for a job that is queued on its own, busy pool", (), "a pool waits for itself", fix)
-            return Wait(f"waits for a job that is queued behind that of {_some(workers)}", workers)
+                return SeenWait(
+                    "waits for a job that is queued on its own, busy pool", (), "a pool waits for itself", fix
+                )
+            return SeenWait(f"waits for a job that is queued behind that of {_some(workers)}", workers)
         if bare and actor.kind == "task" and not self._actors.referrers(bare[0]):
             return None  # asyncio's own, for a socket or the like
         if bare and _is_running_elsewhere(bare[0]):
-            return Wait("waits for a job that no thread of this process runs", root=_UNFOLLOWED)
-        return self._for_signal(actor, bare[0], _FUTURE, earlier) if bare else None
+            return SeenWait("waits for a job that no thread of this process runs", root=_UNFOLLOWED)
+        return self._for_signal(actor, bare[0], FUTURE, earlier) if bare else None
 
     @functools.cached_property
     def _running_jobs(self) -> dict[int, Actor]:
@@ -253,7 +234,7 @@ class Waits:
             pools[cpython_waits.queue_of_worker(frame)].append(worker)
         return {id(each): workers for queue, workers in pools.items() for each in cpython_waits.queued_futures(queue)}
 
-    def _for_lock(self, actor: Actor, lock: object, noun: str = "lock") -> Wait:
+    def _for_lock(self, actor: Actor, lock: object, noun: str = "lock") -> SeenWait:
         holdings = self._actors.holders(lock)
         if issubclass(type(lock), cpython_sync.RLock) and (ident := cpython_waits.rlock_owner(lock)) is not None:
             holdings = [each for each in holdings if each[0].ident in (ident, None)]
@@ -262,17 +243,17 @@ class Waits:
                 name = self._actors.name_of_ended_thread(ident)
                 holder = f"thread '{name}'" if name else "a thread"
                 text = f"waits for a lock that {holder} still held when it ended{self._bare_acquires(actor)}"
-                return Wait(text, (), "the holder of a lock has ended", "take the lock in a with block")
+                return SeenWait(text, (), "the holder of a lock has ended", "take the lock in a with block")
             if not holdings and owner is not actor:
-                return Wait(f"waits for a lock that {owner} owns{self._bare_acquires(actor)}", [owner])
+                return SeenWait(f"waits for a lock that {owner} owns{self._bare_acquires(actor)}", [owner])
         if not holdings:
             text = f"waits for a lock that no live thread or task is seen to hold{self._bare_acquires(actor)}"
-            return Wait(text, (), "a lock was taken and not released", "take the lock in a with block", True)
+            return SeenWait(text, (), "a lock was taken and not released", "take the lock in a with block", True)
         holder_of_lock, place, line = next((each for each in holdings if each[0] is not actor), holdings[0])
         if holder_of_lock is actor:
             text = f"waits for the {noun} that it took itself at {self._at(place, line)}"
-            return Wait(text, (), f"{actor} waits for itself", "release the lock first, or use an RLock")
-        return Wait(f"waits for the {noun} that {holder_of_lock} took at {self._at(place, line)}", [holder_of_lock])
+            return SeenWait(text, (), f"{actor} waits for itself", "release the lock first, or use an RLock")
+        return SeenWait(f"waits for the {noun} that {holder_of_lock} took at {self._at(place, line)}", [holder_of_lock])
 
     def _bare_acquires(self, actor: Actor) -> str:
         """Lines of the waiter's file that may have left the lock taken."""
@@ -286,21 +267,21 @@ class Waits:
         ]
         return f"; acquire() is called at {', '.join(lines[:3])}" if lines else ""
 
-    def _for_signal(self, actor: Actor, obj: object, signal: _Signal, earlier: Sequence[Actor]) -> Wait:
+    def _for_signal(self, actor: Actor, obj: object, signal: Signal, earlier: Sequence[Actor]) -> SeenWait:
         def can_help(other: Actor) -> bool:
             place = self._known_call(other)
             if place is not None and cpython.first_argument(place.frame) is obj:
-                return _SIGNALS.get(self._actors.info(place).dotted, _FUTURE) is not signal  # or it waits as well
+                return SIGNALS.get(self._actors.info(place).dotted, FUTURE) is not signal  # or it waits as well
             return other is not actor
 
         callers = [each for each in self._actors.callers(obj, signal.ended_by) if can_help(each[0])]
         if callers:
             other, place, line = callers[0]
             text = f"waits for {signal.what}; {other} would {signal.verb} at {self._at(place, line)}"
-            return Wait(text, [each[0] for each in callers])
+            return SeenWait(text, [each[0] for each in callers])
         waiting = set(earlier)
         text = f"waits for {signal.what}, and no live thread or task is seen to {signal.verb}"
-        takers = self._actors.callers(obj, _ROOM.ended_by) if signal is _ITEM else ()
+        takers = self._actors.callers(obj, ROOM.ended_by) if signal is ITEM else ()
         if others := [other for other, _, _ in takers if other.is_leak and other is not actor]:
             text += f"; {_some(others)} takes from it too"
         elif others := [each for each in self._actors.referrers(obj) if each not in waiting and can_help(each)]:
@@ -312,36 +293,38 @@ class Waits:
                 if others := [each for each in self._actors.referrers(user) if each not in waiting and can_help(each)]:
                     text += f"; {_some(others)} uses the same {type(user).__name__}"
                     break
-        return Wait(
+        return SeenWait(
             text,
             others[:1],
             f"{actor} waits for {signal.what}, and nobody is seen to {signal.verb}",
             is_unanswered=True,
         )
 
-    def _for_child(self, child: Any, reads: bool) -> Wait | None:
+    def _for_child(self, child: Any, reads: bool) -> SeenWait | None:
         pipes = [child.stdout, child.stderr] if hasattr(child, "stdout") else []
         if not self._processes.is_running(child.pid):
             return self._for_pipes(pipes, "reads the output of a child that has exited, from a pipe")
         process = self._processes.actor(child.pid)
         if not reads and any(is_full(each) for each in map(descriptor_of, pipes) if each is not None):
             text = f"waits for {process}, whose output has filled a pipe"
-            return Wait(text, [process], "a child's pipe is full", "use communicate(), which reads while it waits")
+            return SeenWait(text, [process], "a child's pipe is full", "use communicate(), which reads while it waits")
         return _waits_for([process])
 
-    def _for_pipes(self, files: Iterable[object], doing: str) -> Wait | None:
+    def _for_pipes(self, files: Iterable[object], doing: str) -> SeenWait | None:
         pids = self._processes.writers(each for each in map(descriptor_of, files) if each is not None)
         if writers := [self._processes.actor(pid) for pid in pids if pid != Real.getpid()]:
             fix = "end that process, or start it with its own stdout and stderr"
-            return Wait(f"{doing} that {_some(writers)} keeps open", writers, f"{writers[0]} keeps a pipe open", fix)
-        return Wait(f"{doing} that only this process keeps open", root="nobody closes a pipe") if pids else None
+            return SeenWait(
+                f"{doing} that {_some(writers)} keeps open", writers, f"{writers[0]} keeps a pipe open", fix
+            )
+        return SeenWait(f"{doing} that only this process keeps open", root="nobody closes a pipe") if pids else None
 
-    def _unfollowed(self, actor: Actor) -> Wait:
+    def _unfollowed(self, actor: Actor) -> SeenWait:
         frames = self._stacks.resolve((self._actors.info(place), place.offset) for place in actor.places)
         where = f"at {frames[0].file}:{frames[0].line} in {frames[0].function}" if frames else "in C code"
-        return Wait(f"is {where}; {_UNFOLLOWED}", root=f"{actor} is {where}")
+        return SeenWait(f"is {where}; {_UNFOLLOWED}", root=f"{actor} is {where}")
 
-    def _at(self, place: Place, line: int) -> str:
+    def _at(self, place: LiveFrame, line: int) -> str:
         frame = self._stacks.frame_at(place.frame.f_code, line)
         return f"{frame.file}:{frame.line}"
 
@@ -351,8 +334,8 @@ def _is_running_elsewhere(future: Any) -> bool:
     return futures is not None and issubclass(type(future), futures.Future) and cpython.future_is_running(future)
 
 
-def _waits_for(actors: Sequence[Actor]) -> Wait:
-    return Wait(f"waits for {_some(actors)}", actors)
+def _waits_for(actors: Sequence[Actor]) -> SeenWait:
+    return SeenWait(f"waits for {_some(actors)}", actors)
 
 
 def _some(actors: Sequence[Actor]) -> str:

@@ -14,10 +14,10 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, NoReturn, Protocol
 
+from ...introspection.tracebacks import outwards_from
 from ...judging.finding_queue import CrashGuard
-from ...judging.inventory import Inventory
-from ...ownership.ownership import Ownership
 from ...ownership.records import Owner
+from ...run import Run
 from ...runtime import cpython, forks
 from ...runtime.interrupter import Interruption
 from ...runtime.known_code import DEBUGGER_PROMPTS
@@ -50,7 +50,7 @@ class Phase:
 
     def includes(self, innermost: FrameType | None) -> bool:
         """Whether this stack is inside another plugin's hook for the phase, as pytest's own runs the test."""
-        hook, frames = f"pytest_runtest_{self.name}", _frames(innermost)
+        hook, frames = f"pytest_runtest_{self.name}", outwards_from(innermost)
         if self.item is None or not any(_module_of(frame).startswith("pluggy") for frame in frames):
             return True  # a greenlet's stack does not show who switched to it
         return any(
@@ -61,7 +61,7 @@ class Phase:
         )
 
 
-class Listener(Protocol):
+class WatchdogListener(Protocol):
     def on_limit(self, phase: Phase) -> None: ...
     def on_giving_up(self, phase: Phase) -> NoReturn: ...
     def on_sigterm(self, phase: Phase | None) -> None: ...
@@ -69,24 +69,18 @@ class Listener(Protocol):
 
 class Watchdog:
     def __init__(
-        self,
-        listener: Listener,
-        ownership: Ownership,
-        inventory: Inventory,
-        timer: ExitTimer,
-        guard: CrashGuard,
-        interruption: type[BaseException],
+        self, listener: WatchdogListener, run: Run, timer: ExitTimer, guard: CrashGuard, error: type[BaseException]
     ) -> None:
         self.is_running = False
         self.phase: Phase | None = None
         """The last one that a tick has seen."""
         self.also_on_tick: Callable[[Phase], None] | None = None
         self._listener = listener
-        self._ownership = ownership
-        self._inventory = inventory
+        self._ownership = run.ownership
+        self._inventory = run.inventory
         self._timer = timer
         self._guard = guard
-        self._error = interruption
+        self._error = error
         self._lock = Mutex()
         self._ticker = Ticker(self._on_tick, _TICK)
         self._on_forks = forks.ForkListener(self._before_fork, self._after_fork_in_parent, self._after_fork_in_child)
@@ -202,7 +196,7 @@ class Watchdog:
         threads = cpython.current_frames()
         own = threads.get(self.ident)
         # A breakpoint may be in any thread, but looking at them all is too slow for every tick.
-        frames = (frame for innermost in (threads.values() if is_due else [own]) for frame in _frames(innermost))
+        frames = (frame for innermost in (threads.values() if is_due else [own]) for frame in outwards_from(innermost))
         return not phase.includes(own) or any(
             (_module_of(frame), frame.f_code.co_name) in DEBUGGER_PROMPTS
             or _module_of(frame) == _RUNS_A_TEST_MANY_TIMES
@@ -259,14 +253,6 @@ class Watchdog:
         """It starts again only if the child goes on to run a test."""
         self._lock, self._ticker = Mutex(), Ticker(self._on_tick, _TICK)
         self._release()
-
-
-def _frames(innermost: FrameType | None) -> list[FrameType]:
-    frames = []
-    while innermost is not None:
-        frames.append(innermost)
-        innermost = innermost.f_back
-    return frames
 
 
 def _module_of(frame: FrameType) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from types import FrameType
 from typing import Any
 
+from ...introspection import tracebacks
 from ...introspection.stacks import Stacks
 from ...judging.grace import LeakGroup
 from ...judging.inventory import Inventory
@@ -76,11 +77,7 @@ class Contract:
         self.leaks += leaks
 
     def _raised(self, error: BaseException, clause: str) -> None:
-        stack, trace = [], error.__traceback__
-        while trace is not None:
-            stack.append((self._stacks.of(trace.tb_frame), trace.tb_lasti))
-            trace = trace.tb_next
-        frames = self._stacks.resolve(reversed(stack))
+        frames = self._stacks.resolve(tracebacks.stack_of(error, self._stacks))
         self.broken.append((f"{self._call} {clause}raised {describe_error(error)}", frames))
 
     def _timed_out(self, clause: str, frames: Sequence[Frame], helpers: Sequence[object]) -> None:

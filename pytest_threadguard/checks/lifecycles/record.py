@@ -5,11 +5,9 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from inspect import CO_COROUTINE
 from typing import Any
 
-from ...introspection.stacks import Stacks
-from ...judging.finding_queue import FindingQueue
-from ...judging.inventory import Inventory
+from ...judging.monitor import BuiltInDetector
 from ...model.findings import Note
-from ...model.severity import Severity
+from ...model.policy import StopRequirement
 from ...ownership.records import Creation, Description, Record, State
 from ...runtime.names import code_of, describe_error, dotted_name
 from .class_watch import find_attribute
@@ -20,32 +18,22 @@ _TREE_LINES_SHOWN = 20
 class StoppableRecord(Record):
     kind = "resource"
 
-    def __init__(
-        self,
-        queue: FindingQueue,
-        inventory: Inventory,
-        stacks: Stacks,
-        creation: Creation,
-        cls: type,
-        stop: Sequence[str],
-        start: str | None,
-        severity: Severity | None,
-    ) -> None:
+    def __init__(self, detector: BuiltInDetector, creation: Creation, cls: type, asked: StopRequirement) -> None:
         super().__init__(creation)
         self.cls = cls
         self.name = cls.__name__
         self.target = dotted_name(cls)
-        self.asked_severity = severity
-        self.stop_methods = stop
-        self.start_method = start
-        self.is_started = start is None
+        self.asked_severity = asked.severity
+        self.stop_methods = asked.stop
+        self.start_method = asked.start
+        self.is_started = asked.start is None
         self.stopped_by: str | None = None
         self.is_stopped: Callable[[Any], object] | None = None
         """The user's predicate, where calls cannot be seen."""
         self.ref: Callable[[], object] = lambda: None
-        self._queue = queue
-        self._inventory = inventory
-        self._stacks = stacks
+        self._queue = detector.queue
+        self._inventory = detector.inventory
+        self._stacks = detector.stacks
 
     def subject(self) -> object:
         return self.ref()

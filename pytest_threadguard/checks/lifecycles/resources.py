@@ -1,6 +1,5 @@
 """Objects that must be stopped: instances of must_stop classes, and registered ones."""
 
-import functools
 import gc
 from collections.abc import Callable, Collection
 from types import FrameType
@@ -9,6 +8,7 @@ from typing import Any
 from ...introspection.stacks import MAX_DEPTH
 from ...judging.monitor import BuiltInDetector
 from ...model.detector import Monitor
+from ...model.policy import StopRequirement
 from ...model.severity import Severity
 from ...ownership.records import Lifetime, Record, State
 from ...runtime import cpython
@@ -32,7 +32,6 @@ class Resources(BuiltInDetector):
         self._covered: set[type] = set()
 
     def start_monitoring(self, monitor: Monitor) -> None:
-        self._new_record = functools.partial(StoppableRecord, self.queue, self.inventory, self.stacks)
         self.listen("begin", self._begin)
         self.listen("snapshot", self._snapshot)
         self.listen("flush", self._flush)
@@ -55,7 +54,8 @@ class Resources(BuiltInDetector):
         """Without `is_stopped`, the methods in `stop` must be ones that can be patched."""
         record = self._record_of(obj)
         if record is None or record.creation.owner.lifetime.ended_at is not None:
-            record = self._new_record(self.ownership.creation(frame), type(obj), stop, None, severity)
+            asked = StopRequirement(type(obj), stop, None, severity)
+            record = StoppableRecord(self, self.ownership.creation(frame), type(obj), asked)
         record.stop_methods, record.is_stopped, record.asked_severity = stop, is_stopped, severity
         record.is_started = True
         watched = [(type(obj), stop)] if is_stopped is None else []
@@ -153,7 +153,7 @@ class Resources(BuiltInDetector):
             if type(obj) not in self._covered:
                 self._covered.add(type(obj))
                 self._classes.cover(type(obj))  # a mixin may bring its own stop
-            self._keep(obj, self._new_record(creation, type(obj), nearest.stop, nearest.start, nearest.severity))
+            self._keep(obj, StoppableRecord(self, creation, type(obj), nearest))
             return True
         return False
 

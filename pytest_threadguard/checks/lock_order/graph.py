@@ -1,16 +1,29 @@
 """Which lock has been taken while which other was held, and the cycles in that which can deadlock."""
 
 import itertools
+import threading
 import weakref
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, NamedTuple
 
-from ...introspection.stacks import RawFrame, RawStack
+from ...introspection.stacks import RawFrame, RawStack, Stacks
+from ...judging.finding_queue import CrashGuard
+from ...runtime import cpython, cpython_sync
+from ...runtime.identity import IdentityMap
+from ...runtime.patching import Function, Patcher
+from ..sync.callers import Use, real_caller, use_in
+from ..sync.held_locks import HeldLocks, Holding
+from ..sync.hooks import Hooks, SyncListener
+from ..sync.primitives import Instrumentation
 
 _LONGEST_CYCLE = 4
 _THREADS_KEPT, _GUARDS_KEPT = 4, 8
 _MOST_STEPS = 2000
 _serials = itertools.count()
+_FRAMES_KEPT = 12
+_INNERMOST_ORDERED = 8
+"""Of a thread that holds hundreds of locks, the orders of all pairs would cost too much."""
 
 
 class Order(NamedTuple):
@@ -27,26 +40,25 @@ class Order(NamedTuple):
 class Node:
     """A lock. It dies with the lock, and takes its orders along."""
 
-    __slots__ = ("__weakref__", "before", "holder", "is_signal", "reported", "serial")
+    __slots__ = ("__weakref__", "before", "is_signal", "reported", "serial")
 
     def __init__(self) -> None:
         self.serial = next(_serials)
         self.before: weakref.WeakKeyDictionary[Node, dict[frozenset[int], list[Order]]] | None = None
         """The locks that were taken under it, then the orders by what was held."""
-        self.holder: object = None
         self.is_signal = False
         """One thread has released it for another, so its holder is not whom a waiter waits for."""
         self.reported: frozenset[frozenset[int]] = frozenset()
 
 
-def is_news(first: Node, second: Node, thread: object, held: frozenset[int]) -> bool:
+def _is_news(first: Node, second: Node, thread: object, held: frozenset[int]) -> bool:
     known = (first.before and first.before.get(second)) or {}
     if (orders := known.get(held)) is None:
         return len(known) < _GUARDS_KEPT
     return len(orders) < _THREADS_KEPT and all(order.thread is not thread for order in orders)
 
 
-def add(first: Node, second: Node, order: Order) -> list[Order]:
+def _add(first: Node, second: Node, order: Order) -> list[Order]:
     """The cycle that this order completes, if no cycle of the same locks was returned before."""
     if first.before is None:
         first.before = weakref.WeakKeyDictionary()
@@ -72,3 +84,90 @@ def _paths(nodes: list[Node], orders: list[Order]) -> Iterator[tuple[list[Node],
                 yield [*nodes, node], [*orders, order]
                 if node is not nodes[0]:
                     yield from _paths([*nodes, node], [*orders, order])
+
+
+class _Thread:
+    """Stands for a thread, whose ident may be used again."""
+
+    def __init__(self) -> None:
+        self.held: list[Holding[_Thread]] = []
+        self.semaphores: weakref.WeakSet[Node] = weakref.WeakSet()
+        """A semaphore that it has used up can guard other locks, but is in no cycle."""
+
+
+class _CurrentThread(threading.local):
+    def __init__(self) -> None:
+        self.thread = _Thread()
+
+
+class OrderWatch(SyncListener):
+    def __init__(self, stacks: Stacks, guard: CrashGuard, on_cycle: Callable[[list[Order]], None]) -> None:
+        self._stacks = stacks
+        self._guard = guard
+        self._on_cycle = on_cycle
+        self._current = _CurrentThread()
+        self._locks: HeldLocks[_Thread] = HeldLocks()
+        self._nodes: IdentityMap[Node] = IdentityMap()
+        self._instrumentation = Instrumentation()
+        self._patcher = Patcher()
+        for name in ("acquire", "__enter__"):
+            self._patcher.wrap(threading.Semaphore, name, self._watch_semaphore_acquire)
+        for cls in (threading.Semaphore, threading.BoundedSemaphore):
+            self._patcher.wrap(cls, "release", self._watch_semaphore_release)
+        Hooks.add(self)
+
+    def close(self) -> None:
+        Hooks.remove(self)
+        self._patcher.undo()
+        self._instrumentation.close()
+
+    def _node(self, lock: object) -> Node:
+        return self._nodes.get(lock) or self._nodes.add(lock, Node()).value
+
+    def acquired(self, lock: object, frame: FrameType, could_block: bool) -> None:
+        try:
+            caller, use = real_caller(frame)
+            if use is not Use.EXCLUDES or (use_in(frame) is Use.SLEEPS and type(lock) is cpython_sync.Lock):
+                return
+            thread = self._current.thread
+            if thread.held and could_block and self._locks.holder_of(lock) is not thread:
+                self._note_orders(thread, self._node(lock), caller)
+            self._locks.take(thread, lock, (self._stacks.of(caller), caller.f_lasti))
+        except Exception as error:
+            self._guard.caught(error)
+
+    def _note_orders(self, thread: _Thread, second: Node, caller: FrameType) -> None:
+        held = [(self._node(lock), each.taken_at) for each in thread.held.copy() if (lock := each.lock()) is not None]
+        serials = frozenset(node.serial for node in (*thread.semaphores, *(node for node, _ in held)))
+        for first, taken_at in held[-_INNERMOST_ORDERED:]:
+            if _is_news(first, second, thread, serials):
+                running = cpython.running_threads().get(threading.get_ident())
+                name = "an unnamed thread" if running is None else cpython.thread_name(running)
+                order = Order(thread, name, serials, taken_at, self._stacks.capture(caller, _FRAMES_KEPT))
+                if cycle := _add(first, second, order):
+                    self._on_cycle(cycle)
+
+    def releasing(self, lock: object, frame: FrameType, fully: bool) -> None:
+        if self._locks.holder_of(lock) not in (None, self._current.thread):
+            if type(lock) is not cpython_sync.Lock:
+                return  # it is about to be refused
+            self._node(lock).is_signal = True
+        self._locks.release(lock, fully)
+
+    def _watch_semaphore_acquire(self, real: Function) -> Function:
+        def acquire(semaphore: Any, /, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            got = real(semaphore, *args, **kwargs)
+            if got and not cpython_sync.has_room(semaphore):
+                self._current.thread.semaphores.add(self._node(semaphore))
+            return got
+
+        return acquire
+
+    def _watch_semaphore_release(self, real: Function) -> Function:
+        def release(semaphore: Any, /, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            self._current.thread.semaphores.discard(self._node(semaphore))
+            return real(semaphore, *args, **kwargs)
+
+        return release

@@ -7,8 +7,7 @@ from ...ownership.records import Description, Event
 from ...run import RUN
 from ...runtime.cpython_sync import why_untested
 from ...runtime.real import uses_green_threads
-from .graph import Order
-from .holding import HeldLocks
+from .graph import Order, OrderWatch
 
 _FIX = "take these locks in one order everywhere, or release the first before taking the second"
 
@@ -22,12 +21,12 @@ class LockOrder:
         self._ownership = config.stash[RUN].ownership
         self._queue = queue = config.stash[RUN].queue
         self._stacks = config.stash[RUN].stacks
-        self._held: HeldLocks | None = None
+        self._held: OrderWatch | None = None
         self._reported: set[object] = set()
         if reason := why_untested():
             queue.cannot_check(f"the order of locks is not checked: {reason}")
         else:
-            self._held = HeldLocks(self._stacks, queue.guard("the lock-order check"), self._report)
+            self._held = OrderWatch(self._stacks, queue.guard("the lock-order check"), self._report)
 
     def _report(self, cycle: list[Order]) -> None:
         owner = self._ownership.test or self._ownership.current

@@ -1,17 +1,18 @@
 """Record accesses, and find the pairs that nothing orders."""
 
+import ast
 import enum
 import functools
-import linecache
-import re
 import threading
 from collections.abc import Callable, Hashable
 from types import CodeType, FrameType
 from typing import NamedTuple
 
+from ...introspection.source import source_of
 from ...introspection.stacks import RawFrame, Stacks, is_at
 from ...runtime.cpython import get_frame
-from .clocks import NO_SLOT, Clock, Held, Strand
+from ..sync.held_locks import Holding
+from .clocks import NO_SLOT, Clock, Strand
 from .ordering import Ordering
 
 READ, WRITE, ATOMIC = range(3)
@@ -19,13 +20,12 @@ READ, WRITE, ATOMIC = range(3)
 _CONFLICTS = ((WRITE, ATOMIC), (READ, WRITE, ATOMIC), (READ, WRITE))
 _SETS_FLAG, _SETS_ONCE = "sets", "initialises"
 _FRAMES_KEPT = 4
-_PAIRS_KEPT = 20
 _SAFE_BY_DESIGN = ("threading", "queue", "concurrent.futures._base", "concurrent.futures.thread", "asyncio.base_events")
 
 Path = tuple[Hashable, ...]
 """From the watched object: an attribute's name, then keys and indexes."""
 Stack = list[RawFrame] | None
-Access = tuple[int, Strand, str, list[RawFrame], Held]
+Access = tuple[int, Strand, str, list[RawFrame], tuple[Holding[Strand], ...]]
 """The epoch, who, the verb, the stack and the locks held. A plain tuple, since one is made for each access."""
 Cell = tuple[dict[int, Access], dict[int, Access], dict[int, Access]]
 """One location: for each kind of access, the last one of each slot."""
@@ -42,21 +42,40 @@ class Race(NamedTuple):
     path: Path
     earlier: Access
     later: Access
+    poll: "_Poll | None"
 
 
-class Recorder:
+class _Poll(NamedTuple):
+    """A read that is harmless if its function only tests the value, in the condition of one of these statements."""
+
+    code: CodeType
+    name: str
+    statements: tuple[type[ast.While | ast.If], ...]
+
+
+class AccessLog:
     """For one watched object."""
 
     def __init__(self, ordering: Ordering, stacks: Stacks) -> None:
         self.ordering = ordering
         self.stacks = stacks
         self.is_active = True
-        self.races: dict[Hashable, dict[frozenset[RawFrame], Race]] = {}
+        self.races: dict[Hashable, dict[object, Race]] = {}
         """By attribute, then by the pair of places."""
         self.skipped: dict[Path, str] = {}
         """Containers that are not watched, and why."""
         self.follow: Callable[[object], object] = id
         """Is given each value that is stored in an attribute."""
+
+    def races_by_attribute(self) -> dict[Hashable, list[Race]]:
+        """Polls are left out only now, because it is not safe to parse source in the middle of the user's threads."""
+        found: dict[Hashable, list[Race]] = {}
+        only_tests = functools.cache(_only_tests)
+        for attribute, pairs in self.races.copy().items():
+            for race in pairs.copy().values():
+                if race.poll is None or not only_tests(*race.poll):  # type: ignore[arg-type]
+                    found.setdefault(attribute, []).append(race)
+        return found
 
 
 class Locations:
@@ -70,17 +89,17 @@ class Locations:
         "_rechecked",
         "_scalars",
         "hand_overs",
+        "log",
         "path",
-        "recorder",
     )
 
-    def __init__(self, recorder: Recorder, path: Path) -> None:
-        self.recorder = recorder
+    def __init__(self, log: AccessLog, path: Path) -> None:
+        self.log = log
         self.path = path
         self.hand_overs: dict[Hashable, Clock] = {}
         self._cells: dict[Hashable, Cell] = {}
-        self._current = recorder.ordering.current
-        self._known = recorder.stacks.known
+        self._current = log.ordering.current
+        self._known = log.stacks.known
         self._last_stack: list[RawFrame] = []
         self._rechecked: dict[str, Strand] = {}
         """Who last found an attribute unset while holding a lock."""
@@ -89,32 +108,32 @@ class Locations:
 
     def record_write(self, name: str, old: object, new: object) -> None:
         """Of an attribute or a global. Setting a flag hands over what came before, as setting an Event does."""
-        verb, ordering = "writes", self.recorder.ordering
+        verb, ordering = "writes", self.log.ordering
         if self._rechecked.pop(name, None) is (strand := ordering.strand()) and strand.held:
             verb = _SETS_ONCE
         elif is_flag(new) and (old is None or is_flag(old)):
             verb = _SETS_FLAG
         self._scalars[name] = type(new) in (int, float, str)
         self.record(name, WRITE, verb, 3)
-        if verb != "writes" and self.recorder.is_active:
+        if verb != "writes" and self.log.is_active:
             ordering.publish(self.hand_overs.setdefault(name, {}))
 
     def has_read(self, name: str, value: object) -> None:
         if name in self.hand_overs:
-            self.recorder.ordering.learn(self.hand_overs[name])
+            self.log.ordering.learn(self.hand_overs[name])
         if (value is None or value is False) and (strand := self._current.strand) is not None and strand.held:
             self._rechecked[name] = strand
 
     def record(self, key: Hashable, kind: int, verb: str, depth: int = 2, stack: Stack = None) -> Stack:
         """`depth` is how many frames up the user's code is. Pass the result on within one operation."""
-        recorder = self.recorder
-        if not recorder.is_active:
+        log = self.log
+        if not log.is_active:
             return None
-        strand = self._current.strand or recorder.ordering.strand()
+        strand = self._current.strand or log.ordering.strand()
         if strand.unsure:
-            recorder.ordering.trust_held_locks(strand)
+            log.ordering.trust_held_locks(strand)
         if strand.slot == NO_SLOT:
-            recorder.ordering.slots.assign(strand)
+            log.ordering.slots.assign(strand)
         slot, epoch = strand.slot, strand.epoch
         cell = self._cells.get(key) or self._cells.setdefault(key, ({}, {}, {}))
         previous = cell[kind].get(slot)
@@ -123,7 +142,7 @@ class Locations:
         strand.last_access = epoch
         stack = stack or self._stack(depth + 1)
         # Stored before looking, so of two accesses at the same instant at least one sees the other.
-        access = cell[kind][slot] = (epoch, strand, verb, stack, strand.held)
+        access = cell[kind][slot] = (epoch, strand, verb, stack, tuple(strand.held))
         clock = strand.clock
         for other_kind in _CONFLICTS[kind]:
             if (others := cell[other_kind]) and (len(others) > 1 or slot not in others):
@@ -145,7 +164,7 @@ class Locations:
         frame: FrameType | None = innermost
         stack = []
         while frame is not None and len(stack) < _FRAMES_KEPT:
-            stack.append((self._known.get(id(frame.f_code)) or self.recorder.stacks.learn(frame), frame.f_lasti))
+            stack.append((self._known.get(id(frame.f_code)) or self.log.stacks.learn(frame), frame.f_lasti))
             frame = frame.f_back
         self._last_stack = stack
         return stack
@@ -157,29 +176,36 @@ class Locations:
             return
         if earlier[1].ident == later[1].ident and any(_names_thread(part, later[1]) for part in path):
             return  # jobs that keep their data by worker thread
-        if not self.path and (self._only_polls(key, earlier, later) or self._only_polls(key, later, earlier)):
-            return
-        pairs = self.recorder.races.setdefault(path[0], {})
-        if len(pairs) < _PAIRS_KEPT:
-            pairs.setdefault(frozenset(places), Race(path, earlier, later))
-
-    def _only_polls(self, name: Hashable, read: Access, write: Access) -> bool:
-        if read[2] != "reads" or write[2] not in ("writes", _SETS_FLAG, _SETS_ONCE):
-            return False
-        if write[2] == _SETS_ONCE:
-            return True
-        if read[3][0][0].code is write[3][0][0].code:
-            return False  # both may find it unset, and both set it
-        tests = ("while ", "if ", "elif ") if self._scalars.get(name) else ("while ",)
-        return write[2] == _SETS_FLAG or _only_tests(read[3][0][0].code, str(name), tests)
+        poll = None
+        read, write = (earlier, later) if earlier[2] == "reads" else (later, earlier)
+        if not self.path and read[2] == "reads" and write[2] in ("writes", _SETS_FLAG, _SETS_ONCE):
+            # In one function, both may find it unset, and both set it.
+            is_set_elsewhere = places[0][0].code is not places[1][0].code
+            if write[2] == _SETS_ONCE or (write[2] == _SETS_FLAG and is_set_elsewhere):
+                return
+            if is_set_elsewhere:
+                poll = _Poll(
+                    read[3][0][0].code, str(key), (ast.While, ast.If) if self._scalars.get(key) else (ast.While,)
+                )
+        pairs = self.log.races.setdefault(path[0], {})
+        pairs.setdefault((frozenset(places), poll and poll.statements), Race(path, earlier, later, poll))
 
 
-@functools.lru_cache(maxsize=1000)
-def _only_tests(code: CodeType, name: str, keywords: tuple[str, ...]) -> bool:
-    """Whether each line of a function that mentions the name begins with one of the keywords."""
-    lines = (linecache.getline(code.co_filename, line).strip() for _, _, line in code.co_lines() if line)
-    uses = [line for line in lines if re.search(rf"\b{re.escape(name)}\b", line)]
-    return bool(uses) and all(line.startswith(keywords) for line in uses)
+def _only_tests(code: CodeType, name: str, statements: tuple[type[ast.While | ast.If], ...]) -> bool:
+    parents, lines = source_of(code).parents, {line for _, _, line in code.co_lines()}
+
+    def is_tested(node: ast.AST) -> bool:
+        while not isinstance(parent := parents[node], ast.stmt):
+            node = parent
+        return isinstance(parent, statements) and node is parent.test
+
+    uses = [node for node in parents if getattr(node, "lineno", 0) in lines and _name_in(node) == name]
+    return bool(uses) and all(map(is_tested, uses))
+
+
+def _name_in(node: ast.AST) -> object:
+    """Return the variable, attribute or key that a node names."""
+    return str(node.value) if isinstance(node, ast.Constant) else getattr(node, "attr", getattr(node, "id", None))
 
 
 def is_flag(value: object) -> bool:

@@ -3,13 +3,11 @@
 import threading
 from typing import Any
 
-from ...introspection.stacks import RawFrame
 from ...runtime.raw_locks import Mutex
+from ..sync.held_locks import Holding
 
 Clock = dict[int, int]
 """For each slot, the last of its epochs that came before."""
-Held = tuple[tuple[int, RawFrame], ...]
-"""The ids of locks, with where each was taken."""
 NO_SLOT = -1
 
 
@@ -44,7 +42,7 @@ class Strand:
         self.slot = NO_SLOT
         """Given at its first watched access, so that bystanders do not lengthen every clock."""
         self.epoch = self.last_access = 0
-        self.held: Held = ()
+        self.held: list[Holding[Strand]] = []
         self.unsure: list[Any] = []
         """Locks of a library that it holds. They count once it touches a watched object under them."""
         self.jobs: Clock = {}

@@ -12,7 +12,7 @@ from ...runtime.patching import Function, Patcher
 from .clocks import NO_SLOT, Clock, Slots, Strand, merge
 
 
-class Ordering(Protocol):
+class Edges(Protocol):
     """What hand-overs need of ordering.py."""
 
     current: Any
@@ -31,7 +31,7 @@ class _Calls(threading.local):
 
 
 class HandOvers:
-    def __init__(self, ordering: Ordering, patcher: Patcher) -> None:
+    def __init__(self, ordering: Edges, patcher: Patcher) -> None:
         self._ordering = ordering
         self._patcher = patcher
         self._calls = _Calls()

@@ -84,7 +84,7 @@ class RecordingMapping(Recording):
     def _read(self, key: Hashable, kind: type | None) -> None:
         watched = self.watched
         if watched.hand_overs and key in watched.hand_overs:
-            watched.recorder.ordering.learn(watched.hand_overs[key])
+            watched.log.ordering.learn(watched.hand_overs[key])
         watched.record(key, READ, "reads", 3)
         if kind in PLAIN:
             self.adopt(self, key)
@@ -106,13 +106,13 @@ class RecordingMapping(Recording):
         watched = self.watched
         if dict.__contains__(self, key):
             if key in watched.hand_overs:
-                watched.recorder.ordering.learn(watched.hand_overs[key])
+                watched.log.ordering.learn(watched.hand_overs[key])
             watched.record(key, READ, "reads", 3)
             return
         self._resize("adds a key to", 4)
         watched.record(key, ATOMIC, "inserts", 3)
-        if watched.recorder.is_active:
-            watched.recorder.ordering.publish(watched.hand_overs.setdefault(key, {}))
+        if watched.log.is_active:
+            watched.log.ordering.publish(watched.hand_overs.setdefault(key, {}))
         self.plain_type.setdefault(self, key, value)
 
     def __delitem__(self: Any, key: Hashable) -> None:

@@ -1,12 +1,18 @@
 """Record the attribute accesses of chosen instances, by patching their class."""
 
+import abc
+import collections
+import enum
 import functools
+import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any, cast
 
+from ...introspection.stacks import Stacks
 from ...runtime import cpython_sync
 from ...runtime.attributes import slots_of
 from ...runtime.cpython import IMMUTABLE_TYPE
@@ -14,6 +20,9 @@ from ...runtime.patching import Patcher
 from .accesses import READ, WRITE, Locations, is_flag
 from .recording import PLAIN
 from .swapping import Attributes, adopt
+
+_MOST_LOOKED_AT = 20_000
+_SEQUENCES: tuple[Any, ...] = (list, tuple, set, frozenset, collections.deque)
 
 
 def why_unwatchable(obj: object) -> str:
@@ -84,7 +93,7 @@ class WatchedClass:
             watched.has_read(name, value)
             if attributes.get(name) is not value:
                 if vars(cls).get(name) is value:
-                    watched.recorder.skipped[(name,)] = "it belongs to the class"
+                    watched.log.skipped[(name,)] = "it belongs to the class"
                 return value
             del value
             adopt(watched, attributes, name)
@@ -94,7 +103,7 @@ class WatchedClass:
             __tracebackhide__ = True
             if (watched := instances.get(id(obj))) is not None and is_data[name]:
                 old = Attributes(obj, slots).get(name) if is_flag(value) else None
-                watched.recorder.follow(value)
+                watched.log.follow(value)
                 watched.record_write(name, old, value)
             real_set(obj, name, value)
 
@@ -131,3 +140,55 @@ def stand_in_for(namespace: types.SimpleNamespace) -> Any:
         "__repr__": lambda _: repr(namespace),
     }
     return type("SimpleNamespace", (types.SimpleNamespace,), methods)()
+
+
+class InnerObjects:
+    """Instances of the user's classes and of the watched object's own package. Others keep their own rules."""
+
+    def __init__(self, root: object, stacks: Stacks) -> None:
+        self._stacks = stacks
+        self._module = vars(root).get("__name__") if issubclass(type(root), ModuleType) else None
+        cls: Any = root if issubclass(type(root), type) else type(root)
+        self._package = str(self._module or cls.__module__).partition(".")[0]
+        self._is_followed: dict[type, bool] = {}
+
+    def includes(self, value: object) -> bool:
+        cls = type(value)
+        if issubclass(cls, type):
+            return self._is_class_with_data(value)
+        if (known := self._is_followed.get(cls)) is None:
+            is_plain = not issubclass(cls, (enum.Enum, BaseException, ModuleType, dict, *_SEQUENCES))
+            known = self._is_followed[cls] = is_plain and self._is_own(cls) and not why_unwatchable(value)
+        return known
+
+    def _is_own(self, cls: type) -> bool:
+        name = str(cls.__module__)
+        if (package := name.partition(".")[0]) in sys.stdlib_module_names:
+            return False
+        file = getattr(sys.modules.get(name), "__file__", None)
+        return package == self._package or (type(file) is str and self._stacks.is_users(file))
+
+    def _is_class_with_data(self, cls: Any) -> bool:
+        """A watched module's own classes, where one has something other than methods."""
+        if type(cls) not in (type, abc.ABCMeta) or cls.__module__ != self._module:
+            return False
+        attributes = Attributes(cls)
+        return any(not hasattr(type(attributes.get(name)), "__get__") for name in attributes.names())
+
+    def held_by(self, holder: object) -> Iterator[object]:
+        """In its attributes, and in the containers there at any depth."""
+        is_container = issubclass(type(holder), (dict, *_SEQUENCES))
+        attributes = Attributes(holder)
+        values = [holder] if is_container else list(map(attributes.get, attributes.names()))
+        seen: set[int] = set()
+        while values and len(seen) < _MOST_LOOKED_AT:
+            value: Any = values.pop()
+            if id(value) in seen:
+                continue
+            seen.add(id(value))
+            if issubclass(type(value), dict):
+                values += list(dict.values(value))
+            elif kind := next((each for each in _SEQUENCES if issubclass(type(value), each)), None):
+                values += list(kind.__iter__(value))
+            elif self.includes(value):
+                yield value

@@ -1,56 +1,62 @@
 """Turn synchronisation into happens-before edges."""
 
+import linecache
 import queue as queues
 import threading
 from collections import deque
-from types import FrameType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from ...introspection.stacks import Stacks
+from ...introspection.tracebacks import outwards_from
 from ...runtime import cpython, cpython_sync
 from ...runtime.identity import IdentityMap
 from ...runtime.patching import Function, Patcher
 from ...runtime.raw_locks import Mutex
+from .. import spelling
 from ..sync.callers import Use, real_caller, use_in
-from ..sync.hooks import Hooks, Observer
+from ..sync.held_locks import HeldLocks
+from ..sync.hooks import Hooks, SyncListener
 from ..sync.primitives import Instrumentation
 from .clocks import Clock, Slots, Strand, merge
 from .hand_overs import HandOvers
-from .unseen import Block, open_lock_blocks
+
+Block = tuple[CodeType, int]
+"""The code and line of a `with` statement."""
 
 
 class Channel:
     """What we know about one lock or queue."""
 
-    __slots__ = ("clock", "holder", "items", "protects")
+    __slots__ = ("clock", "items", "protects")
 
     def __init__(self) -> None:
         self.clock: Clock = {}
-        self.holder: Strand | None = None
         self.protects = False
         """True once a watched object was touched under it."""
         self.items: dict[int, deque[tuple[Strand, Clock]]] = {}
         """By the id of a queued item: who put it, and when."""
 
 
-class _Current(threading.local):
+class _CurrentStrand(threading.local):
     strand: Strand | None = None
 
 
-class Ordering(Observer):
+class Ordering(SyncListener):
     """Follows every thread from when it is made until `close`."""
 
     def __init__(self, stacks: Stacks) -> None:
-        self.current = _Current()
+        self.current = _CurrentStrand()
         self.slots = Slots()
         self._stacks = stacks
         self._channels: IdentityMap[Channel] = IdentityMap()
         self._threads: IdentityMap[Strand] = IdentityMap()
+        self._locks: HeldLocks[Strand] = HeldLocks()
         self._mutex = Mutex()
         self._instrumentation = Instrumentation()
         self._patcher = Patcher()
         self._patch()
-        self._open_blocks = open_lock_blocks()
+        self._open_blocks = _open_lock_blocks()
         self._unseen_holders: dict[Strand, Block] = {}
         self._unseen_releases: Clock = {}
         Hooks.add(self)
@@ -113,8 +119,7 @@ class Ordering(Observer):
         if not is_signal:
             if use is not Use.EXCLUDES and not channel.protects:
                 strand.unsure.append(channel)
-            channel.holder = strand
-            strand.held += ((id(lock), (self._stacks.of(caller), caller.f_lasti)),)
+            self._locks.take(strand, lock, (self._stacks.of(caller), caller.f_lasti))
 
     def _follow_unseen_holders(self, strand: Strand, caller: FrameType) -> None:
         """Any lock may be the one that they held, until they come round to the same block again."""
@@ -136,14 +141,8 @@ class Ordering(Observer):
         strand, channel = self.strand(), self._channel(lock)
         if channel.protects or (use is not Use.LEARNS and use is not Use.INCIDENTAL):
             self.slots.publish(strand, channel.clock)
-        if (holder := channel.holder) is not None:
-            held, key = holder.held, id(lock)
-            if not fully and held and held[-1][0] == key:
-                holder.held = held[:-1]
-            else:
-                holder.held = tuple(each for each in held if each[0] != key)
-            if channel in holder.unsure:
-                holder.unsure = [each for each in holder.unsure if each is not channel]
+        if (holder := self._locks.release(lock, fully)) is not None and channel in holder.unsure:
+            holder.unsure = [each for each in holder.unsure if each is not channel]
 
     def publish(self, clock: Clock) -> Clock:
         return self.slots.publish(self.strand(), clock)
@@ -275,3 +274,15 @@ class Ordering(Observer):
 
 def _is_executor(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__") == "concurrent.futures.thread"
+
+
+def _open_lock_blocks() -> dict[int, Block]:
+    """By thread ident: the outermost block that may be a lock's."""
+    blocks = {}
+    for ident, innermost in cpython.current_frames().items():
+        for frame in outwards_from(innermost):
+            if use_in(frame) is Use.EXCLUDES and frame.f_globals.get("__name__") not in ("threading", "queue"):
+                for line in cpython_sync.open_with_statements(frame):
+                    if spelling.may_enter_a_lock(linecache.getline(frame.f_code.co_filename, line)):
+                        blocks[ident] = (frame.f_code, line)
+    return blocks

@@ -44,8 +44,8 @@ class Recording:
 
     def __len__(self) -> int:
         # Reading the length is safe. Changing it on the strength of that reading is not.
-        if self.watched.recorder.is_active:
-            strand = self.watched.recorder.ordering.strand()
+        if self.watched.log.is_active:
+            strand = self.watched.log.ordering.strand()
             strand.measured = (id(self), strand.epoch)
         return self.plain_type.__len__(self)  # type: ignore[no-any-return]
 
@@ -66,7 +66,7 @@ class Recording:
     def _resize(self, verb: str, depth: int = 3) -> Stack:
         watched = self.watched
         stack = watched.record(SIZE, ATOMIC, verb, depth)
-        strand = watched.recorder.ordering.current.strand
+        strand = watched.log.ordering.current.strand
         if strand is not None and strand.measured is not None:
             if strand.measured[0] == id(self) and strand.measured[1] in (0, strand.epoch):
                 watched.record(SIZE, READ, "reads the length of, then changes", depth)

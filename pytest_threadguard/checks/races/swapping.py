@@ -4,13 +4,15 @@ import collections
 import gc
 import sys
 import weakref
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from types import BuiltinMethodType, ModuleType
 from typing import Any
 
+from ...runtime import cpython_sync
 from ...runtime.attributes import instance_dict, slots_of
 from ...runtime.raw_locks import Mutex
 from ...runtime.real import Real
-from .accesses import Locations, Path, Recorder
+from .accesses import AccessLog, Locations, Path
 from .containers import RECORDING_TYPES
 from .recording import PLAIN, Recording, refill
 
@@ -19,6 +21,7 @@ _RECORDING = frozenset(RECORDING_TYPES.values())
 _CONTAINERS = (dict, list, set, collections.deque)
 _PATIENT_SKIPS = 10
 _mutex = Mutex()
+_INSTRUMENTED = (cpython_sync.Lock, cpython_sync.RLock, cpython_sync.SimpleQueue)
 
 
 class Attributes:
@@ -81,9 +84,9 @@ _COUNTING = _holders([[]], 0) - 1
 """What the act of counting adds."""
 
 
-def recording_copy(recorder: Recorder, source: object, path: Path) -> Any:
+def recording_copy(log: AccessLog, source: object, path: Path) -> Any:
     copy = refill(RECORDING_TYPES[type(source)], source)
-    copy.watched, copy.adopt = Locations(recorder, path), _adopt_item
+    copy.watched, copy.adopt = Locations(log, path), _adopt_item
     return copy
 
 
@@ -93,21 +96,21 @@ def _adopt_item(holder: Any, key: Hashable) -> None:
 
 def adopt(watched: Locations, holder: Any, key: Hashable) -> None:
     """For a container that was stored after the watch began. By its first use, its maker has usually let go."""
-    recorder, path = watched.recorder, (*watched.path, key)
+    log, path = watched.log, (*watched.path, key)
     with _mutex:
-        if not recorder.is_active or type(_get(holder, key)) not in PLAIN:
+        if not log.is_active or type(_get(holder, key)) not in PLAIN:
             return
-        if path not in recorder.skipped and len(recorder.skipped) < _PATIENT_SKIPS and _holders(holder, key) > 1:
+        if path not in log.skipped and len(log.skipped) < _PATIENT_SKIPS and _holders(holder, key) > 1:
             Real.sleep(0.002)  # another thread may be on its way here, with a reference in hand
         if _holders(holder, key) == 1:
             replaced = [_get(holder, key)]
-            _set(holder, key, recording_copy(recorder, replaced[0], path))
+            _set(holder, key, recording_copy(log, replaced[0], path))
             if _holders(replaced, 0) == 1:
                 # Without the GIL only its maker's thread frees it, and until then it would alias its contents.
                 replaced[0].clear()
-            recorder.skipped.pop(path, None)
+            log.skipped.pop(path, None)
         else:
-            recorder.skipped.setdefault(path, ALIASED)
+            log.skipped.setdefault(path, ALIASED)
 
 
 def _swap_all(
@@ -145,21 +148,21 @@ def _why_unwatchable(value: Any) -> str:
     return ""
 
 
-def watch_containers(recorder: Recorder, root: Attributes | Recording, has_original: bool = False) -> None:
+def watch_containers(log: AccessLog, root: Attributes | Recording, has_original: bool = False) -> None:
     """With `has_original`, the root is a copy whose original still holds everything once more."""
 
     def replace(value: object, path: Path) -> object:
-        return recording_copy(recorder, value, path)
+        return recording_copy(log, value, path)
 
     with _mutex:
-        recorder.skipped |= _swap_all(root, lambda value: type(value) in PLAIN, replace, 2 if has_original else 1)
+        log.skipped |= _swap_all(root, lambda value: type(value) in PLAIN, replace, 2 if has_original else 1)
 
 
 def restore_containers(roots: Collection[Attributes]) -> None:
     """One that has gained an alias stays in place, and no longer records."""
 
     def is_retired(value: Any) -> bool:
-        return type(value) in _RECORDING and not value.watched.recorder.is_active
+        return type(value) in _RECORDING and not value.watched.log.is_active
 
     def restore() -> bool:
         with _mutex:
@@ -169,3 +172,29 @@ def restore_containers(roots: Collection[Attributes]) -> None:
     if not restore():
         gc.collect()  # the alias may be garbage, such as a frame in a traceback
         restore()
+
+
+class BoundMethods:
+    """Binds them afresh, for the time of a watch, in `obj`, in some modules, and in the objects that those hold."""
+
+    def __init__(self, obj: object, module_names: Iterable[str]) -> None:
+        self._swapped: list[tuple[Attributes, str, object, object]] = []
+        modules = [module for name in module_names if (module := sys.modules.get(name)) is not None]
+        for holder in map(Attributes, (obj, *modules)):
+            self._rebind(holder)
+            for value in map(holder.get, holder.names()):
+                if not issubclass(type(value), ModuleType | type):
+                    self._rebind(Attributes(value))
+
+    def _rebind(self, holder: Attributes) -> None:
+        for name in holder.names():
+            method = holder.get(name)
+            if type(method) is BuiltinMethodType and type(method.__self__) in _INSTRUMENTED:
+                holder.set(name, fresh := getattr(method.__self__, method.__name__))
+                self._swapped.append((holder, name, method, fresh))
+
+    def restore(self) -> None:
+        while self._swapped:
+            holder, name, method, fresh = self._swapped.pop()
+            if holder.get(name) is fresh:
+                holder.set(name, method)

@@ -14,14 +14,12 @@ from ...runtime import cpython_sync
 from ...runtime.names import dotted_name, safe_repr
 from ...runtime.raw_locks import Mutex
 from ...runtime.real import uses_green_threads
-from .accesses import Access, Locations, Path, Race, Recorder, Whole
-from .bound_methods import BoundMethods
-from .inner_objects import InnerObjects
+from .accesses import Access, AccessLog, Locations, Path, Race, Whole
 from .module_globals import ModuleGlobals
-from .objects import WatchedClass, make_patchable, stand_in_for, why_unwatchable
+from .objects import InnerObjects, WatchedClass, make_patchable, stand_in_for, why_unwatchable
 from .ordering import Ordering
 from .recording import PLAIN, Recording
-from .swapping import Attributes, recording_copy, restore_containers, watch_containers
+from .swapping import Attributes, BoundMethods, recording_copy, restore_containers, watch_containers
 
 _SKIPPED_SHOWN = 10
 _OTHER_PAIRS_SHOWN = 3
@@ -32,27 +30,25 @@ _FIX = "hold one lock around both accesses, or hand the data over through a queu
 class Part:
     """What a watch has to say of one class: the watched object's, or that of some objects inside it."""
 
-    def __init__(self, watch: "Watch", obj: Any, recorder: Recorder) -> None:
-        self.recorder = recorder
+    def __init__(self, watch: "Watch", obj: Any, log: AccessLog) -> None:
+        self.log = log
         self.subjects: list[Callable[[], Any]] = []
         self.cls: type | None = None
         """The patched class; None for a bare container."""
         self._creation, self._severity = watch.creation, watch.severity
-        self._stacks = recorder.stacks
+        self._stacks = log.stacks
         named = obj if issubclass(type(obj), type | types.ModuleType) else type(obj)
         self._name = named.__name__
         self._dotted = self._name if issubclass(type(obj), types.ModuleType) else dotted_name(named)
         self._lock_names = {} if type(obj) in PLAIN else _names_of_locks(self._name, Attributes(obj))
 
     def report(self, queue: FindingQueue) -> None:
-        races = self.recorder.races.copy()
+        races = self.log.races_by_attribute()
         if self.cls is None and races:  # the keys of a bare container are data, not separate causes
-            races = {None: {places: race for pairs in races.values() for places, race in pairs.copy().items()}}
+            races = {None: [race for pairs in races.values() for race in pairs]}
         for attribute, pairs in sorted(races.items(), key=lambda item: str(item[0])):
-            queue.report(*self._describe(attribute, sorted(pairs.copy().values(), key=self._rank)))
-        skipped = [
-            f"{self._label(path)} is not watched for races: {why}" for path, why in self.recorder.skipped.items()
-        ]
+            queue.report(*self._describe(attribute, sorted(pairs, key=self._rank)))
+        skipped = [f"{self._label(path)} is not watched for races: {why}" for path, why in self.log.skipped.items()]
         if len(skipped) > _SKIPPED_SHOWN:
             skipped[_SKIPPED_SHOWN:] = [
                 f"{len(skipped) - _SKIPPED_SHOWN} more containers in {self._name} are not watched"
@@ -86,7 +82,7 @@ class Part:
         _, strand, verb, stack, held = access
         stacks = self._stacks
         locks = []
-        for key, place in dict(reversed(held)).items():
+        for key, place in {each.key: each.taken_at for each in reversed(held)}.items():
             where = [f"taken at {each.file}:{each.line} ({each.source})" for each in stacks.resolve([place])]
             locks.append(" ".join([self._lock_names.get(key, "a lock"), *where]))
         end = next((index for index, (info, _) in enumerate(stack) if info.runs_body), len(stack))
@@ -146,7 +142,7 @@ class Watches:
         watch = Watch(obj, creation, severity, self._stacks)
         self._open.append(watch)
         if type(obj) in PLAIN:
-            used = _watch_bare(self._part(watch, obj).recorder, obj)
+            used = _watch_bare(self._part(watch, obj).log, obj)
         else:
             self._add(watch, obj, used)
             if isinstance(obj, dict | list | set):
@@ -161,8 +157,8 @@ class Watches:
         key = id(obj if issubclass(type(obj), type | types.ModuleType) else type(obj))
         key = -key if issubclass(type(obj), type) else key  # apart from its instances
         if key not in watch.parts:
-            watch.parts[key] = Part(watch, obj, Recorder(self._ordering, self._stacks))
-            watch.parts[key].recorder.follow = functools.partial(self._follow, watch)
+            watch.parts[key] = Part(watch, obj, AccessLog(self._ordering, self._stacks))
+            watch.parts[key].log.follow = functools.partial(self._follow, watch)
         return watch.parts[key]
 
     def _add(self, watch: Watch, obj: Any, used: Any) -> None:
@@ -172,8 +168,8 @@ class Watches:
         part.cls = cls = type(used)
         if cls not in self._classes:
             self._classes[cls] = WatchedClass(cls)
-        watch_containers(part.recorder, Attributes(obj))
-        subject = self._classes[cls].add(used, watched := Locations(part.recorder, ()))
+        watch_containers(part.log, Attributes(obj))
+        subject = self._classes[cls].add(used, watched := Locations(part.log, ()))
         part.subjects.append(subject if used is obj else lambda: obj)
         if issubclass(cls, types.ModuleType):
             self._globals = self._globals or ModuleGlobals()
@@ -203,7 +199,7 @@ class Watches:
             self._open.remove(watch)
         parts = list(watch.parts.values())
         for part in parts:
-            part.recorder.is_active = False
+            part.log.is_active = False
         try:
             for part in parts:
                 self._release_class(part)
@@ -223,7 +219,7 @@ class Watches:
             self._close_what_is_unused()
 
     def _close_what_is_unused(self) -> None:
-        if self._globals is not None and not any(each.recorder.is_active for _, each in self._globals.modules.values()):
+        if self._globals is not None and not any(each.log.is_active for _, each in self._globals.modules.values()):
             self._globals.close()
             self._globals = None
         if not self._open and self._ordering is not None:
@@ -234,14 +230,14 @@ class Watches:
         if part.cls is None or part.cls not in self._classes:
             return
         instances = self._classes[part.cls].instances
-        for key in [key for key, watched in instances.copy().items() if watched.recorder is part.recorder]:
+        for key in [key for key, watched in instances.copy().items() if watched.log is part.log]:
             instances.pop(key, None)
         if not any(other.cls is part.cls for watch in self._open for other in watch.parts.values()):
             self._classes.pop(part.cls).close()
 
 
-def _watch_bare(recorder: Recorder, container: Any) -> Any:
+def _watch_bare(log: AccessLog, container: Any) -> Any:
     """A recording copy, in which the containers that only the original held are copied too."""
-    copy = recording_copy(recorder, container, ())
-    watch_containers(recorder, copy, has_original=True)
+    copy = recording_copy(log, container, ())
+    watch_containers(log, copy, has_original=True)
     return copy

@@ -15,12 +15,11 @@ from ...model.parsing import BadValue
 from ...model.severity import Severity
 from ...model.test_ids import without_parameters
 from ...ownership.records import Description, Event, Owner
-from ...reports.text import counted, frame_lines
+from ...reports.text import counted
 from ...run import RUN
 from ...runtime import pytest_private
 from ...runtime.cpython import get_frame
 from ...runtime.cpython_sync import CHECK_LOOP_OPEN, why_untested
-from ...runtime.interrupter import Interrupter
 from ...runtime.known_code import DEBUGGERS
 from ...runtime.names import code_of
 from ...runtime.patching import Function, Patcher
@@ -30,11 +29,11 @@ from ..repeating import Repeater
 from ..sync.hooks import Hooks
 from ..sync.primitives import Instrumentation
 from . import progress
-from .control.hashing import StableHashes
+from .control.interception import StableHashes
 from .control.plans import Token
 from .control.supervisor import Setting, Supervisor
 from .control.switch_points import SwitchPoints, checksum
-from .control.trials import Failure, deadlock_of, thread_failures
+from .control.trials import TrialFailure, deadlock_of, thread_failures
 from .options import Options, options_of, options_of_flag
 from .search.explorer import NO_CHOICE, Explorer, NormalRun, Result
 from .search.first_use import FirstUse
@@ -117,7 +116,7 @@ class Exploring:
             self._progress.tell(progress.INCONCLUSIVE, f"inconclusive: {reason}")
         elif isinstance(item, pytest.Function):
             with self._queue.guard(_CHECK_NAME):
-                self._test = ExploredTest(item, owner, options, self._token, marked is not None, self._progress.tell)
+                self._test = ExploredTest(item, owner, options, self._token, self._progress.tell)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self) -> Generator[None, object, object]:
@@ -166,43 +165,40 @@ class Exploring:
 
 
 class ExploredTest:
+    """Supervises the normal run of one test, and explores it in the middle of its teardown."""
+
     def __init__(
         self,
         item: pytest.Function,
         owner: Owner,
         options: Options,
         token: Token | None,
-        is_marked: bool,
         tell: Callable[[str, str], None],
     ) -> None:
-        self._is_marked, self._tell = is_marked, tell
         self.is_worth_exploring = True
-        self._ownership = item.config.stash[RUN].ownership
-        self._queue = item.config.stash[RUN].queue
-        self._inventory = item.config.stash[RUN].inventory
-        self._results = item.config.stash[RUN].results
+        self._run = run = item.config.stash[RUN]
+        self._guard = run.queue.guard(_CHECK_NAME)
+        self._tell = tell
+        self._is_marked = item.get_closest_marker("explore_schedules") is not None
         self._item, self._owner, self._options, self._token = item, owner, options, token
         self._is_debugged = any(name in sys.modules for name in DEBUGGERS)
         self._is_in_phase = False
         self._began = Real.monotonic()
         self._whole, self._normal_run = contextlib.ExitStack(), contextlib.ExitStack()
         self._whole.callback(Instrumentation().close)
-        self._interrupter = Interrupter(self._guard, Interrupted)
-        self._whole.callback(self._interrupter.close)
-        self._whole.enter_context(self._normal_run)
-        self._setting = Setting(
-            self._ownership, item.config.stash[RUN].stacks, self._interruption, self._interrupter.interrupt
+        self._points = SwitchPoints(
+            run.stacks, options.include, options.granularity == "opcode", code_of(item.function)
         )
+        self._setting = Setting(run, self._points, self._guard, Interrupted)
+        self._whole.callback(self._setting.close)
+        self._whole.enter_context(self._normal_run)
         self.normal = Supervisor(self._setting)
-        self._raised: list[Failure] = []
-        by_opcode = options.granularity == "opcode"
-        self._points = SwitchPoints(self._setting.stacks, options.include, by_opcode, code_of(item.function))
+        self._raised: list[TrialFailure] = []
         self._first_use: FirstUse | None = None
         self.normal.on_first_start = self._on_first_start
         self._watch_tasks()
         self._normal_run.callback(self._end_normal_run)
         self.normal.open()
-        self._interrupter.watch(self.normal)
         self._start_the_clock()
 
     def close(self) -> None:
@@ -224,19 +220,8 @@ class ExploredTest:
         patcher.when_imported("asyncio", lambda module: patcher.wrap(module.BaseEventLoop, CHECK_LOOP_OPEN, watch))
 
     def _on_first_start(self) -> None:
-        with self._queue.guard(_CHECK_NAME):
+        with self._guard:
             self._first_use = self._first_use or FirstUse(self._points.is_explored_module)
-
-    def _guard(self, step: Callable[[], None]) -> None:
-        with self._queue.guard(_CHECK_NAME):
-            step()
-
-    def _interruption(self, reason: str) -> BaseException:
-        lines = [f"threadguard: {reason}"]
-        for note in self.normal.last_seen:
-            lines += [*note.lines, *(f"    {line}" for line in frame_lines(note.frames))]
-        error: BaseException = Interrupted("\n".join(lines), pytrace=False)
-        return error
 
     def _start_the_clock(self) -> None:
         limit = self._options.time_limit if self._is_marked else math.inf  # nobody chose a limit for this test
@@ -263,7 +248,6 @@ class ExploredTest:
                 self._raised += raised
 
     def _end_normal_run(self) -> None:
-        self._interrupter.watch(None)
         self.normal.close()
         if (failure := deadlock_of(self.normal)) is not None:
             self._tell(progress.FOUND, "deadlock on its normal run")
@@ -299,12 +283,12 @@ class ExploredTest:
         self.normal.await_stragglers(self._owner.lifetime.policy.grace)
         repeater = Repeater(item, stash, self._owner)
         expected = {failure.what for failure in self._raised}
-        self._inventory.notify("before_repeat")
+        self._run.inventory.notify("before_repeat")
         try:
             if self._first_use is not None:
                 self._first_use.compare()
             normal = NormalRun(seconds, expected, self._first_use)
-            explorer = Explorer(repeater, self._options, self._setting, self._interrupter, self._points, normal)
+            explorer = Explorer(repeater, self._options, self._setting, normal)
             with repeater.unreported():
                 result = explorer.explore(self._token)
             info = self._points.info_of(self._points.test)
@@ -312,7 +296,7 @@ class ExploredTest:
         except pytest.exit.Exception:
             raise
         except Exception as error:
-            self._queue.guard(_CHECK_NAME).caught(error)
+            self._guard.caught(error)
 
     def _conclude(self, result: Result, stack: RawStack, seconds: float) -> None:
         item, failed = self._item, result.failed
@@ -320,12 +304,12 @@ class ExploredTest:
             has_choice = not result.doubt.startswith(NO_CHOICE)
             self._tell(progress.INCONCLUSIVE if has_choice else progress.NO_CHOICE, f"inconclusive: {result.doubt}")
             if has_choice or self._is_marked:
-                self._queue.cannot_check(f"inconclusive: {result.doubt}")
+                self._run.queue.cannot_check(f"inconclusive: {result.doubt}")
         elif failed is None or failed.failure is None:
             passed = f"{counted(result.schedules, 'schedule')} passed"
             self._tell(progress.PASSED, f"{passed} in {seconds:.1f} s{result.remark}")
             if self._is_marked:
-                self._results.remarks.append(f"explored: {item.nodeid}: {passed}{result.remark}")
+                self._run.results.remarks.append(f"explored: {item.nodeid}: {passed}{result.remark}")
         else:
             self._tell(progress.FOUND, f"{failed.failure.kind} under schedule {result.schedules}")
             token = Token(_test_key(item), failed.code, failed.plan)
@@ -337,11 +321,13 @@ class ExploredTest:
             is_cancelled = failed.stall is not None and failed.stall.cancelled is not None
             self._report(failed.failure, when, notes, stack, "cancelled" if is_cancelled else "")
 
-    def _report(self, failure: Failure, when: str, notes: tuple[Note, ...], stack: RawStack, cause: str = "") -> None:
+    def _report(
+        self, failure: TrialFailure, when: str, notes: tuple[Note, ...], stack: RawStack, cause: str = ""
+    ) -> None:
         item = self._item
-        creation = self._ownership.creation_for(self._owner)
+        creation = self._run.ownership.creation_for(self._owner)
         creation.stack = stack
         target = f"{item.module.__name__}.{'.'.join(without_parameters(item.nodeid).split('::')[1:])}"
         message = f"{failure.kind} in {item.nodeid}, {when}: {failure.summary}"
         description = Description(message=message, notes=(*failure.notes, *notes), fix=_FIXES[cause or failure.kind])
-        self._queue.report(Event(failure.kind, item.name, creation, target, self._options.severity), description)
+        self._run.queue.report(Event(failure.kind, item.name, creation, target, self._options.severity), description)

@@ -12,6 +12,7 @@ from ...introspection.stacks import CodeInfo, RawStack
 from ...runtime import cpython
 from ...runtime.names import dotted_name
 from ...runtime.real import Real
+from .. import spelling
 from .payloads import Payload, Payloads, fields_of, sketch
 
 _OVERTAKES_KEPT = 10_000
@@ -48,7 +49,7 @@ def _is_literal(payload: object, stack: RawStack) -> bool:
         return False
     for depth, (info, offset) in enumerate(raw for raw in stack if raw[0].user):
         if any(payload is constant for constant in info.code.co_consts):
-            never_gets = depth == 0 and not {"get", "get_nowait"}.intersection(info.code.co_names)
+            never_gets = depth == 0 and not spelling.may_get_from_a_queue(info.code)
             if never_gets or any(payload is constant for constant in _constants_of_call(info, offset)):
                 return True
     return False

@@ -10,7 +10,7 @@ Attempt = Callable[[float], bool]
 """Does a blocking operation for real, waiting at most that many seconds; -1 is for ever."""
 
 
-class Observer:
+class SyncListener:
     """Is told what happened, and changes nothing. A subclass overrides what it wants to hear of."""
 
     def acquired(self, lock: object, frame: FrameType, could_block: bool) -> None: ...
@@ -37,20 +37,20 @@ class Controller(Protocol):
 class Hooks:
     """Process-wide, like the patches that read it."""
 
-    observers: tuple[Observer, ...] = ()
+    listeners: tuple[SyncListener, ...] = ()
     controller: Controller | None = None
 
     @classmethod
-    def add(cls, observer: Observer) -> None:
-        cls.observers += (observer,)
+    def add(cls, listener: SyncListener) -> None:
+        cls.listeners += (listener,)
 
     @classmethod
-    def remove(cls, observer: Observer) -> None:
-        cls.observers = tuple(each for each in cls.observers if each is not observer)
+    def remove(cls, listener: SyncListener) -> None:
+        cls.listeners = tuple(each for each in cls.listeners if each is not listener)
 
 
 def _leave_child_alone() -> None:
-    Hooks.observers, Hooks.controller = (), None
+    Hooks.listeners, Hooks.controller = (), None
 
 
 LEAVE_CHILD_ALONE = forks.ForkListener(after_in_child=_leave_child_alone)

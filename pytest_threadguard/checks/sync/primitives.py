@@ -87,8 +87,8 @@ def _acquire(real: Function, replaced: Function) -> Function:
             got = controller.acquire(lock, functools.partial(real, lock, True), timeout if blocking else 0, _caller())
         else:
             got = real(lock, blocking, timeout)
-        for observer in Hooks.observers if got else ():
-            observer.acquired(lock, _caller(), bool(blocking) and timeout == -1)
+        for listener in Hooks.listeners if got else ():
+            listener.acquired(lock, _caller(), bool(blocking) and timeout == -1)
         return got
 
     return acquire
@@ -97,8 +97,8 @@ def _acquire(real: Function, replaced: Function) -> Function:
 def _release(fully: bool, real: Function) -> Function:
     def release(lock: object, /, *args: Any) -> Any:
         __tracebackhide__ = True
-        for observer in Hooks.observers:
-            observer.releasing(lock, _caller(), fully)
+        for listener in Hooks.listeners:
+            listener.releasing(lock, _caller(), fully)
         result = real(lock, *args)
         if (controller := Hooks.controller) is not None:
             controller.released(lock)
@@ -116,9 +116,9 @@ def _acquire_again(real: Function) -> Function:
             controller.acquire(lock, functools.partial(_acquire_rlock, lock, True), -1, _caller())
             for _ in range(state[0] - 1):
                 _acquire_rlock(lock)
-        for observer in Hooks.observers:
+        for listener in Hooks.listeners:
             for _ in range(state[0]):
-                observer.acquired(lock, _caller(), True)
+                listener.acquired(lock, _caller(), True)
 
     return acquire_again
 
@@ -167,8 +167,8 @@ def get_nowait(simple_queue: object, /) -> Any:
 
 
 def _put_from(frame: FrameType, simple_queue: object, item: object) -> None:
-    for observer in Hooks.observers:
-        observer.putting(simple_queue, item, frame)
+    for listener in Hooks.listeners:
+        listener.putting(simple_queue, item, frame)
     if (controller := Hooks.controller) is None:
         _put(simple_queue, item)
     else:
@@ -193,8 +193,8 @@ def _get_from(frame: FrameType, simple_queue: object, block: Any, timeout: Any) 
         if not controller.get(simple_queue, attempt, (-1 if timeout is None else timeout) if block else 0, frame):
             raise queue.Empty
         item = taken.pop()
-    for observer in Hooks.observers:
-        observer.got(simple_queue, item, frame)
+    for listener in Hooks.listeners:
+        listener.got(simple_queue, item, frame)
     return item
 
 
@@ -202,8 +202,8 @@ def _start(real: Function) -> Function:
     def start(thread: threading.Thread, /) -> None:
         __tracebackhide__ = True
         is_new = thread_ident(thread) is None
-        for observer in Hooks.observers if is_new else ():
-            observer.starting(thread)
+        for listener in Hooks.listeners if is_new else ():
+            listener.starting(thread)
         if is_new and (controller := Hooks.controller) is not None:
             controller.start(thread, functools.partial(real, thread))
         else:
@@ -214,8 +214,8 @@ def _start(real: Function) -> Function:
 
 def _run(real: Function) -> Function:
     def run_thread(thread: threading.Thread, /) -> None:
-        for observer in Hooks.observers:
-            observer.began(thread)
+        for listener in Hooks.listeners:
+            listener.began(thread)
         if (controller := Hooks.controller) is None:
             real(thread)
         else:
@@ -246,8 +246,8 @@ def _join(real: Function) -> Function:
             controller.join(thread, _joiner(real, thread), -1 if timeout is None else timeout, _caller())
         else:
             real(thread, timeout)
-        for observer in () if is_running(thread) else Hooks.observers:
-            observer.saw_end(thread)
+        for listener in () if is_running(thread) else Hooks.listeners:
+            listener.saw_end(thread)
 
     return join
 
@@ -258,8 +258,8 @@ def _is_alive(real: Function) -> Function:
         if (controller := Hooks.controller) is not None and _can_be_joined(thread):
             controller.join(thread, _joiner(_real_join, thread), 0, _caller())
         alive = real(thread)
-        for observer in Hooks.observers if not alive else ():
-            observer.saw_end(thread)
+        for listener in Hooks.listeners if not alive else ():
+            listener.saw_end(thread)
         return alive
 
     return is_alive

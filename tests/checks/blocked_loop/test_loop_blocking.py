@@ -5,7 +5,7 @@ import sysconfig
 import pytest
 from harness import ASYNCIO, XDIST, needs
 
-from pytest_threadguard.checks.blocked_loop.spinning import Spins
+from pytest_threadguard.checks.blocked_loop.stopwatch import Spins
 from pytest_threadguard.introspection.stacks import Stacks
 from pytest_threadguard.runtime import cpython
 
@@ -267,7 +267,7 @@ def test_only_a_loop_that_ends_by_the_clock_counts_by_wall_time(tmp_path, body, 
         trail.append((len(trail), sites.capture(sys._getframe(1), 2)))
 
     exec(compile(file.read_text(), str(file), "exec"), {"clock": Clock(), "look": look})
-    assert Spins(sites).longest(trail) == seconds
+    assert Spins().longest(trail) == seconds
 
 
 def test_the_private_names_of_handles_and_the_gil():

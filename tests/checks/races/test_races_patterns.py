@@ -385,6 +385,31 @@ def test_log_handler(threadguard, safe):
     log = lambda: (handler.handle if safe else handler.emit)(logging.makeLogRecord({}))
     together(log, log)
 
+def polled(box, reader):
+    box.value = ()
+    together(reader, lambda: setattr(box, "value", (1,)))
+
+def test_poll_over_several_lines(box, safe):
+    def tests():
+        while (
+            not box.value
+        ):
+            time.sleep(0.001)  # until there is a value
+    def uses():
+        while not box.value:
+            time.sleep(0.001)
+        box.value.count(1)
+    polled(box, tests if safe else uses)
+
+def test_poll_in_a_generator(box, safe):
+    def tests():
+        while not any(each.value for each in [box]):
+            time.sleep(0.001)
+    def uses():
+        turns = [1]
+        while turns and turns.pop(): copy.copy(box.value)
+    polled(box, tests if safe else uses)
+
 def test_namespace(threadguard, safe):
     space = threadguard.watch(types.SimpleNamespace(value=0))
     space.bump = lambda: setattr(space, "value", 1)

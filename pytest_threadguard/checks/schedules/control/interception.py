@@ -9,17 +9,16 @@ from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType, FrameType, ModuleType
 from typing import Any
 
-from ....runtime import cpython_sync
 from ....runtime.cpython import get_frame
+from ....runtime.identity import IdentityMap
 from ....runtime.known_code import ON_REAL_TIME
 from ....runtime.patching import Function, Patcher, StandIn
 from ....runtime.real import Real
 from ...sync.hooks import Hooks
 from ...sync.primitives import is_timeout
-from .own_threads import OwnThread
+from .own_threads import OwnThread, Wait
 from .scheduler import Scheduler
-from .switch_points import PointType
-from .wait_graph import Wait
+from .switch_points import PointType, checksum
 
 _CLOCKS = ("monotonic", "perf_counter", "time")
 Trace = Callable[[FrameType, str, object], Any]
@@ -40,7 +39,7 @@ def intercept(patcher: Patcher) -> None:
     stand_ins = {id(real): make(real) for real, make in makers if type(real) is BuiltinFunctionType}
     stand_ins[id(_thread.start_new_thread)] = _StartRaw(Real.start_thread)  # The leak check has replaced it.
     for module, name, value in _built_ins_in_modules():
-        if id(value) in stand_ins and not (module is threading and value is cpython_sync.start_raw_thread):
+        if id(value) in stand_ins and not (module is threading and value is Real.start_thread):
             patcher.replace(module, name, stand_ins[id(value)])
     patcher.when_imported("subprocess", lambda module: patcher.wrap(module.Popen, "__init__", _watch_child))
     patcher.when_imported(
@@ -73,12 +72,12 @@ class _Clock(_StandIn):
     def __call__(self) -> Any:
         if (control := controlled()) is None:
             return self._real()
-        timeline = control[0].timeline
-        if self._origin[0] is not timeline:
+        clock = control[0].clock
+        if self._origin[0] is not clock:
             real = self._real()
-            self._origin = (timeline, real - (timeline.now if type(real) is float else round(timeline.now * 1e9)))
+            self._origin = (clock, real - (clock.now if type(real) is float else round(clock.now * 1e9)))
         origin = self._origin[1]
-        return origin + (timeline.read() if type(origin) is float else round(timeline.read() * 1e9))
+        return origin + (clock.read() if type(origin) is float else round(clock.read() * 1e9))
 
 
 class _Sleep(_StandIn):
@@ -124,7 +123,7 @@ def _watch_child(real: Function) -> Function:
     def start_child(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         if (control := controlled()) is not None:
-            control[0].timeline.has_children = True
+            control[0].clock.has_children = True
         return real(*args, **kwargs)
 
     return start_child
@@ -152,3 +151,28 @@ def tracer_for(scheduler: Scheduler) -> Trace:
         return on_step
 
     return on_call
+
+
+class StableHashes:
+    """`patcher` must last for the session: an object that outlives its run has to keep its hash."""
+
+    def __init__(self, patcher: Patcher) -> None:
+        self._patcher = patcher
+        self._hashes: IdentityMap[int] = IdentityMap()
+        self._patch(Real.Thread)
+        patcher.when_imported("concurrent.futures", lambda module: self._patch(module.Future))
+
+    def _patch(self, cls: type) -> None:
+        self._patcher.wrap(cls, "__init__", self._watch_init)
+        self._patcher.wrap(cls, "__hash__", lambda real: lambda obj: self._hashes.get(obj) or real(obj))
+
+    def _watch_init(self, real: Function) -> Function:
+        def initialise(obj: object, /, *args: Any, **kwargs: Any) -> None:
+            __tracebackhide__ = True
+            if (control := controlled()) is not None and self._hashes.get(obj) is None:
+                me = control[1]
+                me.objects_made += 1
+                self._hashes.add(obj, checksum(f"{me.path} {me.objects_made}"))
+            real(obj, *args, **kwargs)
+
+        return initialise

@@ -9,19 +9,21 @@ from collections.abc import Callable, Generator, Sequence
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
+from ....introspection.coroutines import await_stack, coroutine_frames
 from ....model.findings import Note
 from ....runtime import cpython_sync
 from ....runtime.cpython import get_frame, running_loop
 from ....runtime.identity import IdentityMap
 from ....runtime.patching import Function, Patcher
+from ... import spelling
+from .explanation import Action
 from .interception import controlled
-from .own_threads import OwnThread
+from .own_threads import OwnThread, Wait
 from .plans import Control
-from .schedule_log import Action
 from .scheduler import FOR_EVER, Scheduler
 from .stalls import SHORT, Timer
 from .switch_points import PointType, SwitchPoint, SwitchPoints
-from .wait_graph import Wait, telling
+from .wait_graph import telling
 
 _SELECTORS = ("SelectSelector", "PollSelector", "EpollSelector", "DevpollSelector", "KqueueSelector")
 _LONGEST_HOLD = 1000
@@ -61,7 +63,7 @@ class _LoopState:
         self.timers: list[_ShortTimer] = []
 
 
-class Loops:
+class ControlledLoops:
     def __init__(self, patcher: Patcher, reorder_tasks: bool) -> None:
         self._patcher = patcher
         self._reorder_tasks = reorder_tasks
@@ -128,7 +130,7 @@ class Loops:
         early = [each for each in state.timers if each.when > first]
         for timer, _, when, task in sorted(early, key=lambda each: not each.timer.cancels)[:_TIMERS_OFFERED]:
             point = scheduler.points.turn(timer.key, _awaiting(task))
-            if scheduler.stall_loop(me, point, timer, scheduler.timeline.now + when - now):
+            if scheduler.stall_loop(me, point, timer, scheduler.clock.now + when - now):
                 remark = f"runs out, as the loop stalls for {(when - now) * 1000:.0f} ms"
                 scheduler.tell(me, _name_of(task) if task else me.name, Action.DEVIATES, timer.point, remark)
                 if task is not None:
@@ -136,8 +138,7 @@ class Loops:
                 return
 
     def _tell_cancel(self, scheduler: Scheduler, me: OwnThread, task: Any) -> None:
-        frames = _frames_of(task)
-        if explored := [frame for frame in frames if scheduler.points.is_explored(frame)]:
+        if explored := [frame for frame in coroutine_frames(task) if scheduler.points.is_explored(frame)]:
             point = scheduler.points.call(PointType.TASK, explored[-1])
             scheduler.tell(me, _name_of(task), Action.RESUMES, point, "is cancelled here")
             if scheduler.stall is not None:
@@ -149,7 +150,7 @@ class Loops:
             task = cpython_sync.stepped_by(handle)
             if not isinstance(task, self._asyncio.Task) or not (len(ready) > 1 or state.held):
                 continue
-            frames = [frame for frame in _frames_of(task) if scheduler.points.is_explored(frame)]
+            frames = [frame for frame in coroutine_frames(task) if scheduler.points.is_explored(frame)]
             if not frames:
                 continue
             point = scheduler.points.call(PointType.TASK, frames[-1])
@@ -178,6 +179,8 @@ class Loops:
                 await self._suspend()
             return result
 
+        # A task can stall in this frame, and a replay token then depends on its name and on the text of its lines.
+        await_mock.__code__ = await_mock.__code__.replace(co_qualname="Loops._watch_mock.<locals>.await_mock")
         return await_mock
 
     def _vary_mock(self, frame: FrameType) -> int:
@@ -209,7 +212,7 @@ class Loops:
             if stall is not None and stall.control is Control.AT_ONCE:
                 raise TimeoutError
             if stall is not None and stall.control is Control.ALREADY_DUE:
-                scheduler.timeline.stall_until(scheduler.timeline.now + when - loop.time())
+                scheduler.clock.stall_until(scheduler.clock.now + when - loop.time())
             is_postponed = stall is not None and stall.control is Control.POSTPONED
             handle = real(loop, when + (when - loop.time()) * is_postponed, *args, **kwargs)
             self._state(loop).timers.append(_ShortTimer(timer, handle, when, task))
@@ -338,7 +341,7 @@ class Loops:
     def _describe_tasks(self, scheduler: Scheduler, loop: Any) -> Sequence[Note]:
         notes = []
         for task in sorted(self._asyncio.all_tasks(loop), key=_name_of):
-            stack = [(scheduler.stacks.of(frame), frame.f_lasti) for frame in reversed(_frames_of(task))]
+            stack = await_stack(scheduler.stacks, task)
             notes.append(Note("awaits", (_name_of(task),), telling(scheduler.stacks.resolve(stack))))
         return notes[:_TASKS_SHOWN]
 
@@ -352,26 +355,18 @@ def _is_in_sleep(frame: FrameType, of: object = None) -> bool:
 
 
 def _sets_a_deadline(frame: FrameType, points: SwitchPoints) -> bool:
-    """By the name of what calls the loop, which fits asyncio's timeouts and those of libraries."""
     while frame.f_back and ((info := points.stacks.of(frame)).hidden or info.module == "asyncio.base_events"):
         frame = frame.f_back
-    name = points.stacks.of(frame).dotted.lower()
-    return name == "asyncio.tasks.wait_for" or ("timeout" in name and not points.is_in_test_file(frame.f_code))
+    name = points.stacks.of(frame).dotted
+    return name == "asyncio.tasks.wait_for" or (
+        spelling.names_a_timeout(name) and not points.is_in_test_file(frame.f_code)
+    )
 
 
 def _awaiting(task: Any) -> FrameType | None:
     """The innermost frame that is not asyncio's."""
-    frames = reversed(_frames_of(task)) if task else ()
+    frames = reversed(coroutine_frames(task)) if task else ()
     return next((each for each in frames if not str(each.f_globals.get("__name__")).startswith("asyncio.")), None)
-
-
-def _frames_of(task: Any) -> list[FrameType]:
-    """Outermost first."""
-    frames, coroutine = [], task.get_coro()
-    while (frame := getattr(coroutine, "cr_frame", None)) is not None:
-        frames.append(frame)
-        coroutine = coroutine.cr_await
-    return frames
 
 
 def _name_of(task: Any) -> str:

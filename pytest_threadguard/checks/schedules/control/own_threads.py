@@ -1,18 +1,37 @@
 """The threads of one run of a test."""
 
-import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from ....introspection.stacks import Stacks
+from ....model.findings import Note
 from ....runtime import cpython
 from ....runtime.raw_locks import Gate
+from ....runtime.thread_clocks import is_asleep
+from ...sync.held_locks import Holding
 from .switch_points import SwitchPoint, checksum
-from .wait_graph import Wait
+
+_LOOKS_AT_A_SLEEPER = 3
+_BLIND_PATIENCE, _BUSY_PATIENCE, _WAKING_PATIENCE = 0.02, 0.5, 2.0
 
 
 class Unwind(SystemExit):
     """Ends a thread of a run that was given up. threading lets a SystemExit pass in silence."""
+
+
+@dataclass(slots=True)
+class Wait:
+    what: str
+    is_over: Callable[[], bool]
+    lock: object = None
+    """This is set in a wait for a lock that a thread holds."""
+    is_external: bool = False
+    """Something outside the process may end it."""
+    details: Callable[[], Sequence[Note]] = tuple
+    deadline: float | None = None
+    thread: "OwnThread | None" = None
+    """This is set in a wait for a thread's end."""
 
 
 class OwnThread:
@@ -26,7 +45,7 @@ class OwnThread:
         self.actor = self.key
         """Differs for each job of a pool, whichever worker runs it."""
         self.has_new_job = False
-        self.locks = 0
+        self.held: list[Holding[OwnThread]] = []
         self.children: int = 0
         self.objects_made = 0
         self.ident = self.native_id = 0
@@ -62,5 +81,25 @@ class OwnThread:
 def is_librarys_daemon(own_thread: OwnThread, stacks: Stacks) -> bool:
     thread = cpython.running_threads().get(own_thread.ident)
     stack = [info for info, _ in stacks.capture(cpython.current_frames().get(own_thread.ident)) if not info.hidden]
-    is_installed = any(info.module.partition(".")[0] not in sys.stdlib_module_names for info in stack)
+    is_installed = any(not info.standard for info in stack)
     return bool(thread and cpython.is_daemon(thread)) and is_installed and not any(info.user for info in stack)
+
+
+class StuckThreads:
+    def __init__(self) -> None:
+        self._sleepy_looks = 0
+
+    def is_stuck(self, own_thread: OwnThread, idle: float) -> bool:
+        """A thread that merely gets no CPU keeps its turn, or schedules would not repeat on a busy machine."""
+        # A thread whose target is written in C reaches no switch point to end its start.
+        is_starting = own_thread.is_starting and not (
+            own_thread.is_new and own_thread.ident in cpython.running_threads()
+        )
+        if not idle or own_thread.is_waking or own_thread.inside or is_starting:
+            self._sleepy_looks = 0
+            return own_thread.is_waking and not own_thread.inside and own_thread.ident != 0 and idle > _WAKING_PATIENCE
+        asleep = is_asleep(own_thread.native_id)
+        if asleep is None:
+            return idle > _BLIND_PATIENCE
+        self._sleepy_looks = self._sleepy_looks + 1 if asleep else 0
+        return self._sleepy_looks >= _LOOKS_AT_A_SLEEPER or idle > _BUSY_PATIENCE

@@ -6,19 +6,18 @@ from types import FrameType
 from ....model.findings import Note
 from ....runtime import cpython, cpython_sync
 from ....runtime.cpython import get_frame
-from ....runtime.interrupter import is_asleep
 from ....runtime.real import Real
+from ....runtime.thread_clocks import is_asleep
 from ...sync.hooks import Attempt
+from .explanation import Action, ScheduleLog
 from .other_threads import OtherThreads
-from .own_threads import OwnThread
+from .own_threads import OwnThread, StuckThreads, Wait
 from .plans import PARK, YIELD, Chooser, Control, Start, Step, Visit
-from .schedule_log import Action, ScheduleLog
 from .stalls import SHORT, StallRecord, Timer
-from .stuck_threads import StuckThreads
 from .supervisor import Setting, Supervisor
-from .switch_points import PointType, SwitchPoint, SwitchPoints
-from .virtual_clock import Timeline
-from .wait_graph import Wait, lock_cycle
+from .switch_points import PointType, SwitchPoint
+from .virtual_clock import VirtualClock
+from .wait_graph import lock_cycle
 
 _QUANTUM = 200
 """Steps in a row before another thread gets a turn, so that a spin loop lets what it waits for happen."""
@@ -42,7 +41,6 @@ class Scheduler(Supervisor):
     def __init__(
         self,
         setting: Setting,
-        points: SwitchPoints,
         chooser: Chooser,
         other_threads: OtherThreads,
         most_steps: float,
@@ -51,9 +49,9 @@ class Scheduler(Supervisor):
         """A run that confirms a failure also names the tasks, and gives an endless test real time in which to end."""
         super().__init__(setting)
         self.other_threads = other_threads
-        self.points = points
+        self.points = setting.points
         self.chooser = chooser
-        self.timeline = Timeline(
+        self.clock = VirtualClock(
             chooser.plan.paced,
             others_can_run=lambda: bool(self._ready or self._away),
             is_one_held=lambda: bool(self._parked or self._stalled),
@@ -141,16 +139,16 @@ class Scheduler(Supervisor):
                 return False
             self._begin_stall(stall)
             stall.timer = timer
-            self.timeline.stall_until(deadline)
+            self.clock.stall_until(deadline)
             self._changed = True
             return True
 
     def _begin_stall(self, stall: StallRecord) -> None:
         self.chooser.take_stall()
-        stall.stalled_at, stall.since = len(self.visits) - 1, self.timeline.now
+        stall.stalled_at, stall.since = len(self.visits) - 1, self.clock.now
 
     def now(self) -> float:
-        return self.timeline.now
+        return self.clock.now
 
     def tell(self, me: OwnThread, actor: str, action: Action, point: SwitchPoint | None, remark: str) -> None:
         for changed, who in list(me.changes.items())[-_CHANGES_TOLD:]:
@@ -181,7 +179,7 @@ class Scheduler(Supervisor):
         step = self._visit(me, point)
         if (len(self.living) > 1 or me.task_name) and len(self.visits) < _MOST_VISITS:
             name = (self.is_confirming and me.task_name and me.task_name()) or me.name
-            self.visits.append((me.actor, step, point, name, me.locks))
+            self.visits.append((me.actor, step, point, name, len(me.held)))
         if self._stretch >= _LONG_STRETCH:
             self._end_stretch()
             if self._ends_here():
@@ -246,8 +244,8 @@ class Scheduler(Supervisor):
             if wait is None or wait.deadline is None or wait.deadline - stall.since > SHORT:
                 self._end_stall()
                 return
-            self.timeline.stall_until(first)
-            if wait.deadline <= self.timeline.now:
+            self.clock.stall_until(first)
+            if wait.deadline <= self.clock.now:
                 stall.timer = self._timers[timed[0]]
                 self._end_stall()
                 if stall.plan.control is Control.POSTPONED:
@@ -263,7 +261,7 @@ class Scheduler(Supervisor):
 
     def _ends_here(self) -> bool:
         """Give up a run that still moves, but is deadlocked in part or has gone on for far too long."""
-        patience = _REAL_CYCLE_PATIENCE if self._away or self.timeline.is_paced else _CYCLE_PATIENCE
+        patience = _REAL_CYCLE_PATIENCE if self._away or self.clock.is_paced else _CYCLE_PATIENCE
         if self.age_of_cycle(self._blocked) > patience:
             self.declare_deadlock(lock_cycle(self._blocked, self.holdings))
         elif self.steps > self._most_steps:
@@ -296,7 +294,7 @@ class Scheduler(Supervisor):
         if self._parked:
             self._ready.append(self._parked.popleft())
         else:
-            self.timeline.hurry(self._deadlines())
+            self.clock.hurry(self._deadlines())
             self._changed = True
 
     def _deadlines(self) -> list[float]:
@@ -305,7 +303,7 @@ class Scheduler(Supervisor):
     def _wake_those_ready(self) -> None:
         self._changed = False
         if self._blocked:
-            now = self.timeline.now
+            now = self.clock.now
             due: list[tuple[float, int, OwnThread]] = []
             for own_thread in self._blocked:
                 assert own_thread.wait is not None
@@ -318,7 +316,7 @@ class Scheduler(Supervisor):
                 self._ready.append(own_thread)
 
     def _dispatch(self) -> None:
-        """Give the turn to the next thread. If none can run yet, the interrupter comes back here."""
+        """Give the turn to the next thread. If none can run yet, the ticker comes back here."""
         if (leaving := self.running) is not None and leaving.changes and leaving not in self._away:
             self.tell(leaving, leaving.name, Action.WAITS, None, "")
         self.running, self._streak = None, 0
@@ -332,7 +330,7 @@ class Scheduler(Supervisor):
             self._offer_stalls(*self._last_parked[1:])  # these waits began only once it was held
         if self.in_control and (queue := self._ready or self._parked):
             self.steps += 1
-            self.timeline.end_idling()
+            self.clock.end_idling()
             self._stuck_since = None
             self.running = own_thread = queue.popleft()
             own_thread.is_waking = True
@@ -340,11 +338,11 @@ class Scheduler(Supervisor):
 
     def _pass_time(self) -> None:
         """Outside a stall, only now may a timeout expire."""
-        timeline, deadlines = self.timeline, self._deadlines()
+        clock, deadlines = self.clock, self._deadlines()
         is_external = any(own_thread.wait and own_thread.wait.is_external for own_thread in self._blocked)
         has_other_threads = any(self.other_threads.alive(self.idents()))
-        timeline.is_doubtful |= is_external or has_other_threads
-        timeline.idle(deadlines, really=bool(self._away))
+        clock.is_doubtful |= is_external or has_other_threads
+        clock.idle(deadlines, really=bool(self._away))
         self._stretch = 0
         self._wake_those_ready()
         if self._ready or deadlines or self._away:
@@ -353,8 +351,8 @@ class Scheduler(Supervisor):
         self._stuck_since = self._stuck_since or now
         if lock_cycle(self._blocked, self.holdings):
             self.declare_deadlock(self._blocked)
-        elif not is_external and not timeline.has_children:
-            patience = _PATIENCE_WITH_OTHERS if has_other_threads or timeline.is_paced else 0
+        elif not is_external and not clock.has_children:
+            patience = _PATIENCE_WITH_OTHERS if has_other_threads or clock.is_paced else 0
             if now - self._stuck_since >= patience and not self.other_threads.restless(self.idents()):
                 self.declare_deadlock(self._blocked)
 
@@ -369,12 +367,12 @@ class Scheduler(Supervisor):
 
     def wait(self, me: OwnThread, wait: Wait, attempt: Attempt, timeout: float, timer: Timer | None = None) -> bool:
         __tracebackhide__ = True
-        wait.deadline = self.timeline.now + timeout if 0 <= timeout < FOR_EVER else None
+        wait.deadline = self.clock.now + timeout if 0 <= timeout < FOR_EVER else None
         while self.in_control:
             if self.running is me:
                 if attempt(0):
                     return True
-                if wait.deadline is not None and self.timeline.now >= wait.deadline:
+                if wait.deadline is not None and self.clock.now >= wait.deadline:
                     self._see_exits_through(me)
                     return False
             if timer is None and 0 < timeout < SHORT and wait.details is tuple:
@@ -382,7 +380,7 @@ class Scheduler(Supervisor):
             self._block(me, wait, timer)
         if me.is_doomed and not me.was_unwound and not me.is_starting:
             self.unwind(me)
-        left = -1 if wait.deadline is None else max(wait.deadline - self.timeline.now, 0)
+        left = -1 if wait.deadline is None else max(wait.deadline - self.clock.now, 0)
         return super().wait(me, wait, attempt, left)
 
     def _timer_of(self, me: OwnThread, frame: FrameType) -> Timer:
@@ -473,7 +471,7 @@ class Scheduler(Supervisor):
         with self._mutex:
             if self.in_control:
                 self.in_control, self.doubt = False, doubt
-                self.timeline.resume_real_time()
+                self.clock.resume_real_time()
                 for own_thread in self.living:
                     own_thread.gate.open()
 
@@ -490,7 +488,7 @@ class Scheduler(Supervisor):
             # What waits on something outside may only be slow.
             waits_outside = any(each.wait and each.wait.is_external for each in self._blocked)
             is_in_io = any(is_asleep(each.native_id) is not False for each in self._away)
-            self.is_endless = not (other or waits_outside or is_in_io or self.timeline.has_children)
+            self.is_endless = not (other or waits_outside or is_in_io or self.clock.has_children)
             self.let_go(f"a schedule reached its time limit of {seconds:.3g} s{waits}")
             self.limit_to(seconds / 2)
         else:
@@ -506,7 +504,7 @@ class Scheduler(Supervisor):
                 return
             if running is not None and is_stuck and self.steps == steps and self.running is running:
                 self._away.append(running)
-                self.timeline.is_doubtful = True
+                self.clock.is_doubtful = True
                 self._dispatch()
             elif self.running is None:
                 self._dispatch()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from ... import spelling
 from .plans import Control, Plan, Stall, Step, Visit
 from .switch_points import PointType, SwitchPoint
 
@@ -97,4 +98,4 @@ def is_to_blame(plan: Plan, record: StallRecord, is_the_tests_verdict: bool, run
 def ends_after_a_pause(visits: Sequence[Visit], test: object) -> bool:
     """Whether the last thing that the test function awaited is a sleep, so that it looked without waiting for more."""
     lines = (point.frame.source for _, _, point, _, _ in reversed(visits) if point.code is test and point.frame)
-    return "sleep(" in next((line for line in lines if "await " in line), "")
+    return spelling.last_await_is_a_sleep(lines)

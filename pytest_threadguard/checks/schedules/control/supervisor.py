@@ -5,23 +5,28 @@ import itertools
 import logging
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NamedTuple
 
-from ....introspection.stacks import Stacks
+from ....judging.finding_queue import CrashGuard
 from ....model.findings import Note
-from ....ownership.ownership import Ownership
+from ....reports.text import frame_lines
+from ....run import Run
 from ....runtime import cpython, cpython_sync
 from ....runtime.identity import IdentityMap
+from ....runtime.interrupter import Interruption
 from ....runtime.patching import Patcher
 from ....runtime.raw_locks import Mutex, force_release, is_free
 from ....runtime.real import Real
+from ....runtime.ticker import Ticker
 from ...sync.callers import Use, real_caller, use_in
+from ...sync.held_locks import HeldLocks
 from ...sync.hooks import Attempt, Hooks
+from ...sync.signals import ITEM
 from .other_threads import OtherThreads, native_code_may_act
-from .own_threads import OwnThread, Unwind, is_librarys_daemon
-from .wait_graph import Holding, Wait, describe_threads, lock_cycle
+from .own_threads import OwnThread, Unwind, Wait, is_librarys_daemon
+from .switch_points import SwitchPoints
+from .wait_graph import describe_threads, lock_cycle
 
 _SLICE = 0.05
 _CYCLE_PATIENCE, _SILENCE_PATIENCE = 0.5, 3.0
@@ -36,15 +41,39 @@ class Deadlock(NamedTuple):
     notes: Sequence[Note]
 
 
-@dataclass(frozen=True)
 class Setting:
-    """What all the runs of one test share."""
+    """What all the runs of one test share, including the thread that looks at the current run."""
 
-    ownership: Ownership
-    stacks: Stacks
-    interruption: Callable[[str], BaseException]
-    """Makes what is raised in the test's own thread, which pytest must take for a failure."""
-    interrupt_main: Callable[[], None]
+    def __init__(self, run: Run, points: SwitchPoints, guard: CrashGuard, error: Any) -> None:
+        """`error` is raised in the test's own thread, so it must be a kind of `pytest.fail.Exception`."""
+        self.ownership = run.ownership
+        self.stacks = run.stacks
+        self.points = points
+        self.error = error
+        self.interruption = Interruption(self._on_signal, error)
+        self._guard = guard
+        self._watched: Supervisor | None = None
+        self._ticker = Ticker(self._tick, _SLICE)
+        self._ticker.start()
+        self._ticker.await_start()  # or a run would count it among the test's threads
+
+    def watch(self, supervisor: "Supervisor | None") -> None:
+        self._watched = supervisor
+        self._ticker.set_interval(supervisor.tick_seconds if supervisor else _SLICE)
+
+    def close(self) -> None:
+        self._ticker.stop(for_good=True)
+        self.interruption.close()
+
+    def _tick(self) -> None:
+        if (watched := self._watched) is not None:
+            with self._guard:
+                watched.tick()
+
+    def _on_signal(self) -> None:
+        __tracebackhide__ = True
+        if self._watched is not None:
+            self._watched.on_interrupt()
 
 
 class Supervisor:
@@ -60,7 +89,7 @@ class Supervisor:
         self.main.bind()
         self.own_threads = {self.main.ident: self.main}
         self.living = [self.main]
-        self.holdings: dict[int, Holding[OwnThread]] = {}
+        self.holdings: HeldLocks[OwnThread] = HeldLocks()
         self.deadlock: Deadlock | None = None
         self.stop_reason: str | None = None
         self.last_seen: Sequence[Note] = ()
@@ -85,6 +114,7 @@ class Supervisor:
 
     def open(self) -> None:
         self._outer, Hooks.controller = Hooks.controller, self
+        self.setting.watch(self)
 
     def close(self) -> list[str]:
         """Returns the names of the threads that were to be unwound and are still there."""
@@ -100,6 +130,7 @@ class Supervisor:
         if self.main.is_doomed:
             self._drop_locks(self.main)
         self._closed = True
+        self.setting.watch(None)
         Hooks.controller = self._outer
         self._patcher.undo()
         return [own_thread.name for own_thread in doomed]
@@ -137,22 +168,16 @@ class Supervisor:
         if use is not Use.INCIDENTAL and (frame is caller or frame.f_code.co_name == "__enter__"):
             self.before_operation(me, caller)
         if not (got := self.running is me and attempt(0)):
-            what, key = ("a Condition to be notified", None) if is_signal else ("a lock", id(lock))
-            got = self.wait(me, Wait(what, functools.partial(is_free, lock), key), attempt, timeout)
-        if got and not is_signal:
-            known = self.holdings.get(id(lock))
-            if known is None or known.holder is not me:
-                me.locks += 1
-                self.holdings[id(lock)] = Holding(lock, me, (self.stacks.of(caller), caller.f_lasti))
+            what, owned = ("a Condition to be notified", None) if is_signal else ("a lock", lock)
+            got = self.wait(me, Wait(what, functools.partial(is_free, lock), owned), attempt, timeout)
+        if got and not is_signal and self.holdings.holder_of(lock) is not me:
+            self.holdings.take(me, lock, (self.stacks.of(caller), caller.f_lasti))
         return got
 
     def released(self, lock: object) -> None:
-        holding = self.holdings.get(id(lock))
-        if holding and (
-            type(lock) is cpython_sync.Lock or (holding.holder is self.me() and not cpython_sync.owns(lock))
-        ):
-            holding.holder.locks -= 1
-            self.holdings.pop(id(lock), None)
+        holder = self.holdings.holder_of(lock)
+        if holder and (type(lock) is cpython_sync.Lock or (holder is self.me() and not cpython_sync.owns(lock))):
+            self.holdings.release(lock, fully=True)
         self.after_change()
 
     def put(self, queue: object, action: Callable[[], object], frame: FrameType) -> None:
@@ -166,7 +191,7 @@ class Supervisor:
         if (me := self._user_of(queue, use_in(frame))) is None:
             return attempt(timeout)
         self.before_operation(me, frame)
-        what = "a job" if use_in(frame) is Use.INCIDENTAL else "an item from a SimpleQueue"
+        what = "a job" if use_in(frame) is Use.INCIDENTAL else ITEM.what
         got = self.wait(me, Wait(what, lambda: not queue.empty()), attempt, timeout)
         if got and use_in(frame) is Use.INCIDENTAL:
             me.actor, me.has_new_job = next(self._jobs), True
@@ -245,10 +270,10 @@ class Supervisor:
 
     def _drop_locks(self, me: OwnThread) -> None:
         """Or a lock that outlives the test, taken without `with`, would hang the next test."""
-        for key, holding in self.holdings.copy().items():
+        for lock, holding in self.holdings.all():
             if holding.holder is me:
-                self.holdings.pop(key, None)
-                force_release(holding.lock)
+                self.holdings.release(lock, fully=True)
+                force_release(lock)
 
     def begin(self, me: OwnThread) -> None:
         """A new thread is about to run."""
@@ -288,7 +313,12 @@ class Supervisor:
     def unwind(self, me: OwnThread) -> None:
         __tracebackhide__ = True
         me.was_unwound = True
-        raise self.setting.interruption(self.stop_reason or "") if me is self.main else Unwind
+        if me is not self.main:
+            raise Unwind
+        lines = [f"threadguard: {self.stop_reason or ''}"]
+        for note in self.last_seen:
+            lines += [*note.lines, *(f"    {line}" for line in frame_lines(note.frames))]
+        raise self.setting.error("\n".join(lines), pytrace=False)
 
     def stop(self, reason: str, main_too: bool = True) -> None:
         """Give the run up. Threads that belong to something wider than the test are left to run."""
@@ -323,7 +353,7 @@ class Supervisor:
         return {own_thread.ident for own_thread in self.living.copy()}
 
     def tick(self) -> None:
-        """Called by the interrupter."""
+        """The setting's ticker calls this, in its own thread."""
         now = Real.monotonic()
         if self._last_step[0] != self.steps:
             self._last_step = (self.steps, now)
@@ -342,7 +372,7 @@ class Supervisor:
     def _interrupt(self, now: float) -> None:
         if now >= self._next_interrupt and self.main.is_doomed and self.main.wait is None:
             self._next_interrupt = now + _SECONDS_BETWEEN_INTERRUPTS
-            self.setting.interrupt_main()
+            self.setting.interruption.send()
 
     def on_interrupt(self) -> None:
         """In the test's own thread, which was stuck where we could not reach it."""

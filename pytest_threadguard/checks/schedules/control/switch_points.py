@@ -2,18 +2,15 @@
 
 import dis
 import enum
-import re
-import sys
 import zlib
 from collections.abc import Sequence
 from types import CodeType, FrameType, ModuleType
 
 from ....introspection.stacks import CodeInfo, Stacks
 from ....model.findings import Frame
+from ...spelling import LineData, data_of, iterates
 from ...sync.callers import Use, use_in
-from .line_data import LineData, data_of
 
-_ITERATES = re.compile(r"\bfor .+ in ")
 _STANDARD_DATA_MODULES = frozenset(
     {"copy", "collections", "collections.abc", "weakref", "_weakrefset", "dataclasses", "heapq", "json.encoder"}
     | {"json", "pprint", "reprlib", "configparser", "shelve", "sched", "statistics", "http.cookiejar", "http.cookies"}
@@ -55,7 +52,7 @@ class SwitchPoint:
         is_code = kind in (PointType.LINE, PointType.LOAD, PointType.STORE, PointType.SYNC)
         self.data = data_of(code, frame.source) if is_code and code and frame else LineData()
         self.changes_state = kind is PointType.STORE or (kind is PointType.LINE and bool(self.data.writes))
-        self.is_loop = bool(kind is PointType.LINE and frame and _ITERATES.search(frame.source))
+        self.is_loop = bool(kind is PointType.LINE and frame and iterates(frame.source))
 
 
 class SwitchPoints:
@@ -103,7 +100,7 @@ class SwitchPoints:
         """Whether only the standard library lies between `frame` and the test's file."""
         while frame is not None and not self.is_in_test_file(frame.f_code):
             info = self.stacks.of(frame)
-            if not info.hidden and info.module.partition(".")[0] not in sys.stdlib_module_names:
+            if not info.hidden and not info.standard:
                 return False
             frame = frame.f_back
         return frame is not None

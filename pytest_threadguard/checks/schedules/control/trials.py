@@ -5,16 +5,15 @@ import gc
 import random
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, Protocol
 
+from ....introspection import tracebacks
 from ....introspection.stacks import Stacks
-from ....model.findings import Frame, Note
+from ....model.findings import Note
 from ....runtime import cpython_sync
-from ....runtime.interrupter import Interrupter
 from ....runtime.names import describe_error
 from ....runtime.patching import Patcher
 from .explanation import data_conflict, early_end
@@ -46,7 +45,7 @@ class Subject(Protocol):
 
 
 @dataclass(frozen=True)
-class Failure:
+class TrialFailure:
     kind: str
     what: str
     """Two failures that agree in this are taken for the same."""
@@ -59,7 +58,7 @@ class Failure:
 @dataclass
 class Trial:
     plan: Plan = field(default_factory=Plan)
-    failure: Failure | None = None
+    failure: TrialFailure | None = None
     doubt: str | None = None
     """Why it neither passed nor failed."""
     was_skipped: bool = False
@@ -78,30 +77,27 @@ class Trial:
         return self.failure is None and self.doubt is None and not self.was_skipped
 
 
-def failure_from(error: BaseException, stacks: Stacks, thread: str | None = None) -> Failure:
-    stack = [(stacks.of(frame), line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    frames: list[Frame] = [stacks.frame_at(info.code, line or 0) for info, line in reversed(stack) if not info.hidden]
+def failure_from(error: BaseException, stacks: Stacks, thread: str | None = None) -> TrialFailure:
+    stack = tracebacks.stack_of(error, stacks)
     lines = describe_error(error).splitlines()
     lines = [line for line in lines if line.strip()][:_MESSAGE_LINES]
     who = "the test fails with" if thread is None else f"thread '{thread}' raises"
     what = type(error).__name__ if thread is None else f"{type(error).__name__} in a thread"
-    raisers = [
-        info for info, _ in stack if not info.hidden and info.module.partition(".")[0] not in sys.stdlib_module_names
-    ]
-    notes = [Note("failure", tuple(lines), telling(frames))]
-    return Failure("interleaving", what, f"{who} {lines[0]}", notes, raisers[-1].code if raisers else None)
+    raised_in = next((info.code for info, _ in stack if not info.hidden and not info.standard), None)
+    notes = [Note("failure", tuple(lines), telling(stacks.resolve(stack)))]
+    return TrialFailure("interleaving", what, f"{who} {lines[0]}", notes, raised_in)
 
 
-def deadlock_of(supervisor: Supervisor) -> Failure | None:
+def deadlock_of(supervisor: Supervisor) -> TrialFailure | None:
     if (deadlock := supervisor.deadlock) is None:
         return None
-    return Failure("deadlock", CYCLE if deadlock.is_cycle else "deadlock", deadlock.summary, deadlock.notes)
+    return TrialFailure("deadlock", CYCLE if deadlock.is_cycle else "deadlock", deadlock.summary, deadlock.notes)
 
 
 @contextlib.contextmanager
-def thread_failures(supervisor: Supervisor, passing_on: bool) -> Iterator[list[Failure]]:
+def thread_failures(supervisor: Supervisor, passing_on: bool) -> Iterator[list[TrialFailure]]:
     """Collects what ends the test's threads. A hook that the test installs itself takes precedence."""
-    failures: list[Failure] = []
+    failures: list[TrialFailure] = []
     previous, patcher = threading.excepthook, Patcher()
 
     def on_exception(raised: Any) -> None:
@@ -134,20 +130,13 @@ def _repeatable() -> Iterator[None]:
             gc.enable()
 
 
-def run_trial(
-    subject: Subject,
-    make: Callable[[], Supervisor],
-    interrupter: Interrupter,
-    seconds: float,
-    expected: Collection[str],
-) -> Trial:
+def run_trial(subject: Subject, make: Callable[[], Supervisor], seconds: float, expected: Collection[str]) -> Trial:
     """`expected` are the thread failures of the normal run, which passed in spite of them."""
     with subject.afresh(), _repeatable():
         supervisor = make()
         with thread_failures(supervisor, passing_on=False) as raised:
             supervisor.open()
             supervisor.limit_to(seconds)
-            interrupter.watch(supervisor)
             try:
                 if isinstance(supervisor, Scheduler):
                     error = _run_traced(subject, supervisor)
@@ -160,7 +149,6 @@ def run_trial(
                 survivors = supervisor.close() or [
                     own_thread.name for own_thread in supervisor.spared if not own_thread.ended
                 ]
-                interrupter.watch(None)
     trial = Trial(was_skipped=error is not None and subject.is_skip(error))
     unexpected = [failure for failure in raised if failure.what not in expected]
     if unexpected or (error is not None and not trial.was_skipped and not supervisor.main.was_unwound):
@@ -196,7 +184,7 @@ def _run_traced(subject: Subject, scheduler: Scheduler) -> BaseException | None:
 
 def _add_schedule(trial: Trial, scheduler: Scheduler) -> None:
     trial.plan = scheduler.chooser.followed
-    trial.trusts_its_clock = not (scheduler.timeline.is_doubtful and (scheduler.timeline.has_skipped or trial.failure))
+    trial.trusts_its_clock = not (scheduler.clock.is_doubtful and (scheduler.clock.has_skipped or trial.failure))
     trial.started_threads = scheduler.main.children > 0
     trial.code = sum(scheduler.visited) & 0xFFFFFFFF
     trial.steps, trial.visits, trial.stall = scheduler.steps, scheduler.visits, scheduler.stall
@@ -204,7 +192,7 @@ def _add_schedule(trial: Trial, scheduler: Scheduler) -> None:
     trial.holds = [index for index in scheduler.holds if index >= 0]
     if scheduler.is_endless and scheduler.main.was_unwound:
         summary = "the test never ends, though other schedules end at once"
-        trial.failure, trial.doubt = Failure("deadlock", ENDLESS, summary, scheduler.last_seen), None
+        trial.failure, trial.doubt = TrialFailure("deadlock", ENDLESS, summary, scheduler.last_seen), None
     elif scheduler.doubt is not None:
         trial.failure, trial.doubt = None, scheduler.doubt
     if trial.failure is not None and trial.stall is not None:

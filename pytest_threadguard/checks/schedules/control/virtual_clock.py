@@ -11,7 +11,7 @@ _TOGETHER = 0.002
 _FIRST_STRIDE, _PACED_STRIDE, _LONGEST_STRIDE = 1e-3, 3e-4, 10.0
 
 
-class Timeline:
+class VirtualClock:
     def __init__(self, paced: bool, others_can_run: Callable[[], bool], is_one_held: Callable[[], bool]) -> None:
         self.now = 0.0
         """Seconds since the schedule began."""

@@ -1,65 +1,23 @@
-"""Who waits for whom, among threads whose locks are instrumented."""
+"""Tell who waits for whom among the threads of a run."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from collections.abc import Iterable, Sequence
 
-from ....introspection.stacks import RawFrame, Stacks
+from ....introspection.stacks import Stacks
 from ....model.findings import Frame, Note
 from ....runtime import cpython
+from ...sync.held_locks import HeldLocks
+from ...sync.signals import CONDITION, SIGNALS
+from .own_threads import OwnThread
 
 _USER_FRAMES_SHOWN = 2
-_WAITS = {
-    "threading.Event.wait": "an Event",
-    "threading.Semaphore.acquire": "a Semaphore",
-    "threading.Barrier.wait": "a Barrier",
-    "queue.Queue.get": "an item from a Queue",
-    "queue.Queue.put": "room in a Queue",
-    "queue.Queue.join": "a Queue's tasks to be done",
-    "concurrent.futures._base.Future.result": "a Future",
-    "concurrent.futures._base.Future.exception": "a Future",
-    "concurrent.futures._base.wait": "futures",
-    "concurrent.futures._base.as_completed": "futures",
-}
 
 
-@dataclass(slots=True)
-class Wait:
-    what: str
-    is_over: Callable[[], bool]
-    lock: int | None = None
-    """Its id, if this is a wait for another thread's lock."""
-    is_external: bool = False
-    """Something outside the process may end it."""
-    details: Callable[[], Sequence[Note]] = tuple
-    deadline: float | None = None
-    thread: Any = None
-    """The Waiter whose end this is a wait for."""
-
-
-class Waiter(Protocol):
-    name: str
-    ident: int
-    ended: bool
-    wait: Wait | None
-
-
-W = TypeVar("W", bound=Waiter)
-
-
-class Holding(NamedTuple, Generic[W]):
-    lock: object
-    holder: W
-    taken_at: RawFrame
-
-
-def lock_cycle(threads: Iterable[W], holdings: Mapping[int, Holding[W]]) -> list[W]:
-    """Two or more threads, each waiting with no timeout for the next one to end or to release a lock."""
+def lock_cycle(threads: Iterable[OwnThread], holdings: HeldLocks[OwnThread]) -> list[OwnThread]:
+    """Find two or more threads, each waiting with no timeout for the next one to end or to release a lock."""
     for first in threads:
         chain = [first]
         while (wait := chain[-1].wait) and wait.deadline is None:
-            holding = holdings.get(wait.lock or 0)
-            awaited = holding.holder if holding else wait.thread
+            awaited = holdings.holder_of(wait.lock) or wait.thread
             if awaited is first and len(chain) > 1:
                 return chain
             if awaited is None or awaited in chain:
@@ -68,8 +26,8 @@ def lock_cycle(threads: Iterable[W], holdings: Mapping[int, Holding[W]]) -> list
     return []
 
 
-def describe_threads(threads: Sequence[W], holdings: Mapping[int, Holding[W]], stacks: Stacks) -> list[Note]:
-    """Who holds what, and who waits where."""
+def describe_threads(threads: Sequence[OwnThread], holdings: HeldLocks[OwnThread], stacks: Stacks) -> list[Note]:
+    """Say where each thread waits, and which locks it holds."""
     frames = cpython.current_frames()
     notes = []
     for thread in threads:
@@ -77,21 +35,24 @@ def describe_threads(threads: Sequence[W], holdings: Mapping[int, Holding[W]], s
         wait = thread.wait
         if wait is None:
             doing = "is running"
-        elif (holding := holdings.get(wait.lock or 0)) is not None:
-            holder = "it holds itself" if holding.holder is thread else f"{holding.holder.name} holds"
-            doing = f"waits for a lock that {holder}" + (", which has ended" if holding.holder.ended else "")
+        elif (holder := holdings.holder_of(wait.lock)) is not None:
+            whose = "it holds itself" if holder is thread else f"{holder.name} holds"
+            doing = f"waits for a lock that {whose}" + (", which has ended" if holder.ended else "")
         else:
-            doing = "waits for " + next((_WAITS[s.dotted] for s, _ in reversed(stack) if s.dotted in _WAITS), wait.what)
+            # Of a bare Condition, `wait` says more: whether it is for the notification or for the lock.
+            signals = (SIGNALS.get(info.dotted, CONDITION) for info, _ in reversed(stack))
+            doing = "waits for " + next((each.what for each in signals if each is not CONDITION), wait.what)
         notes.append(Note("waits" if wait else "runs", (f"{thread.name} {doing}",), telling(stacks.resolve(stack))))
         notes += wait.details() if wait else ()
-    wanted = {thread.wait.lock for thread in threads if thread.wait}
-    for key, holding in list(holdings.items()):
+    wanted = {id(wait.lock) for thread in threads if (wait := thread.wait)}
+    for lock, holding in holdings.all():
         taken_at = stacks.resolve([holding.taken_at])
-        if key in wanted or (holding.holder in threads and any(frame.user for frame in taken_at)):
+        if id(lock) in wanted or (holding.holder in threads and any(frame.user for frame in taken_at)):
             notes.append(Note("holds", (f"{holding.holder.name} holds the lock that it took at",), taken_at))
     return notes
 
 
 def telling(frames: Sequence[Frame]) -> tuple[Frame, ...]:
+    """Choose the few frames that are worth showing."""
     users = [frame for frame in frames if frame.user]
     return tuple(users[:_USER_FRAMES_SHOWN] or [frame for frame in frames if frame.file != "threading.py"][:1])

@@ -8,18 +8,16 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ....runtime.interrupter import Interrupter
 from ....runtime.patching import Patcher
 from ....runtime.real import Real
 from ..control.interception import intercept
-from ..control.loops import Loops
+from ..control.loops import ControlledLoops
 from ..control.other_threads import OtherThreads
 from ..control.plans import Chooser, Plan, Token
 from ..control.scheduler import Scheduler
 from ..control.stalls import Outcome, ends_after_a_pause, is_to_blame
 from ..control.supervisor import Setting, Supervisor
-from ..control.switch_points import SwitchPoints
-from ..control.trials import CYCLE, ENDLESS, Failure, Subject, Trial, run_trial
+from ..control.trials import CYCLE, ENDLESS, Subject, Trial, TrialFailure, run_trial
 from ..options import Options
 from .first_use import FirstUse
 from .strategy import Strategy
@@ -56,17 +54,9 @@ class Inconclusive(Exception):
 
 
 class Explorer:
-    def __init__(
-        self,
-        subject: Subject,
-        options: Options,
-        setting: Setting,
-        interrupter: Interrupter,
-        points: SwitchPoints,
-        normal: NormalRun,
-    ) -> None:
+    def __init__(self, subject: Subject, options: Options, setting: Setting, normal: NormalRun) -> None:
         normal_seconds, expected, first_use = normal
-        self._points = points
+        self._points = setting.points
         self._first_use = first_use if first_use and first_use.changes else None
         self._always_first_use = False
         self._most_steps = math.inf
@@ -75,7 +65,7 @@ class Explorer:
         self._other_threads = OtherThreads(setting.stacks)
         self._deadline = Real.monotonic() + options.time_limit
         seconds = min(max(_SHORTEST_LIMIT, normal_seconds * _SLOWDOWN), options.time_limit / 2)
-        self._trial = functools.partial(run_trial, subject, interrupter=interrupter, seconds=seconds, expected=expected)
+        self._trial = functools.partial(run_trial, subject, seconds=seconds, expected=expected)
         self._seconds = seconds
         self._is_slow = False
         """A schedule that passed came near the time limit, so one that reaches it may only be slower."""
@@ -93,7 +83,7 @@ class Explorer:
             if freezes:
                 gc.freeze()
             intercept(patcher)
-            Loops(patcher, self._options.reorder_tasks)
+            ControlledLoops(patcher, self._options.reorder_tasks)
             failed = self._search() if token is None else self._replay(token)
             return Result(self._schedules, failed, remark=self._remark)
         except Inconclusive as doubt:
@@ -107,7 +97,7 @@ class Explorer:
         plan = chooser.plan
         if plan.paced != self._paced or self._always_first_use:
             chooser.plan = plan = replace(plan, paced=self._paced, first_use=plan.first_use or self._always_first_use)
-        arguments = (self._setting, self._points, chooser, self._other_threads, self._most_steps, is_confirming)
+        arguments = (self._setting, chooser, self._other_threads, self._most_steps, is_confirming)
         began = Real.monotonic()
         with self._first_use.undone() if self._first_use and plan.first_use else contextlib.nullcontext():
             trial = self._trial(lambda: Scheduler(*arguments))
@@ -194,7 +184,7 @@ class Explorer:
         if other := self._other_threads.restless({}, running_user_code=True):
             raise Inconclusive(f"thread '{other}', which it did not start, ran beside every schedule")
 
-    def _search_again(self, failure: Failure) -> Trial | None:
+    def _search_again(self, failure: TrialFailure) -> Trial | None:
         """Every schedule failed. The test needs first use, or cannot run twice, or cannot bear our clock, or us."""
         if True in self._witnesses and not self._always_first_use:
             self._always_first_use, self._schedules = True, 0

@@ -7,15 +7,15 @@ likeliest first, with deeper and random schedules in between.
 import heapq
 import itertools
 import random
-import re
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..control.plans import Chooser, Offer, Plan, Stall, Start, Step
-from ..control.switch_points import PointType
+from ... import spelling
+from ..control.plans import Chooser, Offer, Plan, Stall, Start, Step, Visit
+from ..control.switch_points import PointType, SwitchPoint
 from ..control.trials import Trial
-from .conflicts import Conflicts, overtaken_steps
 
 _SWEEP, _PAIRS, _RANDOM = range(3)
 _TURNS = (_SWEEP, _SWEEP, _SWEEP, _PAIRS, _SWEEP, _SWEEP, _PAIRS, _RANDOM)
@@ -24,11 +24,78 @@ _SECOND_LOOK = 1.0
 """How far back in the sweep a place goes when it is tried as the second of two switches."""
 _MOST_LOOKS = 40
 _CHANCES_OF_A_TIMER = 4
-_RUNS_THREADS = re.compile(r"\.(join|submit|map|result|shutdown)\(|Executor\(")
 _LOOP_KINDS = (PointType.TASK, PointType.MOCK, PointType.TIMER, PointType.IO)
 
 
-class _Candidate(NamedTuple):
+class Conflicts:
+    def __init__(self) -> None:
+        self._seen: set[tuple[int, SwitchPoint, bool]] = set()
+        self._users: defaultdict[str, set[int]] = defaultdict(set)
+        self._writers: defaultdict[str, set[int]] = defaultdict(set)
+        self._unlocked: set[str] = set()
+        self._contested: set[str] = set()
+
+    def learn(self, visits: Iterable[Visit]) -> bool:
+        """Whether a new conflict came to light. There is none on data that is only ever touched under a lock."""
+        fresh = {(actor, point, locks > 0) for actor, _, point, _, locks in visits} - self._seen
+        self._seen |= fresh
+        names: set[str] = set()
+        for actor, point, is_locked in fresh:
+            for found, actors in ((point.data.uses, self._users), (point.data.writes, self._writers)):
+                names |= found
+                self._unlocked.update(() if is_locked else found)
+                for name in found:
+                    actors[name].add(actor)
+        contested = {name for name in (names & self._unlocked) - self._contested if self._is_contested(name)}
+        self._contested |= contested
+        return bool(contested)
+
+    def _is_contested(self, name: str) -> bool:
+        users, writers = self._users[name], self._writers[name]
+        return bool(users and writers) and len(users | writers) > 1
+
+    def involve(self, point: SwitchPoint) -> bool:
+        return not self._contested.isdisjoint(point.data.names)
+
+    def after_changes(self, visits: Iterable[Visit]) -> set[Step]:
+        """The steps that come straight after a change to contested data, which others can then see."""
+        steps = set()
+        has_changed: dict[int, bool] = {}
+        for actor, step, point, _, _ in visits:
+            if point.kind is PointType.LINE:
+                if has_changed.get(actor):
+                    steps.add(step)
+                has_changed[actor] = not self._contested.isdisjoint(point.data.writes)
+        return steps
+
+    def with_held(self, visits: Sequence[Visit], hold: int) -> set[Step]:
+        """The steps that others took while a thread was held, on data that it touched once it went on."""
+        held = visits[hold][1][0]
+        later = {point for _, step, point, _, _ in visits[hold:] if step[0] == held}
+        writes = {name for point in later for name in point.data.writes} & self._contested
+        uses = {name for point in later for name in point.data.uses} & self._contested
+        steps = set()
+        for _, step, point, _, _ in visits[hold + 1 :]:
+            if step[0] == held:
+                break
+            if point.data.uses & writes or point.data.writes & uses:
+                steps.add(step)
+        return steps
+
+
+def overtaken_steps(visits: Sequence[Visit]) -> set[Step]:
+    """The steps whose data another thread or job touched later in this run. A hold there changes who is first."""
+    steps = set()
+    later: dict[str, int | None] = {}  # by name: the one actor that touches it later, or None for several
+    for actor, step, point, _, _ in reversed(visits):
+        for name in point.data.names:
+            if later.setdefault(name, actor) != actor:
+                later[name] = None
+                steps.add(step)
+    return steps
+
+
+class _Prospect(NamedTuple):
     score: float
     serial: int
     handicap: float
@@ -45,8 +112,8 @@ class Strategy:
         self._dice = random.Random(seed)
         self._starts = [Plan(first_use=True), Plan()] if first_use else [Plan()]
         self._starts_used = [Start.CHILD_FIRST]
-        self._sweep: list[_Candidate] = []
-        self._pairs: list[_Candidate] = []
+        self._sweep: list[_Prospect] = []
+        self._pairs: list[_Prospect] = []
         """Second switches, back to a held thread, at data that both use."""
         self._conflicts = Conflicts()
         self._times_queued: Counter[tuple[object, ...]] = Counter()
@@ -102,7 +169,7 @@ class Strategy:
         for offer in offers:
             self._times_paired[offer.step] += 1
             score = 0.1 * self._times_paired[offer.step] - _has_open_iterator(offer) + self._dice.random()
-            heapq.heappush(self._pairs, _Candidate(score, next(self._serial), score, plan, offer, 1))
+            heapq.heappush(self._pairs, _Prospect(score, next(self._serial), score, plan, offer, 1))
 
     def _queue(self, plan: Plan, offers: list[Offer], depth: int, trial: Trial) -> None:
         if depth > 1:  # only a place that is new is worth so deep a look
@@ -135,7 +202,7 @@ class Strategy:
             for choice in range(1, offer.options + 1 if offer.point.kind in _LOOP_KINDS else 2):
                 fixed = handicap + 0.5 * (choice - 1) + self._dice.random()
                 score = fixed + self._unlikeliness(offer)
-                heapq.heappush(self._sweep, _Candidate(score, next(self._serial), fixed, plan, offer, choice))
+                heapq.heappush(self._sweep, _Prospect(score, next(self._serial), fixed, plan, offer, choice))
 
     def _unlikeliness(self, offer: Offer) -> float:
         """Only the order of the sweep depends on these guesses."""
@@ -143,7 +210,7 @@ class Strategy:
         if point.kind in _LOOP_KINDS or point.kind is PointType.TURN or point.key in self._after_changes:
             return 0
         if point.kind is PointType.SYNC:
-            return 1.5 if point.frame is None or _RUNS_THREADS.search(point.frame.source) else 0.1
+            return 1.5 if point.frame is None or spelling.runs_threads(point.frame.source) else 0.1
         if point.kind is PointType.LOAD:
             return 0.7 if self._conflicts.involve(point) else 1.8
         if point.is_standard:
