@@ -2,7 +2,7 @@
 
 import functools
 import reprlib
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CoroutineType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 _repr = reprlib.Repr()
@@ -10,20 +10,27 @@ _repr.maxstring = _repr.maxother = 100
 
 
 def dotted_name(function: Any) -> str:
-    """`module.qualified.name` of a class or of anything callable."""
+    """Return `module.qualified.name` of a class, a coroutine or anything callable."""
     kind = type(function)
     if kind is MethodType:
         return dotted_name(function.__func__)
     if issubclass(kind, functools.partial):
         return call_name(function.func, function.args)
-    if kind is FunctionType or issubclass(kind, type):
+    if kind is FunctionType or issubclass(kind, type) or is_cython_function(function):
         return f"{function.__module__}.{function.__qualname__}"
+    if kind is CoroutineType and (frame := function.cr_frame) is not None:
+        return f"{frame.f_globals.get('__name__')}.{function.__qualname__}"
     if kind is BuiltinFunctionType or kind.__name__ == "builtin_method":
         holder = function.__self__
         if holder is None or type(holder) is ModuleType:
             return f"{function.__module__ or 'builtins'}.{function.__name__}"
         return f"{dotted_name(type(holder))}.{function.__name__}"
     return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def is_cython_function(function: object) -> bool:
+    """Each version of Cython has a type of its own for them."""
+    return type(function).__name__ in ("cython_function_or_method", "fused_cython_function")
 
 
 def call_name(function: object, arguments: object) -> str:
