@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import weakref
 from collections.abc import Container
 from itertools import compress, repeat
 from operator import is_
@@ -9,6 +10,7 @@ from types import AsyncGeneratorType, CodeType, CoroutineType, FrameType, Functi
 from typing import Any
 
 from .known_code import TESTING_PACKAGES
+from .names import code_of
 
 _LEAD_EVERYWHERE = (type, ModuleType, CodeType, FrameType, GeneratorType, CoroutineType, AsyncGeneratorType)
 _DEEPEST = 16
@@ -41,9 +43,26 @@ def referents(obj: Any) -> list[Any]:
     return gc.get_referents(obj)
 
 
-def holds(holder: object, ids: Container[int]) -> bool:
-    """Whether `holder` is one of these objects, or leads to one."""
-    level, seen = [holder], {id(holder)}
+def variables_of(task: Any) -> list[object]:
+    """Return those of the coroutines of a task. Anything else has none."""
+    found: list[object] = []
+    coroutine = task.get_coro() if hasattr(type(task), "get_coro") else None
+    while coroutine is not None:
+        found += gc.get_referents(coroutine)
+        coroutine = getattr(coroutine, "cr_await", None)
+    return found
+
+
+def finalizers_of(obj: object) -> list[object]:
+    """Return the function and arguments of each `weakref.finalize` of `obj`, except for one that would complain."""
+    callbacks = (ref.__callback__ for ref in weakref.getweakrefs(obj) if type(ref) is weakref.ref)
+    pending = filter(None, (each.peek() for each in callbacks if type(each) is weakref.finalize))
+    return [call[1:] for call in pending if "ResourceWarning" not in getattr(code_of(call[1]), "co_names", ())]
+
+
+def holds(holder: object, ids: Container[int], avoiding: object = None) -> bool:
+    """Tell whether `holder` is one of these objects, or leads to one other than through `avoiding`."""
+    level, seen = [holder], {id(holder), id(avoiding)}
     for _ in range(_DEEPEST):
         if any(id(each) in ids for each in level):
             return True
