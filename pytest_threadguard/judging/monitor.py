@@ -7,22 +7,32 @@
   and wrap a call directly where `observe` costs too much or arguments must be replaced.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+import sys
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import ModuleType
 from typing import Any, TypeVar
 
+from ..introspection.refcounts import freed_with
 from ..introspection.stacks import Stacks
 from ..model import detector as public
-from ..model.detector import Detector, Resource
+from ..model.detector import Call, Detector, Resource, Rows
+from ..model.findings import Note
+from ..model.kinds import OPTIONAL
+from ..model.severity import Severity
 from ..ownership.ownership import Ownership
-from ..ownership.records import Creation, Description, Event, Owner, Record, State
+from ..ownership.records import Creation, Description, Event, Lifetime, Owner, Record, State
 from ..recorder.observing import Observer, observed_caller
 from ..runtime.identity import Entry, IdentityMap
 from ..runtime.patching import Patcher
+from ..runtime.references import finalizers_of, holds, variables_of
+from .aftermath import Aftermath, notes_of
 from .finding_queue import FindingQueue
 from .inventory import Boundary, Inventory
 from .rating import Rater
 
 D = TypeVar("D", bound="BuiltInDetector")
+_STATES = {"running": State.RUNNING, "idle": State.WAITING, "closing": State.EXCUSED, "lost": State.STUCK}
+_NOT_DESCRIBED = Resource(key=None, name="")
 
 
 class DetectorMonitor:
@@ -40,11 +50,22 @@ class DetectorMonitor:
         self._tracked: IdentityMap[_TrackedRecord] = IdentityMap(lambda _, record: record.forget())
         self._scanned: dict[Hashable, _ScannedRecord] = {}
         self._scanned_at_look = -1
+        self._aftermath = Aftermath(detector.kind, queue)
+        self._test: object = None
+        """The item of the test whose teardown ran last."""
 
     def start(self) -> None:
         detector = self._detector
+        level = self._ownership.session.lifetime.policy.kind_levels.get(detector.kind)
+        if detector.kind in OPTIONAL and level is Severity.OFF:
+            return
         monitors = _defines(detector, "start_monitoring")
         with self._guard:
+            self._inventory.listen("release", detector.stop_monitoring, self._guard)
+            if detector.tracks_handles:
+                self.observe("pytest:TestReport.from_item_and_call", self._spare_unfinished_test)
+                self._inventory.listen("after_teardown", self._remember_test, self._guard)
+                self._inventory.listen("before_judging", self._spare_fixture_values, self._guard)
             if monitors:
                 detector.start_monitoring(self)
             if not monitors or _defines(detector, "scan"):
@@ -52,31 +73,78 @@ class DetectorMonitor:
                 self._inventory.listen("sweep_between_tests", self._sweep, self._guard)
                 self._sweep(self._ownership.session)  # what is there already
 
-    def observe(self, function: str, callback: Callable[..., object]) -> None:
-        with self._guard:
-            self._observer.observe(function, callback)
+    def when_imported(self, module: str, callback: Callable[[ModuleType], object]) -> None:
+        self._observer.when_imported(module, callback)
 
-    def track(self, obj: object) -> Creation:
+    def observe(self, function: str, callback: Callable[..., object], *, aliases: Sequence[str] = ()) -> None:
+        home, _, name = function.partition(":")
+
+        def observe_with_aliases(module: ModuleType) -> None:
+            real = getattr(module, name)
+            self._observer.observe(function, callback)
+            patcher = Patcher()
+            self._inventory.listen("release", patcher.undo, self._guard)
+            for other in map(sys.modules.get, aliases):
+                if getattr(other, name, None) is real:
+                    patcher.replace(other, name, getattr(module, name))
+
+        with self._guard:
+            if aliases:
+                self.when_imported(home, observe_with_aliases)
+            else:
+                self._observer.observe(function, callback)
+
+    def track(self, obj: object, *, stands_for: Callable[[], object] | None = None) -> Creation:
         with self._guard:
             record = self._tracked.get(obj)
             if record is None or record.creation.owner.lifetime.ended_at is not None:
                 if earlier := self._tracked.pop(obj) or self._scanned.pop(id(obj), None):
                     earlier.forget()
-                record = _TrackedRecord(self._ownership.creation(observed_caller(), obj, held=True), self._detector)
-                record.ref = self._tracked.add(obj, record)
+                creation = self._ownership.creation(observed_caller(), stands_for() if stands_for else obj, held=True)
+                record = (_HandleRecord if self._detector.tracks_handles else _TrackedRecord)(creation, self._detector)
+                record.ref, record.stands_for = self._tracked.add(obj, record), stands_for
                 self._inventory.add(record)
             return record.creation
         return self._ownership.creation_for(self._ownership.session)
 
+    def calls(self, creation: public.Creation) -> list[Call]:
+        return [Call(info.module, info.code, info.user) for info, _ in _ours(creation).stack if not info.is_ours]
+
+    def is_collecting(self) -> bool:
+        return self._ownership.collector.runs_in_this_thread()
+
     def running(self) -> Creation | None:
         return self._ownership.running()
 
-    def report(self, creation: public.Creation, message: str, *, name: str) -> None:
+    def report(self, creation: public.Creation, message: str, *, name: str, rows: Rows = dict) -> None:
         with self._guard:
-            if not isinstance(creation, Creation):
-                raise TypeError(f"report() takes what track() or running() gave, not {type(creation).__name__}")
+            event = Event(self._detector.kind, str(name), _ours(creation))
             description = Description(message=str(message), fix=str(self._detector.fix))
-            self._queue.report(Event(self._detector.kind, str(name), creation), description)
+            if not self._detector.reports_aftermath:
+                self._queue.report(event, description._replace(notes=notes_of(rows)))
+            elif self._aftermath.wants(event.creation):
+                self._inventory.listen("flush", self._aftermath.flush, self._guard)
+                self._aftermath.hold(event, description, rows, self._ownership.creation(observed_caller()))
+
+    def _spare_unfinished_test(self, cls: type, /, item: object, call: Any) -> None:
+        """A test that failed or skipped had no chance to close its own, and pytest keeps its variables alive."""
+        if call.excinfo is not None and (test := self._ownership.test) is not None:
+            for record in self._tracked.values():
+                if record.creation.owner is test:
+                    record.forget()
+
+    def _remember_test(self) -> None:
+        self._test = self._ownership.test and self._ownership.test.body
+
+    def _spare_fixture_values(self, lifetime: Lifetime) -> None:
+        """pytest lets go of a test's arguments only after we have judged it."""
+        handles = (each for each in lifetime.resources.copy() if type(each) is _HandleRecord)
+        records = [each for each in handles if each.state() is not State.GONE]
+        if records and (arguments := getattr(self._test, "funcargs", None)):
+            freed = freed_with(arguments)
+            for record in records:
+                if id(record.subject()) in freed:
+                    record.forget()
 
     def _sweep(self, owner: Owner | None = None) -> None:
         for resource in self._rescan():
@@ -102,6 +170,12 @@ def _defines(detector: Detector, method: str) -> bool:
     return getattr(getattr(detector, method), "__func__", None) is not getattr(Detector, method)
 
 
+def _ours(creation: public.Creation) -> Creation:
+    if not isinstance(creation, Creation):
+        raise TypeError(f"a creation is what track() or running() gave, not {type(creation).__name__}")
+    return creation
+
+
 def _checked(resource: object, method: str) -> Resource:
     if not isinstance(resource, Resource):
         raise TypeError(f"{method}() must give Resource objects, not {type(resource).__name__}")
@@ -113,25 +187,87 @@ class _PluginRecord(Record):
         super().__init__(creation)
         self.kind = detector.kind
         self._detector = detector
+        self.resource = _NOT_DESCRIBED
 
     def _alive_as(self, resource: Resource) -> State:
-        self.name, self.target = str(resource.name), str(resource.target)
-        return State.RUNNING if self._detector.ends_by_itself else State.WAITING
+        self.resource, self.name, self.target = resource, str(resource.name), str(resource.target)
+        return _STATES[resource.state or ("running" if self._detector.ends_by_itself else "idle")]
+
+    def part_of(self, alive: Mapping[int, Record]) -> Record | None:
+        if (key := self.resource.part_of) is None:
+            return None
+        others = (each for each in alive.values() if isinstance(each, _PluginRecord) and each is not self)
+        return next((each for each in others if each.resource.key == key), None)
+
+    def can_interfere(self) -> bool:
+        return self.resource.state != "lost"
 
     def describe(self, parts: Sequence[Record]) -> Description:
-        return Description(fix=str(self._detector.fix))
+        notes = [Note("state", tuple(self.resource.details))] if self.resource.details else []
+        return Description(notes=notes, fix=str(self.resource.fix or self._detector.fix))
 
 
 class _TrackedRecord(_PluginRecord):
     ref: Entry["_TrackedRecord"]
+    stands_for: Callable[[], object] | None
 
     def subject(self) -> object:
-        return self.ref()
+        return (self.stands_for or self.ref)()
 
     def state(self) -> State:
         obj = self.ref()
         resource = None if obj is None else self._detector.describe(obj)
         return State.GONE if resource is None else self._alive_as(_checked(resource, "describe"))
+
+
+class _HandleRecord(_TrackedRecord):
+    """Something that runs nothing, and must be closed."""
+
+    may_have_holder = True
+
+    def __init__(self, creation: Creation, detector: Detector) -> None:
+        super().__init__(creation, detector)
+        self._held_by: dict[int, bool] = {}
+
+    def state(self) -> State:
+        state = super().state()
+        return State.GONE if state is State.GONE or self._is_left_to_a_finalizer() else state
+
+    def _is_left_to_a_finalizer(self) -> bool:
+        """Tell whether a library has let go of its inner object, which closes the handle when it is freed.
+
+        urllib3 closes a session's connections so. Until the session is closed, it holds the pool, and this is a leak.
+        """
+        ids = {id(self.subject())}
+        outer: list[object] = []  # One that has been freed is None.
+        for call in reversed(self.starting_calls()):
+            obj = call.receiver and call.receiver()
+            if call.cls and not call.info.user:
+                if holds(finalizers_of(obj), ids):
+                    return bool(outer) and not holds(outer, ids)
+                outer.append(obj)
+        return False
+
+    def part_of(self, alive: Mapping[int, Record]) -> Record | None:
+        """Return what opened it, or holds it, and has leaked too."""
+        if self.creation.parent in alive:
+            return alive[self.creation.parent]
+        others = (each for each in alive.values() if each.kind != self.kind)
+        return next(filter(self._is_held_by, others), None) or super().part_of(alive)
+
+    def _is_held_by(self, other: Record) -> bool:
+        serial = other.creation.serial
+        if serial not in self._held_by:
+            handle, holder = self.subject(), other.subject()
+            held = [holder, getattr(type(holder), "run", None), *variables_of(holder)]  # A subclass may close over it.
+            self._held_by[serial] = handle is not None and holder is not None and holds(held, {id(handle)})
+        return self._held_by[serial]
+
+    def describe(self, parts: Sequence[Record]) -> Description:
+        owner = self.creation.owner
+        ending = "is still open at the end of" if owner.type == "session" else "was left open by"
+        title = self.resource.title or f"'{self.name}'"
+        return super().describe(parts)._replace(message=f"{self.kind}: {title} {ending} {owner}")
 
 
 class _ScannedRecord(_PluginRecord):

@@ -259,6 +259,82 @@ def test_a_pooled_connection_of_an_older_client(suite):
     assert_only_open_tests_are_blamed(suite(HELPERS + source, ENABLED))
 
 
+def test_a_number_that_was_closed_and_is_in_use_again(suite):
+    source = """
+    def test_the_other_end_gets_it():
+        reader, writer = os.pipe()
+        os.close(writer)
+        assert os.dup(reader) == writer
+        os.close(reader)
+
+    def test_the_same_end_gets_it():
+        reader, writer = os.pipe()
+        copy = os.dup(writer)
+        os.close(writer)
+        assert os.dup(copy) == writer
+        os.close(reader)
+
+    def test_the_same_file_gets_it(tmp_path):
+        descriptor, path = tempfile.mkstemp(dir=tmp_path)
+        os.close(descriptor)
+        assert os.open(path, os.O_RDWR) == descriptor
+
+    def test_open_although_its_copy_is_closed():
+        reader, writer = os.pipe()  # origin
+        os.close(reader), os.close(os.dup(writer))
+    """
+    assert_only_open_tests_are_blamed(suite(HELPERS + source, ENABLED))
+
+
+def test_what_a_closed_client_leaves_to_its_own_finalizer(suite):
+    library = """
+    import socket, warnings, weakref
+
+    def close_all(idle):
+        for each in idle:
+            each.close()
+
+    def complain(idle):
+        warnings.warn("never closed", ResourceWarning)
+
+    class Pool:
+        def __init__(self, finalizer=close_all):
+            self.idle = []
+            weakref.finalize(self, finalizer, self.idle)
+
+        def fetch(self, is_streamed=False):
+            connection = socket.socket()
+            self.idle += [] if is_streamed else [connection]
+            return self, connection
+
+    class Session:
+        def __init__(self, *args):
+            self.pool = Pool(*args)
+
+        def get(self, *args):
+            return self.pool.fetch(*args)
+
+        def close(self):
+            self.pool = None
+    """
+    suite.file("site-packages/lib.py", library)
+    source = """
+    import lib
+
+    def get(session, *args):
+        KEPT.extend([session, session.get(*args)])  # origin
+        return session
+
+    def test_closed(): get(lib.Session()).close()
+    def test_dropped(): KEPT.append(lib.Session().get())
+    def test_open_session(): get(lib.Session())
+    def test_open_stream(): get(lib.Session(), True).close()
+    def test_open_and_the_library_minds(): get(lib.Session(lib.complain)).close()
+    def test_open_pool(): KEPT.append(lib.Pool().fetch())  # origin
+    """
+    assert_only_open_tests_are_blamed(suite(HELPERS + source, ENABLED, "-o", "pythonpath=site-packages"))
+
+
 def test_with_a_fake_file_system(suite):
     needs("pyfakefs")
     source = """

@@ -141,6 +141,26 @@ def test_from_a_listener_the_line_is_the_one_that_called_it(run, monitor):
     assert run.queue.drain()[0][0].origin.source.endswith("# here")
 
 
+def test_a_record_of_the_detectors_own_stands_for_an_object(run, start):
+    class Numbers(Leases):
+        def describe(self, lease):
+            return Resource(key=lease.number, name=f"lease {lease.number}", fix="free it", part_of=lease.whole)
+
+    def take(number, whole=None):
+        lease = Lease()
+        lease.number, lease.whole = number, whole
+        [caller, *_] = monitor.calls(monitor.track(lease, stands_for=lambda: number))
+        assert (caller.module, caller.code.co_name[:13], caller.is_users) == (__name__, "test_a_record", True)
+        return lease
+
+    monitor = start(Numbers())
+    run.begin()
+    leases = [take(1), take(2, whole=1)]
+    assert [each.subject() for each in run.inventory.records()] == [each.number for each in leases]
+    run.checker.end_test()
+    assert [(each.name, each.fix) for each in run.queue.drain()[0]] == [("lease 1", "free it")]
+
+
 def test_a_scan_adds_only_what_was_not_tracked(run, start):
     class Scanning(Leases):
         def scan(self):

@@ -1,15 +1,12 @@
 """What we know about one open socket, event loop, sqlite3 connection, pipe or file."""
 
-import gc
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ...model.findings import Note
-from ...ownership.records import Creation, Description, Record, State
+from ...model.detector import Creation, Resource, ResourceState
 from ...runtime import cpython
-from ...runtime.references import holds
-from ..aio.loops import LoopRecord
+from ...runtime.real import Real
 
 _fstat = os.fstat
 
@@ -18,7 +15,7 @@ class HandleType(NamedTuple):
     noun: str
     target: str
     is_open: Callable[[Any], bool]
-    fix: str = "use it in a with block, or close it in a fixture's teardown"
+    fix: str = ""
 
 
 def identity_of(descriptor: int) -> tuple[int, int] | None:
@@ -30,84 +27,57 @@ def identity_of(descriptor: int) -> tuple[int, int] | None:
     return status.st_dev, status.st_ino
 
 
-class HandleRecord(Record):
-    kind = "unclosed"
-    may_have_holder = True
+class Handle:
+    """The monitor tracks this in the place of the user's object, which may be a bare number, or be collected open."""
 
-    def __init__(self, creation: Creation, handle_type: HandleType, name: str, ref: Callable[[], Any]) -> None:
-        super().__init__(creation)
-        self.type, self.target, self.name = handle_type, handle_type.target, name or handle_type.noun
-        self.ref = ref
-        self.descriptor: int | None = None
-        self.loop: LoopRecord | None = None
-        """The one that was running when it was opened."""
-        self.is_from_thread = False
-        self.is_still_open: Callable[[], bool] = bool
-        """Can be asked while the object is being freed."""
-        self.was_collected_open = False
-        self._held_by: dict[int, bool] = {}
+    creation: Creation
+    ref: Callable[[], Any]
+    """Returns the user's object, while it exists."""
 
-    def subject(self) -> object:
-        return self.ref()
+    def __init__(self, handle_type: HandleType, name: str = "", descriptor: int | None = None) -> None:
+        self.type, self.name, self.descriptor = handle_type, name, descriptor
+        self.thread = Real.get_ident()
+        self.loop: Callable[[], Any] = lambda: None
+        """Returns the one that was running when it was opened."""
+        self.is_given_up = self.was_collected_open = False
+        self._identity = None if descriptor is None else identity_of(descriptor)
 
-    def is_open(self) -> bool:
-        handle = self.ref()
-        return handle is not None and self.type.is_open(handle)
+    def seems_open(self) -> bool:
+        """Unlike its type's `is_open`, this can be asked while the object is being freed."""
+        if self.is_given_up or self.descriptor is None:
+            return not self.is_given_up
+        return self._identity is not None and identity_of(self.descriptor) == self._identity
 
-    def state(self) -> State:
+    def describe(self, main_thread: int, loop: "Handle | None") -> Resource | None:
+        obj, noun = self.ref(), self.type.noun
         if self.was_collected_open:
-            return State.STUCK
-        if not self.is_open():
-            return State.GONE
-        loop = self.loop
-        if loop is not None and loop.will_run_again and cpython.transport_is_closing(loop.ref(), self.descriptor):
-            return State.RUNNING if loop.state_of_pending() is State.RUNNING else State.EXCUSED
-        # A server's thread closes its end a moment after the test has closed its own.
-        return State.RUNNING if self.is_from_thread else State.WAITING
-
-    def part_of(self, alive: Mapping[int, Record]) -> Record | None:
-        """What opened it, or holds it, and has leaked too."""
-        if self.creation.parent in alive:
-            return alive[self.creation.parent]
-        loop = None if self.loop is None else alive.get(self.loop.creation.serial)
-        others = (each for each in alive.values() if each.kind != self.kind)
-        return next((each for each in others if self._is_held_by(each)), loop)
-
-    def _is_held_by(self, other: Record) -> bool:
-        serial = other.creation.serial
-        if serial not in self._held_by:
-            handle, holder = self.ref(), other.subject()
-            held = [holder, getattr(type(holder), "run", None), *_variables_of(holder)]  # a subclass may close over it
-            self._held_by[serial] = handle is not None and holder is not None and holds(held, {id(handle)})
-        return self._held_by[serial]
-
-    def can_interfere(self) -> bool:
-        return not self.was_collected_open
-
-    def describe(self, parts: Sequence[Record]) -> Description:
-        lines = ["never closed: the garbage collector had to"] if self.was_collected_open else []
-        lines += [detail] if (detail := _addresses(self.ref())) else []
-        noun = self.type.noun
-        what = noun if self.name == noun else f"{noun} '{self.name}'"
-        ending = "is still open at the end of" if self.creation.owner.type == "session" else "was left open by"
-        return Description(
-            message=f"unclosed: {what} {ending} {self.creation.owner}",
-            notes=[Note("state", tuple(lines))] if lines else [],
+            details = ["never closed: the garbage collector had to"]
+        elif self.is_given_up or obj is None or not self.type.is_open(obj):
+            return None
+        else:
+            details = _addresses(obj)
+        return Resource(
+            key=id(self),
+            name=self.name or noun,
+            target=self.type.target,
+            title=f"{noun} '{self.name}'" if self.name else noun,
             fix=self.type.fix,
+            details=details,
+            state=self._state(main_thread),
+            part_of=loop and id(loop),
         )
 
+    def _state(self, main_thread: int) -> ResourceState:
+        if self.was_collected_open:
+            return "lost"
+        loop = self.loop()
+        if loop is not None and not loop.is_closed() and cpython.transport_is_closing(loop, self.descriptor):
+            return "running" if loop.is_running() and self.thread != Real.get_ident() else "closing"
+        # A server's thread closes its end a moment after the test has closed its own.
+        return "idle" if self.thread == main_thread else "running"
 
-def _variables_of(task: Any) -> list[object]:
-    """Of the coroutines of a task. Anything else has none."""
-    found: list[object] = []
-    coroutine = task.get_coro() if hasattr(type(task), "get_coro") else None
-    while coroutine is not None:
-        found += gc.get_referents(coroutine)
-        coroutine = getattr(coroutine, "cr_await", None)
-    return found
 
-
-def _addresses(handle: Any) -> str:
+def _addresses(handle: Any) -> list[str]:
     words = []
     for word, method in ("bound to", "getsockname"), ("connected to", "getpeername"):
         try:
@@ -116,4 +86,4 @@ def _addresses(handle: Any) -> str:
             continue
         if address and (type(address) is not tuple or address[1]):
             words.append(f"{word} {':'.join(map(str, address[:2])) if type(address) is tuple else address}")
-    return ", ".join(words)
+    return [", ".join(words)] if words else []
