@@ -203,6 +203,8 @@ class _Search:
 
     def _fills(self, getter: Scope, obj: object) -> bool:
         """Whether this function assigns something only while the slot that now holds `obj` is empty."""
+        # If it is on the way, its real arguments tell more than its defaults, as with `force=True`.
+        getter = next((each for each in self._scopes.values() if each.code is getter.code), getter)
         paths = paths_in(source_of(getter.code).function_of(getter.code) or ast.Pass())
         guards = (guard for path in paths if isinstance(path[-1], ast.Assign) for guard in guards_of(path))
         replayed = (part for guard in guards for part in self._not_open(guard, True, getter))
