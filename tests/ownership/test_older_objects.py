@@ -332,10 +332,10 @@ def test_a_finding_names_the_object_to_stop(suite, library):
     assert [each["fix"].partition(",")[0] for each in held] == [
         "call Client.stop_channels()",
         "call Client.close()",
-        "call Connection.close()",
-        "call Engine.dispose()",
+        "lib started it",  # Neither close() nor dispose() of this library ends the thread.
+        "lib started it",
         "call HTTPServer.shutdown()",
         "await Poller.aclose()",
     ]
-    assert [(each["object"]["origin"] or {}).get("source", "")[-6:] for each in held] == ["# made"] * 6
+    assert [each["object"]["origin"]["source"][-6:] for each in held if each["object"]] == ["# made"] * 4
     assert (held[0]["object"]["type"], plain["object"]) == ("test_it.Client", None)
