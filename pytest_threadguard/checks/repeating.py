@@ -23,7 +23,7 @@ _CURRENT_TEST = "PYTEST_CURRENT_TEST"
 
 
 class Repeater:
-    """For use once the normal run's own fixtures are torn down, while the wider ones still stand."""
+    """Runs a test again, once the normal run's own fixtures are torn down and while the wider ones still stand."""
 
     def __init__(self, item: pytest.Function, stash: dict[Any, Any], test: Owner) -> None:
         self._config = item.config

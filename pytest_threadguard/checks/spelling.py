@@ -1,4 +1,4 @@
-"""Every rule of the checks that goes by how the user's source is spelt. Each says why no fact can take its place.
+"""These are all the rules of the checks that go by how the user's source is spelt. Each says why no fact serves.
 
 Add none: such a rule is wrong as soon as somebody chooses another name.
 """
@@ -25,10 +25,10 @@ _NO_DATA = frozenset({"self", "cls", *keyword.kwlist})
 
 class LineData(NamedTuple):
     uses: frozenset[str] = frozenset()
-    """The attributes, globals and arguments that it mentions."""
+    """The line mentions these attributes, globals and arguments."""
     writes: frozenset[str] = frozenset()
     names: frozenset[str] = frozenset()
-    """Both together."""
+    """This is the union of the two."""
 
 
 def data_of(code: CodeType, source: str) -> LineData:

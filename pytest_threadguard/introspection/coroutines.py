@@ -58,7 +58,7 @@ def await_stack(stacks: Stacks, task: Any) -> RawStack:
 
 
 def awaited_signal(task: Any) -> Any:
-    """The asyncio Event or Queue on which it waits, if any."""
+    """Return the asyncio Event or Queue on which it waits, if any."""
     chain = list(await_chain(task))
     frame = chain[-1][1] if chain else None
     if frame is None or (frame.f_globals.get("__name__"), frame.f_code.co_qualname) not in _WAITS_FOR_SIGNAL:
@@ -71,7 +71,7 @@ def has_fired(signal: Any) -> bool:
 
 
 def cancellation_is_on_its_way(task: Any) -> bool:
-    """It was cancelled and has not run since, or the next step of its cleanup is due."""
+    """Return whether the task was cancelled and has not run since, or the next step of its cleanup is due."""
     awaited = cpython.awaited_future(task)
     if cpython.cancellation_is_queued(task):
         return True
@@ -85,6 +85,6 @@ def cancellation_is_on_its_way(task: Any) -> bool:
 
 
 def is_handling_cancellation(task: Any) -> bool:
-    """It waits inside an `except CancelledError`, a `finally` or an `__aexit__`."""
+    """Return whether it waits inside an `except CancelledError`, a `finally` or an `__aexit__`."""
     held = (value for step, _ in await_chain(task) for value in gc.get_referents(step))
     return any(type(value).__name__ == "CancelledError" for value in held)

@@ -28,10 +28,9 @@ ACQUIRE_AGAIN = "_acquire_restore"
 BOUND_BY_CONDITION = ("acquire", "release", RELEASE_FULLY, ACQUIRE_AGAIN)
 """A Condition copies these from its lock when it is made."""
 CONDITIONS_WAITER = "waiter"
-"""The local of Condition.wait that has the lock on which it sleeps."""
+"""This local of Condition.wait has the lock on which it sleeps."""
 BARRIER_SLEEP = "Barrier._wait"
 LOCK_FUTURES = "_AcquireFutures"
-IDLE_WORKER = "_worker"
 AWAIT_MOCK = "_execute_mock_call"
 
 _LEAVE_WITH = dis.opmap.get("WITH_EXCEPT_START", -1)
@@ -39,7 +38,10 @@ _NEWEST_TESTED = (3, 15)
 
 
 def why_untested() -> str:
-    """Empty on a Python that we have tested. On any other, a wrong guess about its C types could crash the run."""
+    """Return nothing on a Python that we have tested.
+
+    On any other, a wrong guess about its C types could crash the run.
+    """
     name, version = sys.implementation.name, sys.version_info[:2]
     if name == "cpython" and version <= _NEWEST_TESTED:
         return ""
@@ -58,7 +60,7 @@ def _c_api() -> tuple[Callable[[type], None], Callable[[int, type], int]]:
 
 
 class BuiltinMethods:
-    """The methods of a C type as an object that a Patcher can patch.
+    """Presents the methods of a C type as an object that a Patcher can patch.
 
     Only for methods that are looked up by name; one that fills a slot of the type would not change.
     """
@@ -89,7 +91,7 @@ _REPLACED: dict[object, object] = {}
 
 
 def set_metaclass(cls: type, metaclass: type) -> None:
-    """Between a metaclass and a subclass of it that adds no field. `cls.__class__ = ...` refuses to leave `type`."""
+    """Swap a metaclass and a subclass of it that adds no field. `cls.__class__ = ...` refuses to leave `type`."""
     type_changed, _ = _c_api()
     import ctypes
 
@@ -100,13 +102,13 @@ def set_metaclass(cls: type, metaclass: type) -> None:
 
 
 def raise_in_thread(ident: int, error: type[BaseException]) -> None:
-    """Takes effect when that thread next runs Python code."""
+    """The error is raised when that thread next runs Python code."""
     _, raise_in = _c_api()
     raise_in(ident, error)
 
 
 def open_with_statements(frame: FrameType) -> list[int]:
-    """The lines of the `with` statements that a frame is inside or is entering, innermost first."""
+    """Return the lines of the `with` statements that a frame is inside or is entering, innermost first."""
     code, offset = frame.f_code, frame.f_lasti
     operations = code.co_code
     if _LEAVE_WITH not in operations[::2]:
@@ -170,7 +172,7 @@ def wake_loop(loop: Any) -> None:
 
 
 def proactors_operations(loop: Any, proactor: Any) -> list[Callable[[], bool]]:
-    """For each one that it waits for, other than its own wake-up: whether it is done. Asking changes nothing."""
+    """Return a test for each operation that it waits for, other than its own wake-up. Calling one changes nothing."""
     return [
         getattr(future, "_poll", lambda overlapped=overlapped: not overlapped.pending)
         for future, overlapped, *_ in proactor._cache.copy().values()
@@ -179,7 +181,7 @@ def proactors_operations(loop: Any, proactor: Any) -> list[Callable[[], bool]]:
 
 
 def stepped_by(handle: Any) -> object:
-    """The object whose method a loop handle calls: the task, for a step or a wake-up."""
+    """Return the object whose method a loop handle calls: the task, for a step or a wake-up."""
     return getattr(handle._callback, "__self__", None)
 
 

@@ -65,13 +65,13 @@ def _files_selected(frame: FrameType) -> int:
 
 
 def rlock_owner(lock: object) -> int | None:
-    """The ident of the thread that holds it, which only its repr tells."""
+    """Return the ident of the thread that holds it, which only its repr tells."""
     found = re.match(r"<locked .* owner=(\d+)", repr(lock))
     return int(found[1]) if found else None
 
 
 def lock_behind(obj: object) -> object:
-    """A Condition's lock."""
+    """Return a Condition's lock."""
     return instance_dict(obj).get("_lock")
 
 
@@ -84,12 +84,12 @@ def tasks_of_group(group: object) -> list[Any]:
 
 
 def future_of_job(frame: FrameType) -> object:
-    """For a frame of cpython.RUN_WORK_ITEM."""
+    """The frame must be one of cpython.RUN_WORK_ITEM."""
     return instance_dict(cpython.first_argument(frame)).get("future")
 
 
 def queue_of_worker(frame: FrameType) -> object:
-    """For a POOL_WORKER frame."""
+    """The frame must be one of POOL_WORKER."""
     return cpython.frame_values(frame, ("work_queue",))[0]
 
 
@@ -100,7 +100,7 @@ def queued_futures(work_queue: object) -> list[object]:
 
 
 def source_of(future: Any) -> Any:
-    """The future whose result this one copies, after wrap_future, run_coroutine_threadsafe or shield."""
+    """Return the future whose result this one copies, after wrap_future, run_coroutine_threadsafe or shield."""
     callbacks = instance_dict(future).get("_done_callbacks") or [
         callback for callback, _ in getattr(future, "_callbacks", None) or ()
     ]
@@ -113,5 +113,5 @@ def source_of(future: Any) -> Any:
 
 
 def is_pending(future: Any) -> bool:
-    """Without the lock that a concurrent future's done() takes, which a stuck thread may hold."""
+    """This does not take the lock that a concurrent future's done() takes, which a stuck thread may hold."""
     return getattr(future, "_state", None) in ("PENDING", "RUNNING")

@@ -10,7 +10,7 @@ from .raw_locks import force_release
 from .real import Real
 
 _SIGNAL = getattr(signal, "SIGURG", None)
-"""Ignored by default, and unlike SIGALRM not pytest-timeout's."""
+"""This signal is ignored by default, and pytest-timeout does not use it, as it does SIGALRM."""
 
 
 class Interruption:

@@ -1,4 +1,4 @@
-"""Locks for our own use, which the instrumentation never sees."""
+"""These locks are for our own use, and the instrumentation never sees them."""
 
 import inspect
 from typing import TYPE_CHECKING, Any
@@ -8,7 +8,7 @@ from .real import Real
 
 
 def original(cls: type, name: str) -> Any:
-    """A C method as it was, even if an outer pytest run has it patched."""
+    """Return a C method as it was, even if an outer pytest run has it patched."""
     return inspect.unwrap(getattr(cls, name))
 
 
@@ -43,7 +43,7 @@ class Gate:
 
 
 def is_free(lock: Any) -> bool:
-    """Whether a thread other than the caller could take it now."""
+    """Return whether a thread other than the caller could take it now."""
     if type(lock) is cpython_sync.Lock:
         return not lock.locked()
     if cpython_sync.owns(lock) or not _TRY_RLOCK(lock, False):

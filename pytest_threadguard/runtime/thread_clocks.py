@@ -1,4 +1,4 @@
-"""What the operating system knows of a thread's time. Only Linux answers all of it."""
+"""Read what the operating system knows of a thread's time. Only Linux answers all of it."""
 
 import functools
 import os
@@ -11,7 +11,7 @@ from .real import Real, read_file
 
 _IS_WINDOWS = os.name == "nt"
 CPU_TICK = 1 / 64 if _IS_WINDOWS else 0.0
-"""The seconds by which a thread's CPU clock moves at a time."""
+"""A thread's CPU clock moves by this many seconds at a time."""
 _QUERY_LIMITED_INFORMATION = 0x0800
 
 
@@ -25,7 +25,7 @@ class Raw:
 
 
 def cpu_of_thread(native_id: int | None) -> float | None:
-    """Safe for a thread that has just ended, which pthread_getcpuclockid is not."""
+    """This is safe for a thread that has just ended, which pthread_getcpuclockid is not."""
     return None if native_id is None else _read_linux_clock(~native_id << 3 | 6)
 
 
@@ -53,7 +53,7 @@ def _read_linux_clock(clock: int) -> float | None:
 
 @functools.cache
 def _windows_clock() -> Callable[[int], float | None]:
-    """Reads the CPU time of a thread by its id."""
+    """Return a function that reads the CPU time of a thread by its id."""
     import ctypes
 
     kernel: Any = ctypes.PyDLL("kernel32")  # keeps the GIL, which a busy thread would be slow to give back
@@ -79,7 +79,7 @@ def prepare_cpu_clocks() -> None:
 
 
 class ThreadClocks:
-    """Made in the thread itself, and read from any."""
+    """A thread makes its own clocks, and any thread may read them."""
 
     def __init__(self) -> None:
         self.ident = Real.get_ident()
@@ -96,7 +96,7 @@ class ThreadClocks:
             return None
 
     def seconds_queued(self, resumed: Callable[[], object]) -> float | None:
-        """How long it has been ready to run with no core to run on."""
+        """Return how long it has been ready to run with no core to run on."""
         fields = self._read("schedstat", resumed).split()
         return int(fields[1]) / 1e9 if len(fields) > 1 else None
 

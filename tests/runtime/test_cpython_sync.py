@@ -12,7 +12,7 @@ import pytest
 
 from pytest_threadguard.checks.sync import callers
 from pytest_threadguard.runtime import cpython_sync as cpython
-from pytest_threadguard.runtime import pytest_private
+from pytest_threadguard.runtime import cpython_waits, pytest_private
 from pytest_threadguard.runtime.patching import Patcher
 
 
@@ -25,7 +25,7 @@ from pytest_threadguard.runtime.patching import Patcher
         (cpython.RLock, cpython.ACQUIRE_AGAIN),
         (threading.Barrier, cpython.BARRIER_SLEEP.partition(".")[2]),
         (concurrent.futures._base, cpython.LOCK_FUTURES),
-        (inspect.getmodule(concurrent.futures.ThreadPoolExecutor), cpython.IDLE_WORKER),
+        (inspect.getmodule(concurrent.futures.ThreadPoolExecutor), cpython_waits.POOL_WORKER.rpartition(".")[2]),
         (mock.AsyncMock, cpython.AWAIT_MOCK),
     ],
 )

@@ -29,8 +29,9 @@ forks.remove(listener)
 forks.remove(listener)
 fork()
 
+forks.remove(forks.ForkListener())
 function = weakref.ref(forks.add)
-del forks, sys.modules["pytest_threadguard.runtime.forks"], sys.modules["pytest_threadguard.runtime"].forks
+del listener, forks, sys.modules["pytest_threadguard.runtime.forks"], sys.modules["pytest_threadguard.runtime"].forks
 gc.collect()
 print("kept" if function() else "freed")
 """

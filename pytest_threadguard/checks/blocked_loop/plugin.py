@@ -1,4 +1,4 @@
-"""`no_loop_blocking`: callbacks that hold an asyncio event loop."""
+"""Run `no_loop_blocking`, which times each callback of an asyncio event loop."""
 
 import gc
 import os
@@ -30,6 +30,7 @@ from .stopwatch import Collections, Spins, Stopwatch
 
 _PARSERS: marker_arguments.Parsers = {"threshold": marker_arguments.time_limit, "severity": parse_severity}
 _SAMPLES_PER_THRESHOLD = 20
+"""One missed sample then changes a measured wait by about 5% of the threshold."""
 _SHORTEST_INTERVAL = 0.001
 _LONGEST_INTERVAL = 0.01
 _TRIO = "trio._core._run"

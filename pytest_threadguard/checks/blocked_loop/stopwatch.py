@@ -1,4 +1,4 @@
-"""How long a callback itself held its loop, and at which line.
+"""Measure how long a callback itself held its loop, and at which line.
 
 Wall time would blame a callback that had no core, or that waited for the GIL or the garbage collector.
 So the sum is of its own CPU time and of the waits that samples prove to be its own.
@@ -23,6 +23,7 @@ from .. import spelling
 _STACK_DEPTH = 100
 _LONGEST_TRAIL = 1000
 _TICKS_OF_PROOF = 3
+"""A coarse CPU clock can miss a running thread for a tick or two."""
 _WRAPPING_MODULE = f"{__package__}.plugin"
 _OUR_WRAPPERS = ("pytest_threadguard.detectors.", "pytest_threadguard.checks.")
 """These lie around the user's own calls. The rest of our code does work of its own."""
@@ -34,12 +35,12 @@ _WAYS_OUT = (ast.Break, ast.Return, ast.Raise, ast.Await, ast.Yield)
 
 
 class Collections:
-    """A gc callback that adds up the collector's time."""
+    """This gc callback adds up the collector's time. It runs in whichever thread collects."""
 
     def __init__(self) -> None:
         self.seconds = 0.0
         self.running: dict[int, Stopwatch] = {}
-        """By thread ident."""
+        """Each loop's thread keeps its own stopwatch here, under its ident. The ticker only reads them."""
         self.began: tuple[float, float] | None = None
 
     def __call__(self, phase: str, info: object) -> None:
@@ -67,26 +68,30 @@ class _Hotspot:
 
 
 class Stopwatch:
-    """For one run of one callback. Most are over before the first sample, so making one is cheap."""
+    """Times one run of one callback.
+
+    Only the ticker's thread calls `sample`. Most callbacks are over before the first sample,
+    so making a stopwatch is cheap.
+    """
 
     collecting = 0.0
-    """CPU time that the collector took in this thread."""
+    """The collector took this much CPU time in this thread."""
     excused = 0.0
-    """CPU time of the test runner's and ours."""
+    """The test runner and this plugin took this much CPU time."""
     waited = 0.0
     acts_for: Creation | None = None
-    """Who registered the callback, which can be read only while it runs."""
+    """We note who registered the callback, since that can be read only while it runs."""
     places: dict[RawFrame | None, _Hotspot] | None = None
-    """By the user's innermost frame."""
+    """The key is the user's innermost frame."""
     trail: list[tuple[float, RawStack]] | None = None
-    """When and where it was seen computing."""
+    """Each entry says when and where the callback was seen computing."""
     _last: _Reading | None = None
     _placed = 0.0
     _moved_at = 0.0
     _queued: float | None = None
     _debt = 0.0
     _unproven = 0.0
-    """A wait so far too short for a coarse CPU clock to show that the thread is not running."""
+    """This wait is still too short for a coarse CPU clock to show that the thread is not running."""
 
     def __init__(self, clocks: ThreadClocks) -> None:
         self.clocks = clocks
@@ -98,7 +103,7 @@ class Stopwatch:
 
     @property
     def is_blind(self) -> bool:
-        """It was sampled without a CPU clock, so its waits may have been undercounted."""
+        """Return whether it was sampled without a CPU clock, so its waits may have been undercounted."""
         return self._last is not None and self._last.cpu is None
 
     def busiest_place(self) -> RawStack:
@@ -106,7 +111,7 @@ class Stopwatch:
         return max(places, key=lambda place: place.seconds).stack if places else ()
 
     def sample(self, stacks: Stacks, collections: Collections, interval: float, longest_gap: float) -> None:
-        """Called by the ticker, which meant to sleep for `interval` since the last call."""
+        """Take one sample. The ticker meant to sleep for `interval` since the last one."""
         cpu, last = self.clocks.cpu(), self._last
         others = Raw.process_cpu() - Raw.own_cpu() - (cpu or 0.0)
         now = _Reading(Real.monotonic(), cpu, others, collections.seconds)
@@ -134,7 +139,7 @@ class Stopwatch:
         self.waited += waited
 
     def _look(self, stacks: Stacks, collections: Collections, cpu: float | None, is_still: bool) -> _Hotspot | None:
-        """Put its CPU time since the last look down to where it is now. None if that is not its own work."""
+        """Charge its CPU time since the last look to where it is now. Return None if that is not its own work."""
         began = Real.monotonic()
         stack = _stack_of(stacks, self.clocks.ident, is_still)
         if not is_still:
@@ -162,7 +167,10 @@ class Stopwatch:
         return self.places.setdefault(next((raw for raw in stack if raw[0].user), None), _Hotspot(stack))
 
     def _wait_while_still(self, last: _Reading, now: _Reading, longest_gap: float, resumed: _Resumed) -> float:
-        """It has not run at all. A thread that wants the GIL would have, to ask again at each switch interval."""
+        """Return the wait of a thread that has not run at all since the last sample.
+
+        It was not waiting for the GIL, or it would have run to ask again at each switch interval.
+        """
         gap = now.at - last.at - (now.collections - last.collections)
         if now.at - self._moved_at < 2 * sys.getswitchinterval():
             gap -= 2 * max(0.0, now.others_cpu - last.others_cpu)
@@ -171,7 +179,7 @@ class Stopwatch:
         return max(0.0, min(gap, longest_gap))
 
     def _wait(self, last: _Reading | None, now: _Reading, interval: float, resumed: _Resumed) -> float:
-        """It has run: what is left of the gap once everything that could have held it up is taken off."""
+        """Return the wait of a thread that has run: the gap, less everything else that could have held it up."""
         queued_before, self._queued = self._queued, self.clocks.seconds_queued(resumed)
         if last is None:
             return 0.0
@@ -196,7 +204,7 @@ def _stack_of(stacks: Stacks, ident: int, is_still: bool) -> RawStack:
 
 
 def _is_tools_work(stack: RawStack) -> bool:
-    """Whether pytest, a debugger or this plugin is at work, nearer than any code of the user's."""
+    """Return whether pytest, a debugger or this plugin is at work, nearer than any code of the user's."""
     for info, _ in stack:
         if info.user:
             return False
@@ -216,7 +224,7 @@ class Spins:
         self._loops: dict[CodeType, list[ast.stmt | ast.expr]] = {}
 
     def longest(self, trail: Sequence[tuple[float, RawStack]]) -> float:
-        """The seconds that these samples of one callback show it to have spent in one such loop."""
+        """Return the seconds that these samples of one callback show it to have spent in one such loop."""
         longest = 0.0
         for spin, samples in groupby(trail, key=lambda sample: self._spin_in(sample[1])):
             times = [at for at, _ in samples]

@@ -1,4 +1,4 @@
-"""Every thread and task as it stands at one moment, and which of them holds or uses a given object.
+"""Look at every thread and task at one moment, and find which of them holds or uses a given object.
 
 Nothing is recorded while tests run. All of this is read from frames, once something is stuck.
 """
@@ -29,18 +29,18 @@ _DEEPEST_STACK = 200
 
 @dataclass(eq=False)
 class Actor:
-    """Something that can wait or be waited for: a thread, a task, a paused generator or a process."""
+    """An actor can wait or be waited for. It is a thread, a task, a paused generator or a process."""
 
     kind: str
     name: str
     places: Sequence[LiveFrame] = ()
-    """Innermost first."""
+    """The innermost frame comes first."""
     subject: Any = None
     ident: int | None = None
     creation: Creation | None = None
     secrets: Sequence[str] = ()
     label: str = ""
-    """For what is stuck, in place of its kind and name."""
+    """The stuck actor is shown by this label, in place of its kind and name."""
 
     @property
     def is_leak(self) -> bool:
@@ -56,7 +56,7 @@ def places_from(frame: FrameType | None) -> list[LiveFrame]:
 
 
 def lock_of(obj: object) -> Any:
-    """The lock that `with obj:` takes, if it is a lock or a condition of threading's or asyncio's."""
+    """Return the lock that `with obj:` takes, if it is a lock or a condition of threading's or asyncio's."""
     if issubclass(type(obj), (cpython_sync.Lock, cpython_sync.RLock)):
         return obj
     for cls in type(obj).__mro__:
@@ -88,7 +88,7 @@ class Actors:
         return self._stacks.of(place.frame)
 
     def is_standard(self, place: LiveFrame) -> bool:
-        """The standard library's, pytest's or ours."""
+        """Return whether the frame belongs to the standard library, to pytest or to us."""
         info = self.info(place)
         return info.hidden or info.standard
 
@@ -111,7 +111,7 @@ class Actors:
 
     @functools.cached_property
     def tasks(self) -> dict[int, Actor]:
-        """The pending ones of open loops, by id."""
+        """These are the pending tasks of all open loops, by id."""
         asyncio = sys.modules.get("asyncio")
         records = {id(record.subject()): record for record in self._inventory.records() if record.kind == "task"}
         tasks = {}
@@ -130,7 +130,7 @@ class Actors:
         return self.threads.get(cpython.thread_ident(thread)) if cpython.is_running(thread) else None
 
     def name_of_ended_thread(self, ident: int) -> str | None:
-        """None unless it is the only one that we know to have had this ident."""
+        """Return None unless we know of exactly one thread that had this ident."""
         ended = [each for each in self._objects[Real.Thread] if cpython.thread_ident(each) == ident]
         return cpython.thread_name(ended[0]) if len(ended) == 1 else None
 
@@ -145,7 +145,7 @@ class Actors:
             yield from ((thread, place.frame) for place in thread.places if self.info(place).dotted == dotted)
 
     def holders(self, lock: object) -> list[tuple[Actor, LiveFrame, int]]:
-        """Who is inside `with lock:`, or else past its acquire() and short of its release(); with that line."""
+        """Find who is inside `with lock:`, or else between its acquire() and release(), and the line that took it."""
         return self._holdings[0].get(id(lock)) or self._holdings[1].get(id(lock), [])
 
     @functools.cached_property
@@ -188,7 +188,7 @@ class Actors:
                 yield Actor("generator", frame.f_code.co_name, [place])
 
     def callers(self, obj: object, methods: Collection[str]) -> Iterator[tuple[Actor, LiveFrame, int]]:
-        """Who is in a function that calls one of these methods of `obj`, with the line of the call."""
+        """Find who is in a function that calls one of these methods of `obj`, with the line of the call."""
         for code, places in self._places_by_code.items():
             for call in self.source.method_calls(code):
                 for actor, place in places if call.method in methods else ():
@@ -196,7 +196,7 @@ class Actors:
                         yield actor, place, call.line
 
     def referrers(self, obj: object) -> list[Actor]:
-        """Who has `obj` in a variable, or in an attribute of a variable."""
+        """Find who has `obj` in a variable, or in an attribute of a variable."""
         by_variable, parents = self._references
         return list(dict.fromkeys(actor for key in (id(obj), *parents[id(obj)]) for actor in by_variable[key]))
 

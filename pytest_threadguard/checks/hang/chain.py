@@ -21,18 +21,19 @@ _STEPS_AT_EACH_END = 4
 _FRAMES_IN_A_ROW = 4
 _MOST_STEPS_WITH_CALLERS = 4
 _CPU_SECONDS_TO_FOLLOW = 1.5
+"""The test is interrupted only after the explanation, so a huge chain must not hold that up."""
 
 
 class Explanation(NamedTuple):
     root: str
     notes: tuple[Note, ...]
     origin: Frame | None = None
-    """The user's line at which the stuck test waits."""
+    """The stuck test waits at this line of the user's."""
     target: str = ""
     fix: str = ""
     secrets: Sequence[str] = ()
     task: Actor | None = None
-    """The one that runs a stuck async test or fixture."""
+    """This task runs the stuck async test or fixture."""
 
 
 class _Step(NamedTuple):
@@ -98,7 +99,7 @@ class Chain:
         return list(steps.values())
 
     def _root(self, steps: list[_Step]) -> tuple[str, str]:
-        """With its fix. It rests on no guess."""
+        """Return the root cause and its fix. Steps that we only guessed are left out."""
         certain = [step for step in steps if step.is_certain]
         for actor, _, _ in reversed(certain):
             if actor.is_leak and actor.creation is not None:
@@ -146,7 +147,7 @@ class Chain:
         return [f"{'left by' if actor.is_leak else 'of'} {creation.owner}{started}"]
 
     def _frames(self, actor: Actor) -> tuple[Frame, ...]:
-        """Out to pytest, or to whatever starts the thread or job."""
+        """Return the actor's frames, out to pytest or to whatever starts the thread or job."""
         stack = []
         for place in actor.places:
             info = self._actors.info(place)
@@ -159,7 +160,7 @@ class Chain:
         return tuple(frame for frame in self._frames(actor) if frame.user)
 
     def _ended_threads(self, steps: list[_Step]) -> list[Note]:
-        """Where nobody is left to end a wait, one of these may have been meant to."""
+        """List the threads that have ended. If nobody is left to end a wait, one of them may have been meant to."""
         if not any(step.wait.is_unanswered for step in steps):
             return []
         lines = []
@@ -178,7 +179,7 @@ class Chain:
 
 
 def _branches(actors: Sequence[Actor]) -> list[Actor]:
-    """One for each place, with the most telling last: a leak, or else the one that is least like the rest."""
+    """Choose one actor for each place. The most telling comes last: a leak, or else the one least like the rest."""
     alike = defaultdict(list)
     for actor in sorted(actors, key=lambda each: each.creation.serial if each.creation else 0):
         alike[actor.is_leak, tuple((id(frame.f_code), offset) for frame, offset in actor.places) or actor].append(actor)

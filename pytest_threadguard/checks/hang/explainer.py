@@ -24,10 +24,10 @@ _MOST_CAUSES = 100
 class Hang(NamedTuple):
     finding: Finding
     task: Actor | None
-    """The one that runs a stuck async test or fixture."""
+    """This task runs the stuck async test or fixture."""
 
     def end_task(self, error: BaseException) -> None:
-        """On a loop that outlives the test, it would wake during a later one."""
+        """End the stuck task. On a loop that outlives the test, it would otherwise wake during a later test."""
         if self.task is None or (loop := self.task.subject.get_loop()).is_closed() or loop.is_running():
             return
         awaited = self.task.subject
@@ -53,7 +53,7 @@ class Explainer:
         return self._explain(ident, places[handler[-1] + 1 :] if handler else places, phase, state, severity)
 
     def of_interrupt(self, error: BaseException, phase: str, state: str, severity: Severity) -> Hang | None:
-        """None for a KeyboardInterrupt that the test raised itself."""
+        """Return None for a KeyboardInterrupt that the test raised itself."""
         places = _places_of_error(error)
         frame, offset = places[0]
         if dis.opname[frame.f_code.co_code[offset]] == "RAISE_VARARGS" and not self._stacks.of(frame).standard:
@@ -102,7 +102,7 @@ class Explainer:
 
 
 def _places_of_error(error: BaseException) -> list[LiveFrame]:
-    """Where a KeyboardInterrupt struck. asyncio first cancels its main task, so then those tracebacks tell."""
+    """Return where a KeyboardInterrupt struck. asyncio first cancels its main task, whose tracebacks then show it."""
     places = frames_of(error)
     cancelled: list[LiveFrame] = []
     for _ in range(_MOST_CAUSES):

@@ -1,4 +1,4 @@
-"""What must work without Python code in the main thread. Both parts use faulthandler, whose handlers are in C."""
+"""End a run whose main thread cannot run Python code. Both ways use faulthandler, whose handlers are in C."""
 
 import contextlib
 import datetime
@@ -12,6 +12,7 @@ from ...runtime.real import Real
 from ...shutdown.forced_exit import SYSTEM, exit_now
 
 _LEAST_DELAY, _MOST_DELAY = 2.5, 4.5
+"""The watchdog gets at least the first to act. Between the two, many short tests share one timer."""
 
 
 class ExitTimer:
@@ -22,14 +23,17 @@ class ExitTimer:
         self._fires_at = 0.0
 
     def follow(self, limit_at: float) -> None:
-        """Setting it starts a thread, so leave it while it is near enough."""
+        """Keep the timer a little after `limit_at`.
+
+        Setting it starts a thread, so we leave it while it is near enough.
+        """
         if not _LEAST_DELAY <= self._fires_at - limit_at <= _MOST_DELAY + 0.01:
             self._fires_at = limit_at + _MOST_DELAY
             seconds = min(max(self._fires_at - Real.monotonic(), _LEAST_DELAY), 2_000_000)  # Windows takes no more
             faulthandler.dump_traceback_later(seconds, file=self._descriptor, exit=True)
 
     def spare_seconds(self, limit_at: float) -> float:
-        """By how much that limit may move on before the timer has to."""
+        """Return by how much that limit may move on before the timer has to."""
         return self._fires_at - limit_at - _LEAST_DELAY
 
     def cancel(self) -> None:
@@ -77,7 +81,7 @@ class SigtermTrap:
         return False
 
     def end_process(self) -> NoReturn:
-        """As the signal would have."""
+        """End the process as the signal would have."""
         self.unset()
         SYSTEM.kill(Real.getpid(), signal.SIGTERM)
         Real.sleep(0.5)

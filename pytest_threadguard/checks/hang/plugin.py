@@ -28,7 +28,7 @@ _SECONDS_TO_BE_STUCK = 1.0
 
 
 class Stuck(pytest.fail.Exception):  # type: ignore[name-defined,misc]
-    """No `except Exception` catches it, and pytest goes on to the next finalizer."""
+    """This interrupts a stuck test. No `except Exception` catches it, and pytest goes on to the next finalizer."""
 
     def __init__(self) -> None:
         super().__init__("threadguard: over the time limit")

@@ -1,4 +1,4 @@
-"""Which process a wait for a child, or for the end of a pipe, depends on. Pipes are traced only on Linux."""
+"""Find which process a wait for a child, or for the end of a pipe, depends on. Pipes are traced only on Linux."""
 
 import contextlib
 import os
@@ -32,7 +32,7 @@ class ProcessActors:
         return Actor("process", name[:_LONGEST_COMMAND], subject=pid, creation=creation, secrets=secrets)
 
     def writers(self, descriptors: Iterable[int]) -> list[int]:
-        """The processes that keep these pipes open for writing, this one included."""
+        """Return the processes that keep these pipes open for writing, this one included."""
         if not isinstance(self._table, LinuxTable):
             return []
         pipes = {name for each in descriptors if (name := _file_of("self", each)).startswith("pipe:")}
@@ -45,7 +45,7 @@ class ProcessActors:
 
 
 def descriptor_of(file: Any) -> int | None:
-    """For a number, or an open file of the standard library's."""
+    """Return the descriptor for a number or for an open file of the standard library's, and otherwise None."""
     if type(file) is int:
         return file
     with contextlib.suppress(OSError, ValueError, AttributeError):

@@ -23,7 +23,7 @@ class MethodCall(NamedTuple):
 
 
 class _Position(NamedTuple):
-    """What the source says of one instruction."""
+    """This is what the source says of one instruction."""
 
     line: int
     call: ast.Call | None
@@ -44,29 +44,29 @@ class FrameSource:
         return self._position(place).call
 
     def iterated(self, place: LiveFrame) -> object:
-        """What the `for` statement at this place takes its next item from."""
+        """Return what the `for` statement at this place takes its next item from."""
         return value_of(self._position(place).iterated, place.frame)
 
     def entering(self, place: LiveFrame) -> object:
-        """The context manager that a `with` statement at this place is entering."""
+        """Return the context manager that a `with` statement at this place is entering."""
         statement = self._position(place).entering
         return None if statement is None else value_of(self._items(place, statement)[-1], place.frame)
 
     def entered(self, place: LiveFrame) -> Iterator[tuple[object, int]]:
-        """The context managers whose blocks this place is in, with their lines."""
+        """Yield the context managers whose blocks this place is in, with their lines."""
         position = self._position(place)
         earlier = self._items(place, position.entering)[:-1] if position.entering else []
         return ((value_of(item, place.frame), item.lineno) for item in (*position.inside, *earlier))
 
     def method_calls(self, code: CodeType) -> list[MethodCall]:
-        """Those that are written in this function, in their order."""
+        """Return the method calls that are written in this function, in their order."""
         if code not in self._calls:
             function = source_of(code).function_of(code)
             self._calls[code] = _method_calls([path[-1] for path in paths_in(function)] if function else [])
         return self._calls[code]
 
     def method_calls_near(self, place: LiveFrame) -> list[MethodCall]:
-        """Those of its file that use its names: in its outermost class or function, or on a global."""
+        """Return the calls in this frame's outermost class or function, and those of its file on a global."""
         code, line = place.frame.f_code, self.line(place)
         own = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
         return [
@@ -78,7 +78,7 @@ class FrameSource:
         ]
 
     def _items(self, place: LiveFrame, statement: ast.With | ast.AsyncWith) -> list[ast.expr]:
-        """Of `with a, b:`, those up to the one that is being entered."""
+        """Return the items of `with a, b:`, up to the one that is being entered."""
         items = [item.context_expr for item in statement.items]
         if len(items) == 1:
             return items
@@ -111,12 +111,12 @@ def _read_position(code: CodeType, offset: int) -> _Position:
 
 
 def may_hold_a_lock(code: CodeType) -> bool:
-    """Spares us reading the source of most functions. A `with` block has an exception handler."""
+    """This test spares us reading the source of most functions. A `with` block has an exception handler."""
     return bool(code.co_exceptiontable) or "acquire" in code.co_names
 
 
 def value_of(node: ast.expr | None, frame: FrameType) -> Any:
-    """Of a name, an attribute, or an item of a plain container. None if that would take running code."""
+    """Evaluate a name, an attribute, or an item of a plain container. Return None if that would run code."""
     if isinstance(node, ast.Constant):
         return node.value
     if isinstance(node, ast.Name):

@@ -1,4 +1,4 @@
-"""One step of a chain: what a thread or task waits for, and who could end that wait."""
+"""Find one step of a chain: what a thread or task waits for, and who could end that wait."""
 
 import ast
 import functools
@@ -22,10 +22,10 @@ class SeenWait(NamedTuple):
     text: str
     on: Sequence[Actor] = ()
     root: str = ""
-    """For the headline, if the chain ends here."""
+    """This goes into the headline if the chain ends here."""
     fix: str = ""
     is_unanswered: bool = False
-    """Nobody was found who is sure to end it. Those in `on` then only may have a part in it."""
+    """Nobody is sure to end the wait, and those in `on` are only guesses."""
 
 
 _CHILD_WAITS = (
@@ -79,12 +79,12 @@ class Waits:
         return info.dotted in cpython_waits.LOOP_LOCALS or (info.hidden and info.code.co_name == LOOP_WRAPPER)
 
     def _standard_places(self, actor: Actor) -> list[LiveFrame]:
-        """The innermost frames, up to the code that called the standard library."""
+        """Return the innermost frames, up to the code that called the standard library."""
         others = (number for number, place in enumerate(actor.places) if not self._actors.is_standard(place))
         return list(actor.places[: next(others, None)])
 
     def _known_call(self, actor: Actor) -> LiveFrame | None:
-        """The outermost, since a Queue waits on a Condition and its user knows only the Queue."""
+        """Return the outermost waiting call, since a Queue waits on a Condition and its user knows only the Queue."""
         found = None
         for place in self._standard_places(actor):
             if self._is_loop(place):
@@ -113,7 +113,7 @@ class Waits:
         return lock if type(lock) is cpython_sync.Lock and lock.locked() else None
 
     def _c_call(self, place: LiveFrame) -> tuple[object, str]:
-        """The receiver and name of the method that the innermost frame is calling."""
+        """Return the receiver and name of the method that the innermost frame is calling."""
         call = self._source.current_call(place)
         if call is None or not isinstance(call.func, ast.Attribute):
             return None, ""
@@ -177,7 +177,7 @@ class Waits:
 
     @functools.cached_property
     def _loop_threads(self) -> dict[int, Actor]:
-        """By the id of the loop that each runs."""
+        """Map the id of each running loop to its thread."""
         return {
             id(cpython.first_argument(place.frame)): thread
             for thread in self._actors.threads.values()
@@ -186,7 +186,7 @@ class Waits:
         }
 
     def _for_any(self, actor: Actor, awaited: list[Any], earlier: Sequence[Actor]) -> SeenWait | None:
-        """Threads, tasks and futures of both sorts."""
+        """Describe a wait for threads, tasks or futures of either sort."""
         found: list[Actor] = []
         unstarted, bare = [], []
         for each in awaited:  # it grows, as one future leads to others
@@ -222,13 +222,13 @@ class Waits:
 
     @functools.cached_property
     def _running_jobs(self) -> dict[int, Actor]:
-        """The worker, by the id of its job's future."""
+        """Map the id of each running job's future to its worker."""
         running = self._actors.frames_in(cpython.RUN_WORK_ITEM)
         return {id(cpython_waits.future_of_job(frame)): worker for worker, frame in running}
 
     @functools.cached_property
     def _queued_jobs(self) -> dict[int, list[Actor]]:
-        """The pool's workers, by the id of each future in its queue."""
+        """Map the id of each queued job's future to the workers of its pool."""
         pools = defaultdict(list)
         for worker, frame in self._actors.frames_in(cpython_waits.POOL_WORKER):
             pools[cpython_waits.queue_of_worker(frame)].append(worker)
@@ -256,7 +256,7 @@ class Waits:
         return SeenWait(f"waits for the {noun} that {holder_of_lock} took at {self._at(place, line)}", [holder_of_lock])
 
     def _bare_acquires(self, actor: Actor) -> str:
-        """Lines of the waiter's file that may have left the lock taken."""
+        """Name the lines of the waiter's file that may have left the lock taken."""
         place = next((each for each in actor.places if not self._actors.is_standard(each)), actor.places[0])
         lock = lock_of(self._source.entering(place)) or lock_of(self._c_call(place)[0])
         lines = [

@@ -28,6 +28,7 @@ from .last_resort import ExitTimer, SigtermTrap
 
 _TICK = 0.1
 _INTERRUPTS_AFTER = (0.0, 1.5, 2.0, 2.4, 2.7, 3.0)
+"""The first gap is the longest, to give the test's own cleanup its time."""
 _GIVE_UP_AFTER = 3.3
 _SECONDS_TO_EXPLAIN = 10.0
 _PACKAGE = __name__.partition(".")[0]
@@ -35,13 +36,16 @@ _RUNS_A_TEST_MANY_TIMES = f"{_PACKAGE}.checks.schedules.search.explorer"
 
 
 class Phase:
-    """Without an item, it is "finish", the end of the session, or "exit"."""
+    """The watchdog's thread makes and changes a phase.
+
+    One without an item is "finish", the session's end, or "exit".
+    """
 
     def __init__(self, name: str, item: Any, limit: float, began: float) -> None:
         self.name = name
         self.item = item
         self.phase_limit = self.limit = limit
-        """The second is the one in force, which may be a wider fixture's."""
+        """`limit` is the one in force, which may be a wider fixture's."""
         self.began = began
         self.owner: Owner | None = None
         self.stuck_at = 0.0
@@ -49,7 +53,7 @@ class Phase:
         self.hangs: list[Any] = []
 
     def includes(self, innermost: FrameType | None) -> bool:
-        """Whether this stack is inside another plugin's hook for the phase, as pytest's own runs the test."""
+        """Return whether this stack is inside another plugin's hook for the phase, as pytest's own runs the test."""
         hook, frames = f"pytest_runtest_{self.name}", outwards_from(innermost)
         if self.item is None or not any(_module_of(frame).startswith("pluggy") for frame in frames):
             return True  # a greenlet's stack does not show who switched to it
@@ -73,7 +77,10 @@ class Watchdog:
     ) -> None:
         self.is_running = False
         self.phase: Phase | None = None
-        """The last one that a tick has seen."""
+        """This is the last phase that a tick has seen.
+
+        Either thread replaces it only under the lock, or with the ticker stopped.
+        """
         self.also_on_tick: Callable[[Phase], None] | None = None
         self._listener = listener
         self._ownership = run.ownership
@@ -216,7 +223,7 @@ class Watchdog:
                 self._interruption.send()
 
     def _on_interrupt(self) -> None:
-        """In the test's thread."""
+        """The signal handler calls this, in the test's thread."""
         __tracebackhide__ = True
         if self._is_interrupting and (phase := self.phase) is not None and phase.includes(cpython.get_frame()):
             self._is_interrupting = False

@@ -1,1 +1,1 @@
-"""must_stop, register and check_lifecycle."""
+"""These modules serve must_stop, register and check_lifecycle."""

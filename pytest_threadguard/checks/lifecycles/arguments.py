@@ -92,7 +92,7 @@ def _class(value: object) -> type:
 def how_to_see_stop(
     obj: object, stop: tuple[str, ...] | None
 ) -> tuple[tuple[str, ...], Callable[[Any], object] | None]:
-    """For register() without stopped=: the methods, and a predicate if calls to them cannot be seen."""
+    """Return the stop methods for register(), and a predicate if calls to them cannot be seen."""
     cls = type(obj)
     if can_be_patched(cls):
         return stop_methods(cls, stop), None
@@ -114,12 +114,12 @@ def _is_closed_database(connection: Any) -> bool:
 
 
 class _Work(NamedTuple):
-    """What a method does to `self`, also through the object's other methods."""
+    """This is what a method does to `self`, also through the object's other methods."""
 
     methods: set[str]
     assigned: set[str]
     used: set[str]
-    """Such as `_thread.join`. All ways to stop a part are spelt `_part.stop`."""
+    """An entry looks like `_thread.join`. All ways to stop a part are spelt `_part.stop`."""
 
 
 def _exits_that_stop(cls: type, stop_methods: Sequence[str]) -> list[str]:
@@ -137,7 +137,7 @@ def _covers(work: _Work, stop: _Work) -> bool:
 
 
 def _definitions(cls: type, name: str) -> Iterator[CodeType]:
-    """Those of its bases too, which super() may reach."""
+    """Yield the method's code, and that of its bases, which super() may reach."""
     for base in cls.__mro__:
         if isinstance(code := code_of(vars(base).get(name)), CodeType) and code.co_argcount:
             yield code
@@ -161,7 +161,7 @@ def _work_of(cls: type, method: str, until: Sequence[str] = ()) -> _Work:
 
 
 def _accesses_to_self(code: CodeType) -> Iterator[tuple[dis.Instruction, dis.Instruction]]:
-    """Each with the instruction after it."""
+    """Yield each instruction that reads or sets an attribute of `self`, with the instruction after it."""
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     for load, step, following in zip(steps, steps[1:], steps[2:], strict=False):
         if step.opname in (*_READS, "STORE_ATTR") and ("LOAD_FAST" in load.opname or load.opname == "LOAD_DEREF"):

@@ -11,7 +11,7 @@ from ...runtime import cpython
 from ...runtime.patching import Function, Patcher
 
 Watched = tuple[type, tuple[str, ...]]
-"""A class, and the methods to watch on it and its subclasses."""
+"""This is a class, and the methods to watch on it and its subclasses."""
 
 _ORIGINAL = "_threadguard_original"
 
@@ -21,7 +21,7 @@ def can_be_patched(cls: type) -> bool:
 
 
 def find_attribute(cls: type, name: str) -> Any:
-    """As it stands in a class body, without running a descriptor."""
+    """Return an attribute as it stands in a class body, without running a descriptor."""
     return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
 
 
@@ -165,7 +165,7 @@ class ClassWatch:
 
 
 def _with_subclasses(cls: type) -> Iterator[type]:
-    """Bases before their subclasses."""
+    """Yield a class and all its subclasses. A base comes before its subclasses."""
     found = [cls]
     for each in found:
         subclasses: list[type] = type.__subclasses__(each)

@@ -1,4 +1,4 @@
-"""A contract test for anything that can be stopped."""
+"""Test that an object's stop method keeps the contract of check_lifecycle."""
 
 import asyncio
 import inspect
@@ -23,6 +23,7 @@ from ...runtime.real import Real, pause
 
 Leaks = list[tuple[LeakGroup, Finding]]
 _PATIENCE_IN_LOCKSTEP = 0.2
+"""After this long we take the other call to be blocked, and stop waiting for it."""
 _LINES_IN_LOCKSTEP = 200
 _USE_THE_ASYNC_FORM = "Use `await threadguard.acheck_lifecycle(...)`."
 
@@ -119,7 +120,7 @@ class ThreadedContract(Contract):
         self._left_behind(leaks.leaks(), occasion)
 
     def _call_from_threads(self, stop: Callable[[], Any], count: int, clause: str) -> bool:
-        """On threads of ours even for one call, so that a stop that hangs can be left behind."""
+        """Call `stop` on threads of ours, even for one call, so that a stop that hangs can be left behind."""
         __tracebackhide__ = True
         together, in_step = threading.Barrier(count), threading.Barrier(count)
         results: list[object] = []

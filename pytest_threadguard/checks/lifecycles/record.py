@@ -1,4 +1,4 @@
-"""What we know about one object that must be stopped, and how its stop chain broke."""
+"""Record one object that must be stopped, and explain how its stop chain broke."""
 
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -29,7 +29,7 @@ class StoppableRecord(Record):
         self.is_started = asked.start is None
         self.stopped_by: str | None = None
         self.is_stopped: Callable[[Any], object] | None = None
-        """The user's predicate, where calls cannot be seen."""
+        """The user gives this predicate where calls cannot be seen."""
         self.ref: Callable[[], object] = lambda: None
         self._queue = detector.queue
         self._inventory = detector.inventory
@@ -55,7 +55,7 @@ class StoppableRecord(Record):
         return State.WAITING  # a thread that is winding down may yet stop it
 
     def _was_a_librarys_own(self) -> bool:
-        """A library's object made it while being constructed, and dropped it: the user never had it to stop."""
+        """Return whether a library's constructor made it and dropped it, so that the user never had it to stop."""
         maker = self.creation.maker
         if not isinstance(maker, StoppableRecord) or self.ref() is not None:
             return False

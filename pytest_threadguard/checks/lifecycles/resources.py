@@ -1,4 +1,4 @@
-"""Objects that must be stopped: instances of must_stop classes, and registered ones."""
+"""Track the objects that must be stopped: instances of must_stop classes, and registered ones."""
 
 import gc
 from collections.abc import Callable, Collection
@@ -24,9 +24,12 @@ class Resources(BuiltInDetector):
         self._classes = ClassWatch(self._made, self._not_made, self._called)
         self._weak: IdentityMap[StoppableRecord] = IdentityMap(self._collected)
         self._strong: dict[int, StoppableRecord] = {}
-        """Those that cannot be weakly referenced, or that a predicate must see. Kept until judged."""
+        """These objects take no weak reference, or a predicate must see them. We keep them until they are judged."""
         self._being_collected: dict[int, StoppableRecord] | None = None
-        """During a collection. In a cycle, a __del__ that stops the object runs after its weak references are gone."""
+        """This is a dict only during a collection.
+
+        In a cycle, a __del__ that stops the object runs after its weak references are gone.
+        """
         self._watching: dict[Lifetime, list[Watched]] = {}
         self._class_names: set[str] = set()
         self._covered: set[type] = set()
@@ -172,7 +175,7 @@ class Resources(BuiltInDetector):
                 record.ref = lambda: None
 
     def _find_maker(self, innermost: FrameType, subject: object) -> Record | None:
-        """The tracked instance that is being started, or in whose method the call is made."""
+        """Return the tracked instance that is being started, or in whose method the call is made."""
         frame: FrameType | None = innermost
         maker = self._record_of(subject)
         for _ in range(MAX_DEPTH):

@@ -1,1 +1,1 @@
-"""`lock-order`: locks that threads take in opposite orders."""
+"""`lock-order` finds locks that threads take in opposite orders."""

@@ -1,4 +1,4 @@
-"""Which lock has been taken while which other was held, and the cycles in that which can deadlock."""
+"""Record which lock was taken while which other was held, and find the cycles that can deadlock."""
 
 import itertools
 import threading
@@ -18,6 +18,7 @@ from ..sync.hooks import Hooks, SyncListener
 from ..sync.primitives import Instrumentation
 
 _LONGEST_CYCLE = 4
+"""The search runs inside the user's acquire(), and grows exponentially with this."""
 _THREADS_KEPT, _GUARDS_KEPT = 4, 8
 _MOST_STEPS = 2000
 _serials = itertools.count()
@@ -32,20 +33,20 @@ class Order(NamedTuple):
     thread: object
     thread_name: str
     held: frozenset[int]
-    """The serials of all that it held. Two orders that share one cannot happen at once."""
+    """These are the serials of all that it held. Two orders that share one cannot happen at once."""
     first_at: RawFrame
     second_at: RawStack
 
 
 class Node:
-    """A lock. It dies with the lock, and takes its orders along."""
+    """A node stands for a lock. It dies with the lock, and takes its orders along."""
 
     __slots__ = ("__weakref__", "before", "is_signal", "reported", "serial")
 
     def __init__(self) -> None:
         self.serial = next(_serials)
         self.before: weakref.WeakKeyDictionary[Node, dict[frozenset[int], list[Order]]] | None = None
-        """The locks that were taken under it, then the orders by what was held."""
+        """For each lock that was taken under this one, the orders are grouped by what was held."""
         self.is_signal = False
         """One thread has released it for another, so its holder is not whom a waiter waits for."""
         self.reported: frozenset[frozenset[int]] = frozenset()
@@ -59,7 +60,7 @@ def _is_news(first: Node, second: Node, thread: object, held: frozenset[int]) ->
 
 
 def _add(first: Node, second: Node, order: Order) -> list[Order]:
-    """The cycle that this order completes, if no cycle of the same locks was returned before."""
+    """Add an order. Return the cycle that it completes, unless a cycle of the same locks was returned before."""
     if first.before is None:
         first.before = weakref.WeakKeyDictionary()
     first.before.setdefault(second, {}).setdefault(order.held, []).append(order)
@@ -73,7 +74,7 @@ def _add(first: Node, second: Node, order: Order) -> list[Order]:
 
 
 def _paths(nodes: list[Node], orders: list[Order]) -> Iterator[tuple[list[Node], list[Order]]]:
-    """Each way to go on with another thread that holds none of the same locks."""
+    """Yield each way to go on with another thread that holds none of the same locks."""
     if (before := nodes[-1].before) is None or len(orders) == _LONGEST_CYCLE:
         return
     for node in [nodes[0], *(reference() for reference in before.keyrefs())]:

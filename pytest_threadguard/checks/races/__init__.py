@@ -1,1 +1,1 @@
-"""Happens-before race detection, behind `threadguard.watch`."""
+"""`threadguard.watch` finds accesses that no synchronisation orders."""

@@ -23,12 +23,12 @@ _FRAMES_KEPT = 4
 _SAFE_BY_DESIGN = ("threading", "queue", "concurrent.futures._base", "concurrent.futures.thread", "asyncio.base_events")
 
 Path = tuple[Hashable, ...]
-"""From the watched object: an attribute's name, then keys and indexes."""
+"""A path leads from the watched object: an attribute's name, then keys and indexes."""
 Stack = list[RawFrame] | None
 Access = tuple[int, Strand, str, list[RawFrame], tuple[Holding[Strand], ...]]
-"""The epoch, who, the verb, the stack and the locks held. A plain tuple, since one is made for each access."""
+"""An access has the epoch, the strand, the verb, the stack and the locks held. It is a plain tuple, for speed."""
 Cell = tuple[dict[int, Access], dict[int, Access], dict[int, Access]]
-"""One location: for each kind of access, the last one of each slot."""
+"""A cell is one location. For each kind of access, it has the last one of each slot."""
 
 
 class Whole:
@@ -46,7 +46,7 @@ class Race(NamedTuple):
 
 
 class _Poll(NamedTuple):
-    """A read that is harmless if its function only tests the value, in the condition of one of these statements."""
+    """A read is harmless if its function only tests the value, in the condition of one of these statements."""
 
     code: CodeType
     name: str
@@ -54,18 +54,18 @@ class _Poll(NamedTuple):
 
 
 class AccessLog:
-    """For one watched object."""
+    """Collects the races on one watched object. Any thread adds to it, so readers work on copies."""
 
     def __init__(self, ordering: Ordering, stacks: Stacks) -> None:
         self.ordering = ordering
         self.stacks = stacks
         self.is_active = True
         self.races: dict[Hashable, dict[object, Race]] = {}
-        """By attribute, then by the pair of places."""
+        """The races are grouped by attribute, and there is one for each pair of places."""
         self.skipped: dict[Path, str] = {}
-        """Containers that are not watched, and why."""
+        """This says why each of these containers is not watched."""
         self.follow: Callable[[object], object] = id
-        """Is given each value that is stored in an attribute."""
+        """We call this with each value that is stored in an attribute."""
 
     def races_by_attribute(self) -> dict[Hashable, list[Race]]:
         """Polls are left out only now, because it is not safe to parse source in the middle of the user's threads."""
@@ -79,7 +79,7 @@ class AccessLog:
 
 
 class Locations:
-    """The attributes of one object, or the keys of one container."""
+    """Records accesses to the attributes of one object, or to the keys of one container, from any thread."""
 
     __slots__ = (
         "_cells",
@@ -102,12 +102,15 @@ class Locations:
         self._known = log.stacks.known
         self._last_stack: list[RawFrame] = []
         self._rechecked: dict[str, Strand] = {}
-        """Who last found an attribute unset while holding a lock."""
+        """This says who last found an attribute unset while holding a lock."""
         self._scalars: dict[Hashable, bool] = {}
-        """Whether an attribute was last set to a number or a string, as a state or a level is."""
+        """This says whether an attribute was last set to a number or a string, as a state or a level is."""
 
     def record_write(self, name: str, old: object, new: object) -> None:
-        """Of an attribute or a global. Setting a flag hands over what came before, as setting an Event does."""
+        """Record a write to an attribute or a global.
+
+        Setting a flag hands over what came before, as setting an Event does.
+        """
         verb, ordering = "writes", self.log.ordering
         if self._rechecked.pop(name, None) is (strand := ordering.strand()) and strand.held:
             verb = _SETS_ONCE
@@ -213,7 +216,7 @@ def is_flag(value: object) -> bool:
 
 
 def _is_own_state(path: Path) -> bool:
-    """A private field, such as those that a subclass of Thread inherits."""
+    """Return whether this is a private field, such as those that a subclass of Thread inherits."""
     return isinstance(path[0], str) and path[0].startswith("_")
 
 

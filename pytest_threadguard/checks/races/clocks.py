@@ -1,4 +1,4 @@
-"""Vector clocks: what each thread or pool job knows to have happened."""
+"""Keep vector clocks, which say what each thread or pool job knows to have happened."""
 
 import threading
 from typing import Any
@@ -7,7 +7,7 @@ from ...runtime.raw_locks import Mutex
 from ..sync.held_locks import Holding
 
 Clock = dict[int, int]
-"""For each slot, the last of its epochs that came before."""
+"""For each slot, a clock has the last of its epochs that came before."""
 NO_SLOT = -1
 
 
@@ -18,7 +18,7 @@ def merge(clock: Clock, other: Clock) -> None:
 
 
 class Strand:
-    """A thread, or one job on a pool: jobs that share a worker by chance are still concurrent."""
+    """A strand is a thread, or one job on a pool, since jobs that share a worker by chance are still concurrent."""
 
     __slots__ = (
         "clock",
@@ -38,18 +38,18 @@ class Strand:
         self.clock = clock
         self.name = name
         self.ident: tuple[object, ...] = ()
-        """What the user's code may call its thread."""
+        """The user's code may know the strand's thread by any of these."""
         self.slot = NO_SLOT
-        """Given at its first watched access, so that bystanders do not lengthen every clock."""
+        """A strand gets its slot at its first watched access, so that bystanders do not lengthen every clock."""
         self.epoch = self.last_access = 0
         self.held: list[Holding[Strand]] = []
         self.unsure: list[Any] = []
-        """Locks of a library that it holds. They count once it touches a watched object under them."""
+        """It holds these locks of a library. They count once it touches a watched object under them."""
         self.jobs: Clock = {}
-        """For a pool's worker: the end of every job that it ran."""
+        """For a pool's worker, this clock is past the end of every job that it ran."""
         self.waited = False
         self.measured: tuple[int, int] | None = None
-        """The container whose length it last read, and in which epoch."""
+        """This is the container whose length it last read, and in which epoch."""
 
     def bind(self, thread: object) -> None:
         self.ident = (threading.get_ident(), threading.get_native_id(), self.name, f"thread {id(thread)}")
@@ -58,7 +58,7 @@ class Strand:
 class Slots:
     def __init__(self) -> None:
         self.published: Clock = {}
-        """The last epoch of each slot that ended with a release."""
+        """This has the last epoch of each slot that ended with a release."""
         self._finished: list[Strand] = []
         self._count = 0
         self._mutex = Mutex()

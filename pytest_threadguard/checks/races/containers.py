@@ -1,4 +1,4 @@
-"""Recording lists and sets, and the recording type for each plain one."""
+"""Define the recording lists and sets, and the recording type for each plain type."""
 
 import collections
 import operator
@@ -11,7 +11,7 @@ from .mappings import RecordingDict, RecordingMapping
 from .recording import PLAIN, Recording
 
 _one_step = Mutex()
-"""Keeps an operation and its record together where CPython does the operation in one step."""
+"""This keeps an operation and its record together where CPython does the operation in one step."""
 
 
 class _List(Recording):

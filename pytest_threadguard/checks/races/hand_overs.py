@@ -1,4 +1,4 @@
-"""The edges of work that is handed to a pool or a loop, and of its callbacks."""
+"""Order the work that is handed to a pool or a loop, and its callbacks."""
 
 import functools
 import sys
@@ -13,7 +13,7 @@ from .clocks import NO_SLOT, Clock, Slots, Strand, merge
 
 
 class Edges(Protocol):
-    """What hand-overs need of ordering.py."""
+    """This is what hand-overs need of ordering.py."""
 
     current: Any
     slots: Slots
@@ -27,7 +27,7 @@ class Edges(Protocol):
 class _Calls(threading.local):
     submits_in_order = False
     hand_overs = 0
-    """How often the thread has called call_soon_threadsafe."""
+    """This counts how often the thread has called call_soon_threadsafe."""
 
 
 class HandOvers:

@@ -1,4 +1,4 @@
-"""The methods of a recording dict."""
+"""Define the methods of a recording dict."""
 
 from collections.abc import Hashable, ItemsView, Iterator, KeysView, ValuesView
 from typing import Any
@@ -10,7 +10,7 @@ _MISSING = object()
 
 
 class _View:
-    """Iterates when it is iterated, which may be long after it was made and its lock released."""
+    """A view records when it is iterated, which may be long after it was made and its lock released."""
 
     __slots__ = ()
     _mapping: Any

@@ -21,11 +21,11 @@ class _Use(NamedTuple):
     name: str
     is_write: bool
     value: object
-    """What is stored, if it is a constant."""
+    """This is the value that is stored, if it is a constant."""
 
 
 def _uses_in(code: CodeType) -> dict[int, _Use]:
-    """By offset. An instruction with a long argument is reported at its prefix."""
+    """Return the uses of globals by offset. An instruction with a long argument is reported at its prefix."""
     uses: dict[int, _Use] = {}
     offsets, constant = [], _COMPUTED
     for instruction in dis.get_instructions(code):
@@ -43,7 +43,7 @@ class ModuleGlobals:
 
     def __init__(self) -> None:
         self.modules: dict[int, tuple[ModuleType, Locations]] = {}
-        """By the id of their globals."""
+        """The key is the id of the module's globals."""
         self.is_open = True
         self._uses: dict[CodeType, dict[int, _Use]] = {}
         self._outer_for_threads = cpython_sync.trace_for_new_threads(self._begin_thread)

@@ -44,7 +44,7 @@ def _subclass_of(cls: Any) -> Any:
 
 
 def make_patchable(obj: Any) -> Callable[[], object]:
-    """A class or a module has a type that is built in, or shared with many. Returns what undoes the change."""
+    """Give a class or a module a type of its own, since its type is built in or shared. Return what undoes that."""
     cls: Any = type(obj)
     subclass = _subclass_of(cls) if issubclass(type(obj), type | types.ModuleType) else None
     if subclass is None:
@@ -57,7 +57,7 @@ def make_patchable(obj: Any) -> Callable[[], object]:
 
 
 class _IsData(dict[str, bool]):
-    """Whether a name is stored in the instance. A property is not: what it does inside is recorded instead."""
+    """Says whether a name is stored in the instance. A property is not: what it does inside is recorded instead."""
 
     def __init__(self, cls: type) -> None:
         self._cls = cls
@@ -117,7 +117,7 @@ class WatchedClass:
             self._patcher.replace(cls, method.__name__, method)
 
     def add(self, obj: object, watched: Locations) -> Callable[[], object]:
-        """Returns a weak reference to `obj`, or a strong one if it allows no other."""
+        """Watch `obj`. Return a weak reference to it, or a strong one if it allows no other."""
         key = id(obj)
         self.instances[key] = watched
         try:
@@ -143,7 +143,7 @@ def stand_in_for(namespace: types.SimpleNamespace) -> Any:
 
 
 class InnerObjects:
-    """Instances of the user's classes and of the watched object's own package. Others keep their own rules."""
+    """Chooses the inner objects to watch: those of the user's classes and of the watched object's package."""
 
     def __init__(self, root: object, stacks: Stacks) -> None:
         self._stacks = stacks
@@ -169,14 +169,14 @@ class InnerObjects:
         return package == self._package or (type(file) is str and self._stacks.is_users(file))
 
     def _is_class_with_data(self, cls: Any) -> bool:
-        """A watched module's own classes, where one has something other than methods."""
+        """Return whether this class belongs to the watched module, and has something other than methods."""
         if type(cls) not in (type, abc.ABCMeta) or cls.__module__ != self._module:
             return False
         attributes = Attributes(cls)
         return any(not hasattr(type(attributes.get(name)), "__get__") for name in attributes.names())
 
     def held_by(self, holder: object) -> Iterator[object]:
-        """In its attributes, and in the containers there at any depth."""
+        """Yield the objects to watch in its attributes, and in the containers there at any depth."""
         is_container = issubclass(type(holder), (dict, *_SEQUENCES))
         attributes = Attributes(holder)
         values = [holder] if is_container else list(map(attributes.get, attributes.names()))

@@ -22,20 +22,20 @@ from .clocks import Clock, Slots, Strand, merge
 from .hand_overs import HandOvers
 
 Block = tuple[CodeType, int]
-"""The code and line of a `with` statement."""
+"""A block is the code and line of a `with` statement."""
 
 
 class Channel:
-    """What we know about one lock or queue."""
+    """A channel is what we know about one lock or queue."""
 
     __slots__ = ("clock", "items", "protects")
 
     def __init__(self) -> None:
         self.clock: Clock = {}
         self.protects = False
-        """True once a watched object was touched under it."""
+        """This is true once a watched object was touched under the lock."""
         self.items: dict[int, deque[tuple[Strand, Clock]]] = {}
-        """By the id of a queued item: who put it, and when."""
+        """For the id of each queued item, this says who put it, and when. It changes only under the mutex."""
 
 
 class _CurrentStrand(threading.local):
@@ -92,7 +92,7 @@ class Ordering(SyncListener):
         return channel
 
     def clock_of(self, lock: object) -> Clock:
-        """What its next holder will come after."""
+        """Return what its next holder will come after."""
         channel = self._channels.get(lock)
         return {} if channel is None else channel.clock.copy()
 
@@ -277,7 +277,10 @@ def _is_executor(frame: FrameType) -> bool:
 
 
 def _open_lock_blocks() -> dict[int, Block]:
-    """By thread ident: the outermost block that may be a lock's."""
+    """Find the threads that are inside `with lock:` as the patches come. We will not see that block's release.
+
+    The result has each thread's outermost such block, by ident.
+    """
     blocks = {}
     for ident, innermost in cpython.current_frames().items():
         for frame in outwards_from(innermost):

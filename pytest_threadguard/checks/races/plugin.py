@@ -1,4 +1,4 @@
-"""`threadguard.watch`: a watch lasts as long as the test or fixture that asked for it."""
+"""Serve `threadguard.watch`. A watch lasts as long as the test or fixture that asked for it."""
 
 import functools
 from collections.abc import Generator

@@ -1,4 +1,4 @@
-"""What every recording container has in common."""
+"""Define what every recording container has in common."""
 
 import collections
 import itertools
@@ -13,13 +13,13 @@ PLAIN: frozenset[type] = frozenset(
 
 
 class Recording:
-    """The base of every recording container. The methods of `plain_type` do the work."""
+    """This is the base of every recording container. The methods of `plain_type` do the work."""
 
     __slots__ = ()
     plain_type: Any
     watched: Locations
     adopt: Callable[[Any, Hashable], None]
-    """Makes the plain container under a key a recording one, if nothing else holds it."""
+    """This makes the plain container under a key a recording one, if nothing else holds it."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return cls.plain_type(*args, **kwargs)  # for code that builds another with type(container)
@@ -75,7 +75,7 @@ class Recording:
 
 
 def refill(cls: Any, source: Any) -> Any:
-    """A shallow copy of `source` as `cls`, made without recording anything."""
+    """Return a shallow copy of `source` as `cls`, made without recording anything."""
     plain = getattr(cls, "plain_type", cls)
     copy = plain.__new__(cls)
     if plain is list:

@@ -25,7 +25,7 @@ _INSTRUMENTED = (cpython_sync.Lock, cpython_sync.RLock, cpython_sync.SimpleQueue
 
 
 class Attributes:
-    """An object's own attributes as a mapping that runs none of its code."""
+    """Reads and sets an object's own attributes, without running any of its code."""
 
     def __init__(self, obj: Any, slots: Mapping[str, Any] | None = None) -> None:
         self._obj = obj
@@ -75,13 +75,13 @@ def _set(holder: Any, key: Any, value: object) -> None:
 
 
 def _holders(holder: Any, key: Any) -> int:
-    """How many references there are to the value under `key`."""
+    """Count how many references there are to the value under `key`."""
     return sys.getrefcount(_get(holder, key)) - _COUNTING + weakref.getweakrefcount(_get(holder, key))
 
 
 _COUNTING = 0
 _COUNTING = _holders([[]], 0) - 1
-"""What the act of counting adds."""
+"""The act of counting adds this many references."""
 
 
 def recording_copy(log: AccessLog, source: object, path: Path) -> Any:
@@ -95,7 +95,10 @@ def _adopt_item(holder: Any, key: Hashable) -> None:
 
 
 def adopt(watched: Locations, holder: Any, key: Hashable) -> None:
-    """For a container that was stored after the watch began. By its first use, its maker has usually let go."""
+    """Start to record a container that was stored after the watch began.
+
+    By its first use, its maker has usually let go.
+    """
     log, path = watched.log, (*watched.path, key)
     with _mutex:
         if not log.is_active or type(_get(holder, key)) not in PLAIN:
@@ -159,7 +162,7 @@ def watch_containers(log: AccessLog, root: Attributes | Recording, has_original:
 
 
 def restore_containers(roots: Collection[Attributes]) -> None:
-    """One that has gained an alias stays in place, and no longer records."""
+    """Put plain containers back. One that has gained an alias stays in place, and no longer records."""
 
     def is_retired(value: Any) -> bool:
         return type(value) in _RECORDING and not value.watched.log.is_active
@@ -175,7 +178,10 @@ def restore_containers(roots: Collection[Attributes]) -> None:
 
 
 class BoundMethods:
-    """Binds them afresh, for the time of a watch, in `obj`, in some modules, and in the objects that those hold."""
+    """A method such as `self.acquire = lock.acquire`, bound before the patches came, would go round them.
+
+    For the time of a watch we bind those afresh in `obj`, in some modules, and in the objects that they hold.
+    """
 
     def __init__(self, obj: object, module_names: Iterable[str]) -> None:
         self._swapped: list[tuple[Attributes, str, object, object]] = []

@@ -1,4 +1,4 @@
-"""The objects being watched, and what is reported about each."""
+"""Begin and end watches, and report what each has found."""
 
 import functools
 import types
@@ -24,17 +24,18 @@ from .swapping import Attributes, BoundMethods, recording_copy, restore_containe
 _SKIPPED_SHOWN = 10
 _OTHER_PAIRS_SHOWN = 3
 _MOST_INNER_OBJECTS = 1000
+"""Each one is searched for containers as the watch begins and ends. The rest are reported as unchecked."""
 _FIX = "hold one lock around both accesses, or hand the data over through a queue, an event or a join"
 
 
 class Part:
-    """What a watch has to say of one class: the watched object's, or that of some objects inside it."""
+    """A part reports on one class: the watched object's, or that of some objects inside it."""
 
     def __init__(self, watch: "Watch", obj: Any, log: AccessLog) -> None:
         self.log = log
         self.subjects: list[Callable[[], Any]] = []
         self.cls: type | None = None
-        """The patched class; None for a bare container."""
+        """This is the patched class, or None for a bare container."""
         self._creation, self._severity = watch.creation, watch.severity
         self._stacks = log.stacks
         named = obj if issubclass(type(obj), type | types.ModuleType) else type(obj)
@@ -57,7 +58,7 @@ class Part:
             queue.cannot_check(reason, self._creation.during)
 
     def _rank(self, race: Race) -> tuple[object, ...]:
-        """The outermost location first, and otherwise an order that does not depend on timing."""
+        """Sort the outermost location first, and the rest in an order that does not depend on timing."""
         return len(race.path), sorted((each[3][0][0].dotted, each[3][0][1]) for each in (race.earlier, race.later))
 
     def _describe(self, attribute: Hashable, races: list[Race]) -> tuple[Event, Description]:
@@ -107,7 +108,7 @@ class Watch:
         self.severity = severity
         self.inner_objects = InnerObjects(obj, stacks)
         self.parts: dict[int, Part] = {}
-        """By the id of the class, or of the module, whose name their findings bear."""
+        """The key is the id of the class or module whose name the part's findings bear."""
         self.size = 0
         modules = {type(obj).__module__, *(info.module for info, _ in creation.stack if info.user)}
         self.undo: list[Callable[[], object]] = [BoundMethods(obj, modules).restore]
@@ -129,7 +130,7 @@ class Watches:
         return iter(self._open.copy())
 
     def begin(self, obj: Any, creation: Creation, severity: Severity) -> tuple[Any, Watch | None]:
-        """The object to use, and its watch if it has a new one."""
+        """Return the object to use, and its watch if it has a new one."""
         if self._is_watched(obj):
             return obj, None
         used = stand_in_for(obj) if type(obj) is types.SimpleNamespace else obj
@@ -237,7 +238,7 @@ class Watches:
 
 
 def _watch_bare(log: AccessLog, container: Any) -> Any:
-    """A recording copy, in which the containers that only the original held are copied too."""
+    """Return a recording copy, in which the containers that only the original held are copied too."""
     copy = recording_copy(log, container, ())
     watch_containers(log, copy, has_original=True)
     return copy

@@ -1,1 +1,1 @@
-"""The controlled scheduler behind `explore_schedules`."""
+"""`explore_schedules` runs a test under many schedules."""

@@ -1,4 +1,4 @@
-"""The arguments of `@pytest.mark.explore_schedules` and of `--threadguard-explore`."""
+"""Read the arguments of `@pytest.mark.explore_schedules` and of `--threadguard-explore`."""
 
 import importlib.util
 import sys
@@ -63,7 +63,7 @@ def options_of(item: pytest.Item, default: Options) -> Options | None:
 
 
 def options_of_flag(config: pytest.Config) -> Options | None:
-    """None without the flag."""
+    """Return None without the flag."""
     given = config.getoption("threadguard_explore")
     if given is None or given is True:
         return given and Options()

@@ -1,4 +1,4 @@
-"""`explore_schedules` and `--threadguard-explore`: supervise a normal run, then repeat it under the scheduler."""
+"""Serve `explore_schedules` and `--threadguard-explore`: supervise a normal run, then repeat it under the scheduler."""
 
 import contextlib
 import functools
@@ -47,7 +47,7 @@ _FIXES = {
 
 
 class Interrupted(pytest.fail.Exception):  # type: ignore[name-defined,misc]
-    """pytest's own kind of failure: `except Exception` lets it pass, and fixtures are still torn down."""
+    """This is pytest's own kind of failure, so `except Exception` lets it pass and fixtures are still torn down."""
 
 
 def pytest_configure(config: pytest.Config) -> None:

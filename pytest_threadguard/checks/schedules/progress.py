@@ -1,4 +1,4 @@
-"""What `--threadguard-explore` says while it runs, and at its end. Under xdist the controller says it."""
+"""Print the progress and the summary of `--threadguard-explore`. Under xdist the controller prints them."""
 
 from collections import Counter
 from collections.abc import Generator
@@ -20,7 +20,7 @@ class Progress:
         self._counts: Counter[str] = Counter()
 
     def tell(self, verdict: str, text: str) -> None:
-        """Of the test that is being torn down."""
+        """Note the verdict on the test that is being torn down."""
         self._unsent = [verdict, printable(text)]
 
     @pytest.hookimpl(wrapper=True)

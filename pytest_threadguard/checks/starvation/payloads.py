@@ -14,6 +14,7 @@ from typing import Any
 from ...runtime.attributes import own_attributes
 
 _WIDTH = 12
+"""Each put reads its item while the queue's lock is held, so we read only this many fields, to `_DEPTH`."""
 _DEPTH = 3
 _LONGEST_TEXT = 60
 _SCALARS = frozenset({int, float, bool, type(None), complex})
@@ -26,14 +27,14 @@ _CODE = (FunctionType, MethodType, BuiltinFunctionType, type, ModuleType)
 
 
 def _is_value(kind: type) -> bool:
-    """What priorities, counters and tie-breakers are made of. Their identity means nothing."""
+    """Priorities, counters and tie-breakers are made of these types. Their identity means nothing."""
     if kind in _SCALARS or issubclass(kind, _VALUES):
         return True
     return kind.__module__ in _VALUE_MODULES and (kind.__name__ == "UUID" or issubclass(kind, numbers.Number))
 
 
 def fields_of(obj: Any) -> list[tuple[object, object]]:
-    """The first few (name, value) pairs inside `obj`. The members of a collection have no name."""
+    """Return the first few (name, value) pairs inside `obj`. The members of a collection have no name."""
     kind = type(obj)
     try:
         if issubclass(kind, dict):
@@ -49,7 +50,7 @@ def fields_of(obj: Any) -> list[tuple[object, object]]:
 
 
 def sketch(obj: Any, depth: int = _DEPTH) -> str:
-    """Like repr, which cannot be called here: the queue's lock is held, and it may do anything."""
+    """Describe an object without its repr, which may do anything while the queue's lock is held."""
     kind = type(obj)
     if kind in _SCALARS:
         return "..." if kind is int and obj.bit_length() > 200 else repr(obj)
@@ -71,7 +72,7 @@ def sketch(obj: Any, depth: int = _DEPTH) -> str:
 
 
 def _is_plain_data(obj: object, depth: int = _DEPTH) -> bool:
-    """Whether nobody could tell if it lived longer."""
+    """Return whether we can keep the object alive without anybody noticing."""
     kind = type(obj)
     if _is_value(kind) or kind in _TEXTS:
         return True
@@ -82,7 +83,7 @@ def _is_plain_data(obj: object, depth: int = _DEPTH) -> bool:
 
 
 class Payload:
-    """An object that has been in the queue, as an item or inside one."""
+    """A payload is an object that has been in the queue, as an item or inside one."""
 
     __slots__ = ("held", "key", "labels", "ref", "served", "shared", "waiting")
 
@@ -107,14 +108,14 @@ class Payload:
 
 
 class Payloads:
-    """Those of one queue."""
+    """Tracks the payloads of one queue."""
 
     def __init__(self) -> None:
         self._by_id: dict[int, Payload] = {}
         self._rota: deque[Payload] = deque()
 
     def arrive(self, item: object) -> tuple[list[Payload], Payload | None]:
-        """The payloads of an item that is put, and the one that makes it a re-queued item, if any."""
+        """Return the payloads of an item that is put, and the one that makes it a re-queued item, if any."""
         kind = type(item)
         if _is_value(kind) or issubclass(kind, _TEXTS):
             return [], None
@@ -174,7 +175,7 @@ class Payloads:
         return payload
 
     def _forget_some(self, count: int) -> None:
-        """More than each put adds, so that the table stays in proportion to what is alive."""
+        """Look at more payloads than each put adds, so that the table stays in proportion to what is alive."""
         for _ in range(min(count, len(self._rota))):
             payload = self._rota.popleft()
             if not payload.release_if_unused():
@@ -184,5 +185,5 @@ class Payloads:
 
 
 def _has_identity(obj: object) -> bool:
-    """Whether we can know it again later. Any other object is known by what it holds."""
+    """Return whether we can recognise this object later. Any other is known by what it holds."""
     return bool(type(obj).__weakrefoffset__) or _is_plain_data(obj)

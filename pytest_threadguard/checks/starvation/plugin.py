@@ -1,4 +1,4 @@
-"""`no_starvation`: queue items that re-queued items keep overtaking, or that wait too long."""
+"""Run `no_starvation`, which finds queue items that re-queued items keep overtaking, or that wait too long."""
 
 import gc
 import queue
@@ -77,7 +77,10 @@ class StarvationCheck:
         self._classes: set[type] = set()
         self._wrapped: set[tuple[type, str]] = set()
         self._outermost: dict[tuple[type, str], Function] = {}
-        """What each class's _put and _get were. Calls that these pass on to a base class are not counted again."""
+        """This has each class's original _put and _get.
+
+        Calls that they pass on to a base class are not counted again.
+        """
         self._histories: IdentityMap[QueueHistory] = IdentityMap(self._queue_freed)
         self._of_freed_queues: list[QueueHistory] = []
         self._body_ended_at: float | None = None

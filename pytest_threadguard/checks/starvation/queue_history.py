@@ -1,4 +1,4 @@
-"""What waits in one queue and what was served ahead of it. A put or a get takes constant time."""
+"""Record what waits in one queue and what was served ahead of it. A put or a get takes constant time."""
 
 import dis
 import functools
@@ -16,12 +16,13 @@ from .. import spelling
 from .payloads import Payload, Payloads, fields_of, sketch
 
 _OVERTAKES_KEPT = 10_000
+"""This bounds the memory of a busy queue. A finding then says "at least" of its count."""
 _FREE_RECOUNT = 64
 
 
 @dataclass(slots=True, eq=False)
 class QueuedItem:
-    """One stay of an item in the queue. It does not refer to the item."""
+    """This is one stay of an item in the queue. It does not refer to the item."""
 
     number: int
     text: str
@@ -30,7 +31,7 @@ class QueuedItem:
     payloads: list[Payload]
     returning: Payload | None
     is_ours: bool
-    """False if it was put before the test, or by what an earlier test left running."""
+    """This is false if the item was put before the test, or by what an earlier test left running."""
 
 
 def storage_of(queue: object) -> Collection[object] | None:
@@ -57,7 +58,7 @@ def _is_literal(payload: object, stack: RawStack) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _constants_of_call(info: CodeInfo, offset: int) -> list[object]:
-    """Those written on the lines of the call at `offset`."""
+    """Return the constants that are written on the lines of the call at `offset`."""
     placed = [(each, each.positions) for each in dis.get_instructions(info.code) if each.positions]
     call = next(position for each, position in reversed(placed) if each.offset <= offset)
     lines = range(call.lineno or 0, (call.end_lineno or 0) + 1)
@@ -65,13 +66,13 @@ def _constants_of_call(info: CodeInfo, offset: int) -> list[object]:
 
 
 class QueueHistory:
-    """The queue's own lock, or its event loop, keeps calls apart."""
+    """Any thread that uses the queue changes its history. The queue's own lock, or its event loop, keeps them apart."""
 
     def __init__(self, queue: object, overtakes: int, max_wait: float | None) -> None:
         self.queue_class = dotted_name(type(queue))
         self.payloads = Payloads()
         self.overtakers: deque[QueuedItem] = deque(maxlen=max(_OVERTAKES_KEPT, overtakes))
-        """The latest re-queued items that were served."""
+        """These are the latest re-queued items that were served."""
         self.slowest: tuple[float, QueuedItem] | None = None
         self.served_late = 0
         self.last_used = Real.monotonic()
@@ -82,7 +83,7 @@ class QueueHistory:
         """A get gave an object that we never saw put."""
         self._max_wait = max_wait
         self._waiting: dict[int, deque[QueuedItem] | QueuedItem] = {}
-        """By the id of the item, which may be in the queue several times."""
+        """The key is the id of the item, which may be in the queue several times."""
         self._numbers = 0
         self._size: int | None = 0
         self._calls_since_recount = 0
@@ -164,7 +165,7 @@ class QueueHistory:
         self._calls_since_recount = 0
 
     def waiting(self) -> list[QueuedItem]:
-        """The oldest first."""
+        """Return the items that still wait, the oldest first."""
         found: list[QueuedItem] = []
         for queued_items in self._waiting.copy().values():
             found += queued_items.copy() if isinstance(queued_items, deque) else [queued_items]

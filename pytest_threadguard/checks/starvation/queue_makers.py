@@ -1,4 +1,4 @@
-"""Whose code made each queue. Libraries use these queues as pools, where idle items are meant to wait."""
+"""Record whose code made each queue. Libraries use these queues as pools, where idle items are meant to wait."""
 
 import fnmatch
 import queue
@@ -17,7 +17,7 @@ _GO_BETWEENS = frozenset({"queue", "asyncio.queues", "typing"})
 
 
 class QueueMakers:
-    """Lives for the run, because a wider fixture may make its queue during a test with no marker."""
+    """This lives for the run, because a wider fixture may make its queue during a test with no marker."""
 
     def __init__(self, findings: FindingQueue, stacks: Stacks) -> None:
         self.bases: list[type] = []
@@ -55,7 +55,7 @@ class QueueMakers:
         return make_queue
 
     def _outside(self, instance: object, frame: FrameType | None) -> CodeInfo | None:
-        """The nearest caller that is not the queue's own method or generated code, such as a dataclass's."""
+        """Return the nearest caller that is not the queue's own method or generated code, such as a dataclass's."""
         classes = {(cls.__module__, cls.__name__) for cls in type(instance).__mro__}
         while frame is not None:
             info = self._stacks.of(frame)

@@ -1,1 +1,1 @@
-"""The instrumented locks, queues and threads that the race and schedule checks share."""
+"""The race, schedule and lock-order checks share these instrumented locks, queues and threads."""

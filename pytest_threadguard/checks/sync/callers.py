@@ -1,4 +1,4 @@
-"""Why a lock is being used, judged by the code that uses it."""
+"""Tell why a lock is being used, judged by the code that uses it."""
 
 import enum
 from types import CodeType, FrameType
@@ -20,15 +20,15 @@ class Use(enum.Enum):
     PUBLISHES = enum.auto()
     LEARNS = enum.auto()
     INCIDENTAL = enum.auto()
-    """Guards the private state of a library, such as logging or an executor."""
+    """The lock guards the private state of a library, such as logging or an executor."""
     BOOKKEEPING = enum.auto()
-    """threading's own record of its threads."""
+    """The lock guards threading's own record of its threads."""
     QUEUES = enum.auto()
     AWAITS_BARRIER = enum.auto()
     FORWARDS = enum.auto()
-    """A Condition, on behalf of its caller."""
+    """A Condition uses the lock on behalf of its caller."""
     SLEEPS = enum.auto()
-    """Condition.wait, whose own lock is a signal and excludes nobody."""
+    """Condition.wait uses the lock. Its own lock is a signal, and excludes nobody."""
 
 
 _USES = {
@@ -72,7 +72,7 @@ def use_in(frame: FrameType) -> Use:
 
 
 def real_caller(frame: FrameType) -> tuple[FrameType, Use]:
-    """The first frame that is not a Condition's."""
+    """Return the first frame that is not a Condition's."""
     use = use_in(frame)
     while (use is Use.FORWARDS or use is Use.SLEEPS) and frame.f_back is not None:
         frame = frame.f_back

@@ -18,12 +18,12 @@ H = TypeVar("H", bound=LockHolder)
 
 @dataclass(slots=True, eq=False)
 class Holding(Generic[H]):
-    """One acquisition. An RLock has one for each time that it was taken."""
+    """A holding is one acquisition. An RLock has one for each time that it was taken."""
 
     holder: H
     lock: weakref.ref[object]
     key: int
-    """The lock's id."""
+    """This is the lock's id."""
     taken_at: RawFrame
 
 

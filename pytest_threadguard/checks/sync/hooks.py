@@ -1,4 +1,4 @@
-"""Who is listening to the instrumented primitives."""
+"""Keep track of who is listening to the instrumented primitives."""
 
 from collections.abc import Callable
 from types import FrameType
@@ -7,11 +7,11 @@ from typing import Protocol
 from ...runtime import forks
 
 Attempt = Callable[[float], bool]
-"""Does a blocking operation for real, waiting at most that many seconds; -1 is for ever."""
+"""An attempt does a blocking operation for real, and waits at most that many seconds. -1 means for ever."""
 
 
 class SyncListener:
-    """Is told what happened, and changes nothing. A subclass overrides what it wants to hear of."""
+    """A listener is told what happened, and changes nothing. A subclass overrides what it wants to hear of."""
 
     def acquired(self, lock: object, frame: FrameType, could_block: bool) -> None: ...
     def releasing(self, lock: object, frame: FrameType, fully: bool) -> None: ...
@@ -23,7 +23,7 @@ class SyncListener:
 
 
 class Controller(Protocol):
-    """Decides when each operation happens."""
+    """A controller decides when each operation happens."""
 
     def acquire(self, lock: object, attempt: Attempt, timeout: float, frame: FrameType) -> bool: ...
     def released(self, lock: object) -> None: ...
@@ -35,7 +35,7 @@ class Controller(Protocol):
 
 
 class Hooks:
-    """Process-wide, like the patches that read it."""
+    """These are process-wide, like the patches that read them. Every thread reads them, so they are replaced whole."""
 
     listeners: tuple[SyncListener, ...] = ()
     controller: Controller | None = None

@@ -6,7 +6,7 @@ from typing import NamedTuple
 class Signal(NamedTuple):
     what: str
     ended_by: tuple[str, ...]
-    """The methods that end a wait for it."""
+    """These methods end a wait for it."""
     verb: str
 
 

@@ -1,4 +1,4 @@
-"""The sentence that opens a schedule: what was read, what changed it, and what went wrong."""
+"""Explain a failing schedule: one sentence on what was read and what changed it, and then a few of its steps."""
 
 import enum
 from collections.abc import Iterator, Sequence
@@ -41,7 +41,7 @@ class ScheduleLog:
             self._turns.append(Turn(actor, action, frame, remark))
 
     def lines(self) -> list[str]:
-        """Each deviation, and a little of what others did because of it."""
+        """Show each deviation, and a little of what others did because of it."""
         marks = [index for index, turn in enumerate(self._turns) if turn.action in (Action.DEVIATES, Action.RESUMES)]
         if not marks:
             return _table(_digest(self._turns, _LINES_BETWEEN * 2))
@@ -124,7 +124,7 @@ def _conflict_at(lines: Sequence[_Line], index: int, held: str) -> str | None:
 
 
 def _lost_updates(lines: Sequence[_Line]) -> Iterator[str]:
-    """Between tasks, which are not held: one reads, another writes, and the first one writes."""
+    """Describe each lost update between tasks: one reads, another writes, and the first one writes."""
     reads: dict[str, dict[str, SwitchPoint]] = {}
     outdated: dict[tuple[str, str], str] = {}
     for _, who, point in lines:

@@ -25,7 +25,7 @@ Trace = Callable[[FrameType, str, object], Any]
 
 
 def controlled() -> tuple[Scheduler, OwnThread] | None:
-    """The scheduler and the calling thread, if that is one of its own."""
+    """Return the scheduler and the calling thread, if that is one of its own."""
     scheduler = Hooks.controller
     if isinstance(scheduler, Scheduler) and (me := scheduler.me()) is not None:
         return scheduler, me
@@ -57,7 +57,7 @@ def _built_ins_in_modules() -> Iterator[tuple[ModuleType, str, object]]:
 
 
 class _StandIn:
-    """An object rather than a function: like the built-in, it must not bind when it is kept on a class."""
+    """This is an object and not a function because, like the built-in, it must not bind when it is kept on a class."""
 
     def __init__(self, real: Function) -> None:
         self._real = real
@@ -154,7 +154,10 @@ def tracer_for(scheduler: Scheduler) -> Trace:
 
 
 class StableHashes:
-    """`patcher` must last for the session: an object that outlives its run has to keep its hash."""
+    """Makes sets of threads and futures iterate in the same order in every run, and in every process.
+
+    The patcher must last for the session, since an object that outlives its run has to keep its hash.
+    """
 
     def __init__(self, patcher: Patcher) -> None:
         self._patcher = patcher

@@ -27,7 +27,7 @@ from .wait_graph import telling
 
 _SELECTORS = ("SelectSelector", "PollSelector", "EpollSelector", "DevpollSelector", "KqueueSelector")
 _LONGEST_HOLD = 1000
-"""In loop turns, for a task that polls with sleep(0) for one that is held."""
+"""We let go after this many loop turns, since a task may poll with sleep(0) for the one that is held."""
 _TASKS_SHOWN = 6
 _WRAPPERS_AT_MOST = 5
 _TIMERS_OFFERED = 4
@@ -37,7 +37,7 @@ _DELAYED, _OVERTAKEN = 1, 2
 
 
 def _lateness(choice: int, delay: float) -> float:
-    """Small against the delay, so that a test that leaves itself a margin still passes.
+    """Return a lateness that is small against the delay, so that a test that leaves itself a margin still passes.
 
     A delayed loop is later, but keeps its timers in order.
     """
@@ -49,14 +49,14 @@ class _ShortTimer(NamedTuple):
     handle: Any
     when: float
     task: Any
-    """The one that it will cancel."""
+    """The timer will cancel this task."""
 
 
 class _LoopState:
     def __init__(self) -> None:
         self.turns = 0
         self.held: deque[tuple[int, Any, str, SwitchPoint]] = deque()
-        """The turn at which each handle is let go at the latest, the handle, its task's name, and where that is."""
+        """Each entry has the turn by which a handle is let go, the handle, its task's name, and its place."""
         self.to_hold: set[int] = set()
         self.held_files: dict[int, int] = {}
         self.delays: dict[float, float] = {}
@@ -272,7 +272,7 @@ class ControlledLoops:
         return select
 
     def _watch_proactor(self, real: Function) -> Function:
-        """Windows' loop. Its select completes futures, so no other thread may call it to look."""
+        """The select of Windows' loop completes futures, so no other thread may call it to look."""
 
         def select(proactor: Any, /, timeout: Any = None) -> Any:
             __tracebackhide__ = True
@@ -347,7 +347,7 @@ class ControlledLoops:
 
 
 def _is_in_sleep(frame: FrameType, of: object = None) -> bool:
-    """With `of`, in a sleep that this code awaits itself."""
+    """Return whether the frame is in asyncio's sleep. With `of`, that code must await the sleep itself."""
     for each, _ in itertools.islice(traceback.walk_stack(frame), _WRAPPERS_AT_MOST):
         if (each.f_globals.get("__name__"), each.f_code.co_name) == ("asyncio.tasks", "sleep"):
             return of is None or (each.f_back is not None and each.f_back.f_code is of)
@@ -364,7 +364,7 @@ def _sets_a_deadline(frame: FrameType, points: SwitchPoints) -> bool:
 
 
 def _awaiting(task: Any) -> FrameType | None:
-    """The innermost frame that is not asyncio's."""
+    """Return the innermost frame that is not asyncio's."""
     frames = reversed(coroutine_frames(task)) if task else ()
     return next((each for each in frames if not str(each.f_globals.get("__name__")).startswith("asyncio.")), None)
 

@@ -1,4 +1,4 @@
-"""Threads that we did not start, and whether they have anything to do with the test."""
+"""Tell whether the threads that the test did not start have anything to do with it."""
 
 import signal
 import threading
@@ -7,7 +7,7 @@ from types import FrameType
 
 from ....introspection.stacks import Stacks
 from ....runtime import cpython
-from ....runtime.cpython_sync import IDLE_WORKER
+from ....runtime.cpython_waits import POOL_WORKER
 from ....runtime.identity import IdentityMap
 from ....runtime.known_code import TOOLS
 from ....runtime.names import dotted_name
@@ -20,7 +20,7 @@ _OURS = ""
 class OtherThreads:
     def __init__(self, stacks: Stacks) -> None:
         self.involved: str | None = None
-        """The name of one that shares a lock or queue with the test's own threads."""
+        """This names a thread that shares a lock or queue with the test's own. Any thread may set it."""
         self._stacks = stacks
         self._users: IdentityMap[str] = IdentityMap()
 
@@ -38,7 +38,7 @@ class OtherThreads:
                 yield ident, thread
 
     def restless(self, own_threads: Container[int], running_user_code: bool = False) -> str | None:
-        """The name of one that may act without being woken."""
+        """Return the name of a thread that may act without being woken."""
         threads = list(self.alive(own_threads))
         frames = cpython.current_frames() if threads else {}
         for ident, thread in threads:
@@ -55,11 +55,11 @@ class OtherThreads:
         name = self._stacks.of(frame).dotted
         if name == "threading.Condition.wait":
             return cpython.frame_values(frame, ("timeout",))[0] is None
-        return name == f"concurrent.futures.thread.{IDLE_WORKER}"
+        return name == POOL_WORKER
 
 
 def native_code_may_act() -> bool:
-    """Whether an alarm is set, or a thread exists that Python does not know of."""
+    """Return whether an alarm is set, or a thread exists that Python does not know of."""
     if hasattr(signal, "getitimer") and signal.getitimer(signal.ITIMER_REAL)[0]:
         handler = signal.getsignal(signal.SIGALRM)
         if not dotted_name(handler).startswith(_TOOLS):

@@ -1,4 +1,4 @@
-"""The threads of one run of a test."""
+"""Describe the threads of one run of a test, and tell when one is stuck where the scheduler cannot see."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -13,6 +13,7 @@ from ...sync.held_locks import Holding
 from .switch_points import SwitchPoint, checksum
 
 _LOOKS_AT_A_SLEEPER = 3
+"""A thread that waits for the GIL is asleep too, but seldom at several looks in a row."""
 _BLIND_PATIENCE, _BUSY_PATIENCE, _WAKING_PATIENCE = 0.02, 0.5, 2.0
 
 
@@ -35,7 +36,7 @@ class Wait:
 
 
 class OwnThread:
-    """A thread that the test started, or the one that runs the test."""
+    """This is a thread that the test started, or the one that runs the test."""
 
     def __init__(self, name: str, parent: "OwnThread | None") -> None:
         self.name = name
@@ -43,7 +44,7 @@ class OwnThread:
         self.path: str = "" if parent is None else f"{parent.path}.{parent.children}"
         self.key = checksum(self.path) & 0xFFFF
         self.actor = self.key
-        """Differs for each job of a pool, whichever worker runs it."""
+        """This differs for each job of a pool, whichever worker runs it."""
         self.has_new_job = False
         self.held: list[Holding[OwnThread]] = []
         self.children: int = 0
@@ -53,22 +54,22 @@ class OwnThread:
         self.wait: Wait | None = None
         self.ended = False
         self.inside = False
-        """In our own code, where a finalizer or signal handler must not come back in."""
+        """The thread is in our own code, where a finalizer or signal handler must not come back in."""
         self.is_starting = False
-        """Within Thread.start, as the parent or the child."""
+        """The thread is inside Thread.start, as the parent or the child."""
         self.is_new = parent is not None
         self.is_waking = False
-        """Has its turn, and is waiting for the operating system."""
+        """The thread has its turn, and is waiting for the operating system."""
         self.is_doomed = False
         self.was_unwound = False
         self.visits: dict[int, int] = {}
         self.point: SwitchPoint | None = None
         self.changes: dict[SwitchPoint, str] = {}
-        """The lines that changed something in this turn, and who ran them."""
+        """These lines changed something in this turn. The value is who ran each."""
         self.task_name: Callable[[], str | None] | None = None
 
     def is_blocked(self) -> bool:
-        """With no timeout, and nothing yet that ends its wait."""
+        """Return whether it waits with no timeout, and nothing has yet ended that wait."""
         return (wait := self.wait) is not None and wait.deadline is None and not wait.is_over()
 
     def is_idle(self) -> bool:

@@ -13,29 +13,30 @@ from ....model.parsing import BadValue, unquote
 from .switch_points import PointType, SwitchPoint
 
 Step = tuple[int, int, int]
-"""A thread, a place, and which of that thread's visits there. It survives changes elsewhere in the run."""
+"""A step is a thread, a place, and which of that thread's visits there. It survives changes elsewhere in the run."""
 Visit = tuple[int, Step, SwitchPoint, str, int]
-"""A step that a run took: the thread or pool job, the step, its place, the thread's or task's name, the locks held."""
+"""A visit is a step that a run took: the thread or pool job, the step, its place, a name, and the locks held."""
 PARK, YIELD = 1, 2
 """A parked thread waits until all the others are blocked. One that yields goes to the back of the queue."""
 
 _MOST_DEVIATIONS = 12
+"""Each one lengthens the token, and costs a run when a failing schedule is cut down."""
 _VISITS_OFFERED, _TURNS_OFFERED = 4, 8
 _FORMAT = 1
 _FIRST_USE = 8
 _STALL, _STALL_TIMER = 254, 255
-"""In a token, the choices of the two entries that hold a stall."""
+"""In a token, these choices mark the two entries that hold a stall."""
 _HEAD, _DEVIATION = struct.Struct(">BBII"), struct.Struct(">HIIB")
 
 
 class Start(enum.IntEnum):
-    """Who runs after a thread is started."""
+    """This says who runs after a thread is started."""
 
     CHILD_FIRST = 0
     NEWEST_FIRST = 1
     OLDEST_FIRST = 2
     LAST_JOB_FIRST = 3
-    """As NEWEST_FIRST, and a worker that has taken a job lets the later jobs go first."""
+    """This is NEWEST_FIRST, except that a worker that has taken a job lets the later jobs go first."""
 
 
 class Control(enum.Enum):
@@ -65,7 +66,7 @@ class Plan:
     first_use: bool = False
     """What the normal run set up on first use is undone beforehand."""
     long_pauses: bool = False
-    """A control: the test function's own asyncio sleeps last much longer."""
+    """In this control run, the test function's own asyncio sleeps last much longer."""
 
 
 class Offer(NamedTuple):
@@ -73,7 +74,7 @@ class Offer(NamedTuple):
     point: SwitchPoint
     options: int
     timer: int | None = None
-    """For an offer to stall there."""
+    """This is set in an offer to stall."""
 
 
 class Chooser:
@@ -88,7 +89,7 @@ class Chooser:
         self._has_stalled = False
 
     def choose(self, step: Step, point: SwitchPoint, options: int) -> int:
-        """0 for the default, else 1 to `options`."""
+        """Return 0 for the default, or else a number from 1 to `options`."""
         choice = min(self.plan.deviations.get(step, 0), options)
         dice = self._dice
         # Falling odds, or a hot loop would use up every deviation.
@@ -114,7 +115,7 @@ class Chooser:
 
     @property
     def offers(self) -> list[Offer]:
-        """Since the last deviation: each thread's first few visits to each place, and its last."""
+        """List each thread's first few visits to each place since the last deviation, and its last visit."""
         return [Offer(*offer) for offers in self._offers.values() for offer in offers]
 
     @property
@@ -127,7 +128,7 @@ class Chooser:
 class Token:
     test: int
     code: int
-    """A checksum of the lines that the failing run went through."""
+    """This is a checksum of the lines that the failing run went through."""
     plan: Plan
 
     def __str__(self) -> str:

@@ -20,11 +20,11 @@ from .virtual_clock import VirtualClock
 from .wait_graph import lock_cycle
 
 _QUANTUM = 200
-"""Steps in a row before another thread gets a turn, so that a spin loop lets what it waits for happen."""
+"""After this many steps in a row another thread gets a turn, so that a spin loop lets what it waits for happen."""
 _FIRST_USE_QUANTUM = 5000
-"""Long enough for set-up to run undisturbed, which shows that it can be repeated."""
+"""This is long enough for set-up to run undisturbed, which shows that it can be repeated."""
 _LONG_STRETCH = 3000
-"""Steps before a parked thread is let go, or else before time moves on."""
+"""After this many steps a parked thread is let go, or else time moves on."""
 _PATIENCE_WITH_OTHERS = 0.25
 _GRACE = 1.0
 _CHANGES_TOLD = 3
@@ -36,6 +36,8 @@ FOR_EVER = 365 * 86400.0
 
 
 class Scheduler(Supervisor):
+    """Any of the run's threads and the ticker may change whose turn it is, but only under the mutex."""
+
     tick_seconds = 0.002
 
     def __init__(
@@ -59,27 +61,27 @@ class Scheduler(Supervisor):
         self.log = ScheduleLog()
         self.visited: set[int] = set()
         self.visits: list[Visit] = []
-        """The steps that were taken beside other threads or tasks."""
+        """These steps were taken beside other threads or tasks."""
         self.holds: list[int] = []
-        """The visits at which the plan held a thread."""
+        """At these visits the plan held a thread."""
         self.preemptions: deque[int] = deque(maxlen=4)
-        """The last few at which a thread had used up its turn."""
+        """At these last few visits a thread had used up its turn."""
         self.after_wake_ups: set[Step] = set()
-        """The steps that came straight after their thread had ended another's wait."""
+        """These steps came straight after their thread had ended another's wait."""
         self.stall = chooser.plan.stall and StallRecord(chooser.plan.stall)
         self.is_endless = False
         self.in_control = True
         self.doubt: str | None = None
-        """Why this run proves nothing."""
+        """This says why this run proves nothing."""
         self.running = self.main
         self._ready: deque[OwnThread] = deque()
         self._parked: deque[OwnThread] = deque()
         self._blocked: list[OwnThread] = []
         self._away: list[OwnThread] = []
-        """Blocked or busy where we cannot see, so they run beside whoever has the turn."""
+        """These threads are blocked or busy where we cannot see, so they run beside whoever has the turn."""
         self._stalled: OwnThread | None = None
         self._timers: dict[OwnThread, Timer] = {}
-        """Of the threads that are in a short timed wait."""
+        """Each thread that is in a short timed wait has its timer here."""
         self._last_parked: tuple[OwnThread, Step, SwitchPoint] | None = None
         self._quantum = _FIRST_USE_QUANTUM if chooser.plan.first_use else _QUANTUM
         self._most_steps = most_steps
@@ -123,12 +125,12 @@ class Scheduler(Supervisor):
             self.unwind(me)
 
     def vary(self, me: OwnThread, point: SwitchPoint, options: int) -> int:
-        """A choice within one thread, such as an event loop's."""
+        """Make a choice within one thread, such as an event loop's."""
         with self._mutex:
             return self.chooser.choose(self._visit(me, point), point, options) if self.in_control else 0
 
     def stall_loop(self, me: OwnThread, point: SwitchPoint, timer: Timer, deadline: float) -> bool:
-        """Whether the plan has this turn of an event loop begin only at `deadline`."""
+        """Return whether the plan has this turn of an event loop begin only at `deadline`."""
         with self._mutex:
             step, stall = self._visit(me, point), self.stall
             self.chooser.offer_stall(step, point, timer.key)
@@ -172,7 +174,7 @@ class Scheduler(Supervisor):
         return True
 
     def _step(self, me: OwnThread, point: SwitchPoint, yields: bool) -> bool | Action:
-        """True if the thread gave up its turn; DEVIATES if the plan made it."""
+        """Return True if the thread gave up its turn, or DEVIATES if the plan made it."""
         self.steps += 1
         self._streak += 1
         self._stretch += _QUANTUM if yields else 1
@@ -454,7 +456,7 @@ class Scheduler(Supervisor):
                 self._dispatch()
 
     def finish(self) -> None:
-        """After teardown: give the remaining threads their grace, then unwind them."""
+        """Give the remaining threads their grace after teardown, and then unwind them."""
         self.tell(self.main, self.main.name, Action.WAITS, None, "")
         if self.in_control and len(self.living) > 1:
             alone = Wait("the other threads to end", lambda: len(self.living) == 1)

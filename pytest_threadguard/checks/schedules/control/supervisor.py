@@ -29,7 +29,9 @@ from .switch_points import SwitchPoints
 from .wait_graph import describe_threads, lock_cycle
 
 _SLICE = 0.05
+"""A blocked thread wakes this often, to see whether its run was given up."""
 _CYCLE_PATIENCE, _SILENCE_PATIENCE = 0.5, 3.0
+"""A cycle of locks is near proof of a deadlock. Mere silence is not, so it must last longer."""
 _CLEANUP_PATIENCE = 0.2
 _UNWIND_PATIENCE = 2.0
 _SECONDS_BETWEEN_INTERRUPTS = 3.0
@@ -42,7 +44,7 @@ class Deadlock(NamedTuple):
 
 
 class Setting:
-    """What all the runs of one test share, including the thread that looks at the current run."""
+    """Holds what all the runs of one test share, including the thread that looks at the current run."""
 
     def __init__(self, run: Run, points: SwitchPoints, guard: CrashGuard, error: Any) -> None:
         """`error` is raised in the test's own thread, so it must be a kind of `pytest.fail.Exception`."""
@@ -77,7 +79,7 @@ class Setting:
 
 
 class Supervisor:
-    """The controller of a test's normal run. The scheduler falls back on it when it lets go."""
+    """Controls a test's normal run. The scheduler falls back on it when it lets go."""
 
     tick_seconds = _SLICE
 
@@ -93,11 +95,11 @@ class Supervisor:
         self.deadlock: Deadlock | None = None
         self.stop_reason: str | None = None
         self.last_seen: Sequence[Note] = ()
-        """Where the threads were when time ran out."""
+        """These notes say where the threads were when time ran out."""
         self.spared: list[OwnThread] = []
         self.steps = 0
         self.running: OwnThread | None = None
-        """Whose turn it is, under the scheduler."""
+        """Under the scheduler, this thread has the turn."""
         self.on_first_start: Callable[[], object] = tuple
         self._threads: IdentityMap[OwnThread] = IdentityMap()
         self._jobs = itertools.count(-1, -1)
@@ -117,7 +119,7 @@ class Supervisor:
         self.setting.watch(self)
 
     def close(self) -> list[str]:
-        """Returns the names of the threads that were to be unwound and are still there."""
+        """End the run. Return the names of the threads that were to be unwound and are still there."""
         self._limit = None
         began, forced = Real.monotonic(), False
         while (doomed := self._doomed()) and (waited := Real.monotonic() - began) < _UNWIND_PATIENCE:
@@ -269,7 +271,7 @@ class Supervisor:
             self.dismiss(me)
 
     def _drop_locks(self, me: OwnThread) -> None:
-        """Or a lock that outlives the test, taken without `with`, would hang the next test."""
+        """Release an unwound thread's locks. One that was taken without `with` could otherwise hang the next test."""
         for lock, holding in self.holdings.all():
             if holding.holder is me:
                 self.holdings.release(lock, fully=True)
@@ -375,7 +377,7 @@ class Supervisor:
             self.setting.interruption.send()
 
     def on_interrupt(self) -> None:
-        """In the test's own thread, which was stuck where we could not reach it."""
+        """The signal handler calls this in the test's own thread, which was stuck where we could not reach it."""
         __tracebackhide__ = True
         if self._limit is not None and self.main.is_doomed:
             self.unwind(self.main)
@@ -399,7 +401,10 @@ class Supervisor:
             self.declare_deadlock(own_threads)
 
     def age_of_cycle(self, own_threads: Sequence[OwnThread]) -> float:
-        """While others still run it needs some patience, since any thread may release a plain Lock."""
+        """Return how long a cycle has lasted.
+
+        It needs some patience while others run, since any thread may release a Lock.
+        """
         waits = [own_thread.wait for own_thread in lock_cycle(own_threads, self.holdings)]
         if not waits or set(map(id, waits)) != set(map(id, self._cycle[0])):
             self._cycle = (waits, self.now())

@@ -1,4 +1,4 @@
-"""The places in the code where a schedule can differ, named so that another process finds them again."""
+"""Name the places where a schedule can differ, so that another process finds them again."""
 
 import dis
 import enum
@@ -45,10 +45,10 @@ class SwitchPoint:
         self.kind = kind
         self.key = checksum(f"{kind.name} {name}")
         self.frame = frame
-        """In the code that is explored; None if a library got here by itself."""
+        """This is the line in the explored code, or None if a library got here by itself."""
         self.code = code
         self.is_standard = False
-        """In the standard library, where the data goes by other names than in the caller."""
+        """The point is in the standard library, where the data goes by other names than in the caller."""
         is_code = kind in (PointType.LINE, PointType.LOAD, PointType.STORE, PointType.SYNC)
         self.data = data_of(code, frame.source) if is_code and code and frame else LineData()
         self.changes_state = kind is PointType.STORE or (kind is PointType.LINE and bool(self.data.writes))
@@ -60,9 +60,9 @@ class SwitchPoints:
         self.by_opcode = by_opcode
         self.stacks = stacks
         self.test = test
-        """The test function's code."""
+        """This is the test function's code."""
         self.never_traced: set[int] = set()
-        """The ids of code. It spares most calls of a schedule a call of ours."""
+        """These are ids of code objects. The set spares most calls of a schedule a call of ours."""
         self._packages = tuple(f"{name}." for name in include)
         self._code: dict[int, tuple[CodeInfo, bool, bool]] = {}
         self._known: dict[tuple[object, ...], SwitchPoint] = {}
@@ -97,7 +97,7 @@ class SwitchPoints:
         return code.co_filename == getattr(self.test, "co_filename", None)
 
     def is_called_by_test(self, frame: FrameType | None) -> bool:
-        """Whether only the standard library lies between `frame` and the test's file."""
+        """Return whether only the standard library lies between `frame` and the test's file."""
         while frame is not None and not self.is_in_test_file(frame.f_code):
             info = self.stacks.of(frame)
             if not info.hidden and not info.standard:
@@ -114,7 +114,7 @@ class SwitchPoints:
         return self._known.get(key) or self._learn(key, PointType.LINE, frame, "")
 
     def opcode(self, frame: FrameType) -> SwitchPoint | None:
-        """None for one that touches nothing shared."""
+        """Return None for an instruction that touches nothing shared."""
         code, offset = frame.f_code, frame.f_lasti
         operation = code.co_code[offset]
         if operation not in _STORE_CODES and operation not in _LOAD_CODES:
@@ -124,7 +124,7 @@ class SwitchPoints:
         return self._known.get(key) or self._learn(key, kind, frame, str(offset))
 
     def call(self, kind: PointType, frame: FrameType) -> SwitchPoint:
-        """For something that `frame` does, on behalf of the nearest explored code."""
+        """Return the point for something that `frame` does on behalf of the nearest explored code."""
         outer: FrameType | None = frame
         for _ in range(_SEARCH_DEPTH):
             if outer is None or (id(outer.f_code) not in self.never_traced and self.is_explored(outer)):
@@ -141,7 +141,7 @@ class SwitchPoints:
         return self._known.get((kind,)) or self._learn((kind,), kind, None, "")
 
     def turn(self, timer: int, awaiting: FrameType | None) -> SwitchPoint:
-        """A turn of an event loop before that timer ends, with its task at `awaiting`."""
+        """Return the point for a loop's turn before that timer ends, with its task at `awaiting`."""
         if awaiting is not None:
             self.is_explored(awaiting)  # keeps its code, and so its id, alive
         key = (PointType.TURN, timer, awaiting and (id(awaiting.f_code), awaiting.f_lineno))
@@ -159,5 +159,5 @@ class SwitchPoints:
 
 
 def _name(code: CodeType, line: int | None) -> str:
-    """Stays the same when other functions of the file are edited."""
+    """The name stays the same when other functions of the file are edited."""
     return f"{code.co_qualname}+{(line or code.co_firstlineno) - code.co_firstlineno}"

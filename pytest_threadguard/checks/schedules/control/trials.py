@@ -1,4 +1,4 @@
-"""One run of the test, and how it came out."""
+"""Run the test once, and say how it came out."""
 
 import contextlib
 import gc
@@ -30,16 +30,16 @@ CYCLE, ENDLESS = "a cycle", "no end"
 
 
 class Subject(Protocol):
-    """The test, as the adapter runs it."""
+    """This is the test, as checks/repeating.py runs it."""
 
     def afresh(self) -> contextlib.AbstractContextManager[object]:
-        """Around one run: what it leaves behind is not the test's leak."""
+        """Enter this around one run. What the run leaves behind is not the test's leak."""
 
     def run(self) -> BaseException | None:
-        """Set up, call and tear down. Returns the first failure."""
+        """Set up, call and tear down. Return the first failure."""
 
     def conclude(self, is_sound: bool) -> None:
-        """After teardown, before any thread is unwound. What other checks saw counts only in a sound run."""
+        """Call this after teardown, before any thread is unwound. What other checks saw counts only in a sound run."""
 
     def is_skip(self, error: BaseException) -> bool: ...
 
@@ -52,7 +52,7 @@ class TrialFailure:
     summary: str
     notes: Sequence[Note]
     raised_in: CodeType | None = None
-    """The innermost code outside the standard library."""
+    """This is the innermost code outside the standard library."""
 
 
 @dataclass
@@ -60,7 +60,7 @@ class Trial:
     plan: Plan = field(default_factory=Plan)
     failure: TrialFailure | None = None
     doubt: str | None = None
-    """Why it neither passed nor failed."""
+    """This says why the run neither passed nor failed."""
     was_skipped: bool = False
     trusts_its_clock: bool = True
     started_threads: bool = False
@@ -96,7 +96,7 @@ def deadlock_of(supervisor: Supervisor) -> TrialFailure | None:
 
 @contextlib.contextmanager
 def thread_failures(supervisor: Supervisor, passing_on: bool) -> Iterator[list[TrialFailure]]:
-    """Collects what ends the test's threads. A hook that the test installs itself takes precedence."""
+    """Collect the errors that end the test's threads. A hook that the test installs itself takes precedence."""
     failures: list[TrialFailure] = []
     previous, patcher = threading.excepthook, Patcher()
 

@@ -1,4 +1,4 @@
-"""The virtual clock of one schedule."""
+"""Keep the virtual clock of one schedule."""
 
 from collections.abc import Callable, Sequence
 
@@ -14,7 +14,7 @@ _FIRST_STRIDE, _PACED_STRIDE, _LONGEST_STRIDE = 1e-3, 3e-4, 10.0
 class VirtualClock:
     def __init__(self, paced: bool, others_can_run: Callable[[], bool], is_one_held: Callable[[], bool]) -> None:
         self.now = 0.0
-        """Seconds since the schedule began."""
+        """This counts the seconds since the schedule began."""
         self.is_paced = paced
         self.has_children = False
         self.is_doubtful = False

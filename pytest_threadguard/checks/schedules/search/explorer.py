@@ -28,6 +28,7 @@ _SLOWDOWN = 100
 _FROZEN_AT_START = 1000
 """3.12 starts with a few hundred. More, and the user has frozen objects, which we must not thaw."""
 _WITNESS_SEARCH = 30
+"""If none of this many schedules passes, we suspect the scheduler and not the test."""
 _SLOW_SHARE = 5
 _FEWEST_STEPS_ALLOWED, _STEPS_FACTOR = 20_000, 30
 """A schedule may take this many steps, or this many times those of the longest that passed."""
@@ -72,7 +73,10 @@ class Explorer:
         self._paced = False
         self._schedules = 0
         self._witnesses: dict[bool, Plan] = {}
-        """A schedule that passes, with and without first use: the scheduler alone does not break the test."""
+        """A witness is a schedule that passes, which shows that the scheduler alone does not break the test.
+
+        We keep one with first use undone, and one without.
+        """
         self._remark = ""
 
     def explore(self, token: Token | None = None) -> Result:
@@ -165,7 +169,7 @@ class Explorer:
             raise Inconclusive(f"its time limit of {limit:g} s ended it after {self._schedules} of {count} schedules")
 
     def _has_excuse(self, trial: Trial) -> bool:
-        """Whether it went wrong only because the test counts on being in time."""
+        """Return whether it went wrong only because the test counts on being in time."""
         plan, failure = trial.plan, trial.failure
         raised_in = failure.raised_in if failure else None
         is_verdict = raised_in is not None and self._points.is_in_test_file(raised_in)

@@ -11,12 +11,12 @@ from ....runtime.attributes import instance_dict
 _MISSING = object()
 _MOST_ITEMS = 1000
 _DEPTH = 3
-"""A module, a class in it, an object that the class holds, and that object's containers."""
+"""We go through a module, a class in it, an object that the class holds, and that object's containers."""
 
 
 class _Change(NamedTuple):
     holder: Any
-    """A class, a dict, a list or a set. The last two change as a whole, and have no key."""
+    """This is a class, a dict, a list or a set. The last two change as a whole, and have no key."""
     key: object
     before: Any
     after: Any
@@ -35,7 +35,7 @@ class _Change(NamedTuple):
 
 
 class FirstUse:
-    """Made when the test first runs two things at once: what is set up by then cannot be raced for."""
+    """We make this when the test first runs two things at once, since what is set up by then cannot be raced for."""
 
     def __init__(self, is_explored: Callable[[str, ModuleType], bool]) -> None:
         modules = {
@@ -70,7 +70,7 @@ class FirstUse:
         return type(module := vars(cls).get("__module__")) is str and module in self._modules
 
     def compare(self) -> None:
-        """After the normal run. A counter goes back too, since it may count what is set up."""
+        """Find what the normal run has set up. A counter goes back too, since it may count what is set up."""
         changes = [change for holder, before in self._before.values() for change in _differences(holder, before)]
         self._before.clear()
         if set_up := [change for change in changes if _was_unset(change)]:

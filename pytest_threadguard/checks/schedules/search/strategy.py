@@ -1,4 +1,4 @@
-"""Which schedule to try next.
+"""Choose which schedule to try next.
 
 Most bugs need one thread held at one place while the others run on. So the places are swept one by one, the
 likeliest first, with deeper and random schedules in between.
@@ -21,7 +21,7 @@ _SWEEP, _PAIRS, _RANDOM = range(3)
 _TURNS = (_SWEEP, _SWEEP, _SWEEP, _PAIRS, _SWEEP, _SWEEP, _PAIRS, _RANDOM)
 _RUNS_REMEMBERED = 200
 _SECOND_LOOK = 1.0
-"""How far back in the sweep a place goes when it is tried as the second of two switches."""
+"""A place goes this far back in the sweep when it is tried as the second of two switches."""
 _MOST_LOOKS = 40
 _CHANCES_OF_A_TIMER = 4
 _LOOP_KINDS = (PointType.TASK, PointType.MOCK, PointType.TIMER, PointType.IO)
@@ -36,7 +36,7 @@ class Conflicts:
         self._contested: set[str] = set()
 
     def learn(self, visits: Iterable[Visit]) -> bool:
-        """Whether a new conflict came to light. There is none on data that is only ever touched under a lock."""
+        """Return whether a new conflict came to light. There is none on data that is only ever touched under a lock."""
         fresh = {(actor, point, locks > 0) for actor, _, point, _, locks in visits} - self._seen
         self._seen |= fresh
         names: set[str] = set()
@@ -58,7 +58,7 @@ class Conflicts:
         return not self._contested.isdisjoint(point.data.names)
 
     def after_changes(self, visits: Iterable[Visit]) -> set[Step]:
-        """The steps that come straight after a change to contested data, which others can then see."""
+        """Return the steps that come straight after a change to contested data, which others can then see."""
         steps = set()
         has_changed: dict[int, bool] = {}
         for actor, step, point, _, _ in visits:
@@ -69,7 +69,7 @@ class Conflicts:
         return steps
 
     def with_held(self, visits: Sequence[Visit], hold: int) -> set[Step]:
-        """The steps that others took while a thread was held, on data that it touched once it went on."""
+        """Return the steps that others took while a thread was held, on data that it touched once it went on."""
         held = visits[hold][1][0]
         later = {point for _, step, point, _, _ in visits[hold:] if step[0] == held}
         writes = {name for point in later for name in point.data.writes} & self._contested
@@ -84,7 +84,10 @@ class Conflicts:
 
 
 def overtaken_steps(visits: Sequence[Visit]) -> set[Step]:
-    """The steps whose data another thread or job touched later in this run. A hold there changes who is first."""
+    """Return the steps whose data another thread or job touched later in this run.
+
+    A hold there changes who is first.
+    """
     steps = set()
     later: dict[str, int | None] = {}  # by name: the one actor that touches it later, or None for several
     for actor, step, point, _, _ in reversed(visits):
@@ -99,7 +102,7 @@ class _Prospect(NamedTuple):
     score: float
     serial: int
     handicap: float
-    """The part of the score that does not change as conflicts come to light."""
+    """This part of the score does not change as conflicts come to light."""
     plan: Plan
     offer: Offer
     choice: int
@@ -114,7 +117,7 @@ class Strategy:
         self._starts_used = [Start.CHILD_FIRST]
         self._sweep: list[_Prospect] = []
         self._pairs: list[_Prospect] = []
-        """Second switches, back to a held thread, at data that both use."""
+        """These are second switches, back to a held thread, at data that both use."""
         self._conflicts = Conflicts()
         self._times_queued: Counter[tuple[object, ...]] = Counter()
         self._times_paired: Counter[Step] = Counter()
@@ -125,7 +128,7 @@ class Strategy:
         self._turns = itertools.cycle(_TURNS)
 
     def next(self) -> Chooser | None:
-        """None if the test has but one schedule."""
+        """Return None if the test has but one schedule."""
         if self._starts:
             return Chooser(self._starts.pop())
         if not self.has_choices:
