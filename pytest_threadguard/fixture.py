@@ -139,7 +139,7 @@ class ThreadGuard:
         """check_lifecycle under asyncio, where the factory, start and stop may each be async."""
         __tracebackhide__ = True
         from .checks.lifecycles.contract import AsyncContract
-        from .introspection.coroutines import await_stack
+        from .recorder.aio.coroutines import await_stack
 
         loops, stacks = self._loader.built_in(Loops), self._stacks
         if loops.running_loop() is None:
@@ -157,7 +157,7 @@ class ThreadGuard:
             _checked_factory(factory),
             next_turn=lambda: next_turn(loops),
             wait_out=lambda leaks: wait_out(leaks, loops),
-            stack_of=lambda task: stacks.resolve(await_stack(stacks, task)),
+            stack_of=lambda task: stacks.resolve(await_stack(stacks.code, task)),
         )
         raise_or_record(self._config, contract.leaks, contract.broken)
 

@@ -1,4 +1,4 @@
-"""Hooks for other plugins. The built-in rules arrive through them too."""
+"""Hooks for other plugins."""
 
 from __future__ import annotations
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 import pytest
 
 from . import hookspecs
-from .runtime import known_code
 from .settings import markers, settings
 
 if TYPE_CHECKING:
@@ -35,15 +34,11 @@ def pytest_configure(config: pytest.Config) -> None:
         wiring.configure(config)
 
 
-def pytest_threadguard_ignore_rules() -> list[str]:
-    return list(known_code.BY_DESIGN)
-
-
 @pytest.fixture(scope="session")
 def threadguard(pytestconfig: pytest.Config) -> "ThreadGuard":
     """Check for leaks, lifecycles and races from inside a test, or a fixture of any scope."""
+    from . import wiring
     from .fixture import ThreadGuard
-    from .run import RUN
 
-    pytestconfig.stash[RUN].loader.start()
+    pytestconfig.stash[wiring.RECORDER].load_judge().loader.start()
     return ThreadGuard(pytestconfig)

@@ -11,11 +11,15 @@ from .judging.leak_checker import LeakChecker
 from .judging.rating import Rater
 from .ownership.ownership import Ownership
 from .runtime.patching import Patcher
+from .session.collection import Collection
 from .session.loader import Loader
 from .session.outcomes import Outcomes
+from .session.reporting import Reporting
 from .session.results import Results
+from .session.stale import StaleExemptions
 from .settings.markers import Policies
 from .settings.settings import Settings
+from .shutdown.leaked_exit import LeakedExit
 from .shutdown.session_end import SessionEnd
 
 
@@ -33,6 +37,10 @@ class Run(NamedTuple):
     results: Results
     outcomes: Outcomes
     session_end: SessionEnd
+    collection: Collection
+    stale: StaleExemptions
+    reporting: Reporting
+    leaked_exit: LeakedExit
 
 
 RUN = pytest.StashKey[Run]()

@@ -16,7 +16,9 @@ from pytest_threadguard.model.policy import Policy
 from pytest_threadguard.model.rules import Rule
 from pytest_threadguard.model.severity import Severity
 from pytest_threadguard.ownership.ownership import Ownership
-from pytest_threadguard.ownership.records import Description, Lifetime, Owner, Record, State
+from pytest_threadguard.ownership.records import Description, Record, State
+from pytest_threadguard.recorder.owners import Lifetime, Owner
+from pytest_threadguard.recorder.recorder import Recorder
 
 
 class FakeRecord(Record):
@@ -48,11 +50,12 @@ class FakeRun:
     def __init__(self, level=Severity.ERROR, rules=(), known=None, **policy):
         self.time = 0.0
         self.policy = Policy(level=level, **policy)
-        self.stacks = Stacks(str(Path(__file__).parent))
+        self.recorder = Recorder(self.policy, str(Path(__file__).parent), lambda: self.time)
+        self.stacks = Stacks(self.recorder.code)
         self.rater = Rater(self.stacks, [Rule.parse(rule, KINDS) for rule in rules], known)
-        self.ownership = Ownership(self.policy, self.stacks)
+        self.ownership = Ownership(self.recorder)
         self.queue = FindingQueue(self.ownership, self.rater, self.stacks)
-        self.inventory = Inventory(self.queue)
+        self.inventory = Inventory(self.ownership, self.queue)
         holders = Holders(self.ownership, self.queue, self.inventory, self.stacks)
         clock = Clock(lambda: self.time, self.advance)
         self.checker = LeakChecker(self.ownership, self.queue, self.inventory, self.rater, self.stacks, holders, clock)
@@ -61,12 +64,12 @@ class FakeRun:
         self.time += seconds
 
     def begin(self, name="test_a", **policy):
-        self.checker.begin_test(name, self.policy._replace(**policy), None)
+        self.recorder.begin_test(name, self.policy._replace(**policy), None)
         return self.ownership.test
 
     def wide_fixture(self, name="client", returns=None):
         owner = Owner("fixture", name, Lifetime(self.policy), scope="module")
-        self.ownership.adopt(owner, [returns])
+        self.recorder.fixture_values.offer(owner, [returns], self.recorder.next_serial())
         return owner
 
     def start(self, name="worker", lasts=math.inf, state=State.RUNNING, whole=None, harmless=False, holds_exit=False):

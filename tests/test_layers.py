@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest_threadguard
 
 PACKAGE = Path(pytest_threadguard.__file__).parent
-FOLDERS = ["model", "runtime", "core", "detectors", "reports", "adapters", "checks"]
-LAYERS = [*FOLDERS, "fixture", "wiring", "hookspecs", "plugin", "_entry", "__init__", "command", "__main__"]
-PYTEST_IN_A_CHECK = {"plugin", "repeating", "exploring_options", "progress"}
+FOLDERS = ["model", "runtime", "recorder", "introspection", "ownership", "baseline", "judging", "detectors", "reports"]
+WITH_PYTEST = ["settings", "session", "shutdown", "run", "checks", "fixture", "judge", "wiring", "hookspecs", "plugin"]
+LAYERS = [*FOLDERS, *WITH_PYTEST, "_entry", "__init__", "command", "__main__"]
+PYTEST_IN_A_CHECK = {"plugin", "repeating", "options", "progress"}
 FILES = {".".join(file.relative_to(PACKAGE).with_suffix("").parts): file for file in PACKAGE.rglob("*.py")}
 
 
@@ -43,13 +44,13 @@ def test_reports_see_only_plain_data():
     assert outside == {("runtime", "files")}
 
 
-def test_a_check_imports_no_other_check_but_sync():
-    assert {b[1] for a, b in EDGES if a[0] == b[0] == "checks" and a[1] != b[1]} == {"sync"}
+def test_a_check_imports_no_other_check_but_those_that_are_shared():
+    assert {b[1] for a, b in EDGES if a[0] == b[0] == "checks" and a[1] != b[1]} == {"sync", "repeating"}
 
 
-def test_only_adapters_and_the_plugins_of_checks_import_pytest():
+def test_only_the_last_layers_and_the_plugins_of_checks_import_pytest():
     users = [module.split(".") for module, names in IMPORTS.items() if names & {"pytest", "_pytest", "pluggy"}]
-    assert {parts[0] for parts in users}.isdisjoint(FOLDERS[: FOLDERS.index("adapters")])
+    assert [parts for parts in users if parts[0] in FOLDERS] == [["runtime", "pytest_private"]]
     assert {parts[-1] for parts in users if parts[0] == "checks"} <= PYTEST_IN_A_CHECK
 
 

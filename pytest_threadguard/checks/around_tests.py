@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import pytest
 
 from ..model.severity import Severity
-from ..ownership.records import Owner
+from ..recorder.owners import Owner
 from ..run import RUN
 from .marker_arguments import Parsers, given_to
 

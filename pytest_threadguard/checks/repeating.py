@@ -13,7 +13,7 @@ from typing import Any
 import pytest
 
 from ..model.findings import Finding
-from ..ownership.records import Lifetime, Owner
+from ..recorder.owners import Lifetime, Owner
 from ..run import RUN
 from ..runtime import pytest_private
 from ..runtime.patching import Patcher

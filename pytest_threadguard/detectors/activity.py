@@ -9,7 +9,7 @@ from ..runtime import cpython
 from ..runtime.real import Real, uses_green_threads
 from ..runtime.thread_clocks import cpu_of_process, cpu_of_thread
 from .aio.task_record import TaskRecord
-from .pool_records import JobRecord
+from .pools import JobRecord
 from .processes.record import ProcessRecord
 
 
@@ -19,11 +19,11 @@ def progress_of(record: Record, stacks: Stacks) -> object:
     if isinstance(record, TaskRecord):
         awaited = cpython.awaited_future(subject)
         # Without a future it is ready, and runs whenever its loop does.
-        return (record.loop.runs, record.loop.running_in and object()) if awaited is None else weakref.ref(awaited)
+        return (record.loop.note.runs, record.loop.running_in and object()) if awaited is None else weakref.ref(awaited)
     if isinstance(record, ProcessRecord):
         return record.pid and cpu_of_process(record.pid)
     if isinstance(record, JobRecord):
-        subject = cpython.running_threads().get(record.worker or 0)
+        subject = cpython.running_threads().get(record.note.worker or 0)
     if not issubclass(type(subject), Real.Thread):
         return None
     cpu = None if uses_green_threads() else cpu_of_thread(subject.native_id)

@@ -11,14 +11,15 @@ import sys
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
-from ..introspection.stacks import RawStack
 from ..judging.finding_queue import drain
 from ..judging.monitor import BuiltInDetector
 from ..model.detector import Monitor
 from ..model.findings import Note
 from ..model.severity import Severity
-from ..ownership.records import Creation, Description, Event, Lifetime, Record, State
+from ..ownership.records import Creation, Description, Event, Record, State
+from ..recorder.code_info import RawStack
 from ..recorder.observing import Observer
+from ..recorder.owners import Lifetime
 from ..runtime import cpython
 from ..runtime.identity import IdentityMap
 from ..runtime.known_code import MOCK_MODULES

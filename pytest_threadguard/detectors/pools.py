@@ -1,225 +1,129 @@
-"""See thread and process pools being made, and jobs being submitted to them."""
+"""A pool is one resource with all its workers. A job on a pool that lives on is one of its own."""
 
-import functools
-from collections.abc import Callable, Sequence
-from types import FrameType, ModuleType
-from typing import Any
+from collections.abc import Mapping, Sequence
 
-from ..judging.finding_queue import drain
+from ..introspection.stacks import Stacks
+from ..judging.inventory import Inventory
 from ..judging.monitor import BuiltInDetector
 from ..model.detector import Monitor
-from ..ownership.records import Creation, State
-from ..recorder.instrumentation import hide_wrappers
+from ..model.findings import Note
+from ..ownership.callers import Caller, callers_of
+from ..ownership.records import Creation, Description, NotedRecord, Record, State
+from ..recorder.code_info import RawStack
+from ..recorder.pools import JobNote, PoolNote
 from ..runtime import cpython
-from ..runtime.identity import IdentityMap
-from ..runtime.patching import Function
-from ..runtime.real import current_ident
+from ..runtime.real import pause
 from .aio.loops import LoopRecord, Loops
-from .pool_records import JobRecord, PoolRecord
 
-_ASYNC_POOL_CALLS = ("apply_async", cpython.MAP_ASYNC, "imap", "imap_unordered")
+
+class PoolRecord(NotedRecord[PoolNote]):
+    may_have_holder = True
+
+    def __init__(self, note: PoolNote, creation: Creation, inventory: Inventory, loop: LoopRecord | None) -> None:
+        """`loop` is given for a loop's default executor."""
+        super().__init__(note, creation)
+        self.loop = loop
+        self._members: dict[Record, None] = {}
+        self._found_idle = False
+        self._inventory = inventory
+
+    def admit(self, member: Record) -> None:
+        if not self._members and self.target.endswith("ThreadPoolExecutor"):
+            self.name = member.name  # It carries the user's thread_name_prefix.
+        member.home = self._members
+        self._members[member] = None
+        if self.home is None or self not in self.home:
+            self._inventory.add(self)
+
+    def starting_calls(self) -> Sequence[Caller]:
+        return callers_of((self.loop or self).creation.note)
+
+    def runs_method_of(self) -> object:
+        return self.loop and self.loop.ref()
+
+    def created_after(self, serial: int) -> bool:
+        return (self.loop or self).creation.serial > serial
+
+    def part_of(self, alive: Mapping[int, Record]) -> Record | None:
+        """A default executor goes with the thread that still runs its loop."""
+        thread = self.loop and self.loop.running_thread()
+        return alive.get(thread.serial) if thread else None
+
+    def _running_members(self) -> list[Record]:
+        return [member for member in self._members.copy() if member.state() is State.RUNNING]
+
+    def state(self) -> State:
+        if self.loop is not None and self.loop.is_managed and not self.loop.closed:
+            return State.GONE  # the runner shuts it down with its loop
+        if (self._found_idle and not self.note.shut_down) or self._running_members():
+            return State.RUNNING
+        return State.GONE
+
+    def before_deferring(self, others: Sequence[Record]) -> None:
+        # A collection during later tests would end this pool and hide the leak.
+        if not self.note.shut_down and all(isinstance(other, PoolRecord) for other in others):
+            for _ in range(3):
+                pause(0.001)  # a worker refers to its pool for a moment after each job
+            self._found_idle = self.subject() is not None and not self._jobs_running()
+
+    def _jobs_running(self) -> bool:
+        jobs = (
+            each for each in (self.home or {}).copy() if isinstance(each, JobRecord) and each.note.runs_on is self.note
+        )
+        return any(job.state() is State.RUNNING for job in jobs)
+
+    def describe(self, parts: Sequence[Record]) -> Description:
+        members = self._running_members()
+        jobs = [part for part in parts if isinstance(part, JobRecord)]
+        lines = [f"{self.note.name}, {'shut down' if self.note.shut_down else 'never shut down'}"]
+        if members:
+            lines.append("still running: " + _listed([f"{member.kind} '{member.name}'" for member in members]))
+        if jobs:
+            lines.append("unfinished jobs: " + _listed([job.name for job in jobs]))
+        stacks = (self._inventory.describe(each).stack for each in (*jobs, *members))
+        if self.loop is not None:
+            fix = "close the loop: this is its default executor"
+        elif self.note.shut_down:
+            fix = "let its jobs finish, and wait for it to shut down"
+        else:
+            fix = "use the pool in a with block, or shut it down in a fixture's teardown"
+        return Description(stack=next(filter(None, stacks), ()), notes=[Note("pool", tuple(lines))], fix=fix)
+
+
+def _listed(names: Sequence[str], most: int = 4) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+class JobRecord(NotedRecord[JobNote]):
+    def __init__(self, note: JobNote, creation: Creation, stacks: Stacks) -> None:
+        super().__init__(note, creation)
+        self._stacks = stacks
+
+    def part_of(self, alive: Mapping[int, Record]) -> Record | None:
+        return alive.get(self.note.runs_on.serial)
+
+    def blocks_exit(self) -> bool:
+        # Executors finish their jobs at exit, while multiprocessing's pools are terminated.
+        return self.note.is_pending is not cpython.pool_result_is_pending and not self.note.is_over()
+
+    def describe(self, parts: Sequence[Record]) -> Description:
+        worker, pool = self.note.worker, self.note.runs_on
+        stack: RawStack = self._stacks.stack_of_thread(worker) if worker else ()
+        state = "running" if worker else "queued" if pool.kind == "thread" else "unfinished"
+        return Description(
+            stack=stack,
+            notes=[Note("pool", (f"{state} on {pool.target}",))],
+            fix="wait for its result or cancel it, in the test or in a fixture's teardown",
+        )
 
 
 class Pools(BuiltInDetector):
     kind = "job"
 
-    def __init__(self) -> None:
-        self._pools: IdentityMap[PoolRecord] = IdentityMap(lambda _, pool: self._collected.append(pool))
-        self._collected: list[PoolRecord] = []
-        self._next_pruning = 0
-        self._jobs: IdentityMap[JobRecord] = IdentityMap(lambda _, job: job.forget())
-        self._submitting: dict[int, JobRecord | None] = {}
-        """By thread, the job for which a pool is about to make a future or result."""
-
     def start_monitoring(self, monitor: Monitor) -> None:
-        self._loops = self.needs(Loops)
-        self._loops.on_default_executor = self._give_to_loop
-        self.observer.when_imported("concurrent.futures.thread", self._patch_thread_executor)
-        self.observer.when_imported("concurrent.futures.process", self._patch_process_executor)
-        self.observer.when_imported("multiprocessing.pool", self._patch_multiprocessing)
+        self.inventory.reads(JobNote, lambda note, creation: JobRecord(note, creation, self.stacks))
+        self.inventory.reads(PoolNote, self._new_pool)
 
-    def job_of(self, handle: object) -> JobRecord | None:
-        """By the work item of a thread pool executor, and by the future or result of any other pool."""
-        return self._jobs.get(handle)
-
-    def _patch_thread_executor(self, module: ModuleType) -> None:
-        executor, work_item = module.ThreadPoolExecutor, getattr(module, cpython.WORK_ITEM, None)
-        self._patch_pool(executor, [cpython.ADD_POOL_WORKER], ["shutdown"])
-        self.patcher.wrap(work_item, "__init__", functools.partial(self._watch_work_item, executor))
-        self.patcher.wrap(work_item, "run", self._watch_work_item_run)
-
-    def _patch_process_executor(self, module: ModuleType) -> None:
-        executor = module.ProcessPoolExecutor
-        self._patch_pool(executor, ["submit"], ["shutdown"])
-        self.patcher.wrap(executor, "submit", functools.partial(self._watch_submit, _future_is_pending))
-        self.observer.observe_attribute(getattr(module, cpython.WORK_ITEM), "__init__", self._on_process_work_item)
-
-    def _patch_multiprocessing(self, module: ModuleType) -> None:
-        self._patch_pool(module.Pool, [], ["close", "terminate"])
-        for name in _ASYNC_POOL_CALLS:
-            watch = functools.partial(self._watch_submit, cpython.pool_result_is_pending)
-            self.patcher.wrap(module.Pool, name, watch)
-        self.observer.observe_attribute(module.ApplyResult, "__init__", self._on_handle)
-
-    def _patch_pool(self, cls: type, starting: Sequence[str], stopping: Sequence[str]) -> None:
-        self.patcher.wrap(cls, "__init__", functools.partial(self._watch_start, True))
-        for name in starting:
-            self.patcher.wrap(cls, name, functools.partial(self._watch_start, False))
-        for name in stopping:
-            self.observer.observe_attribute(cls, name, functools.partial(self._on_stop, name))
-
-    def _record_of(self, pool: object, made_in: FrameType | None = None) -> PoolRecord:
-        record = self._pools.get(pool)
-        if record is None:
-            ownership = self.ownership
-            if len(self._collected) > self._next_pruning:
-                self._forget_ended()
-            creation = ownership.creation(made_in, held=True) if made_in else ownership.creation_for(ownership.session)
-            uses_threads = any(cls.__name__ in ("ThreadPoolExecutor", "ThreadPool") for cls in type(pool).__mro__)
-            record = PoolRecord(
-                self.inventory, ownership.running_thread, creation, pool, "thread" if uses_threads else "process"
-            )
-            record.ref = self._pools.add(pool, record)
-            if made_in and (loop := self._loops.handing_off.get(current_ident())):
-                self._give_to_loop(pool, loop)
-        return record
-
-    def _forget_ended(self) -> None:
-        """The workers of a pool that was collected may run on, so its record goes only when they have ended."""
-        for record in drain(self._collected):
-            if record.state() is State.GONE:
-                record.forget()
-            else:
-                self._collected.append(record)
-        self._next_pruning = 2 * len(self._collected)
-
-    def _give_to_loop(self, pool: object, loop: LoopRecord) -> None:
-        record = self._record_of(pool)
-        if record.creation.owner.type != "session":
-            record.forget()
-            record.loop, record.creation.maker = loop, loop.creation.maker
-            record.creation.owner = self._loops.owner_of(loop)
-            self.inventory.add(record)
-
-    def _watch_start(self, is_init: bool, original: Function) -> Function:
-        at_work = self.ownership.pools_at_work
-
-        def may_start_workers(pool: object, /, *args: Any, **kwargs: Any) -> Any:
-            __tracebackhide__ = True
-            ident = current_ident()
-            outer = at_work.get(ident)
-            with self.guard:
-                at_work[ident] = self._record_of(pool, cpython.get_frame(1) if is_init else None)
-            try:
-                return original(pool, *args, **kwargs)
-            finally:
-                at_work.pop(ident, None)
-                if outer is not None:
-                    at_work[ident] = outer
-
-        return may_start_workers
-
-    def _on_stop(self, name: str, pool: object, /, *args: object, **kwargs: object) -> None:
-        if (record := self._pools.get(pool)) is not None:
-            record.shut_down = True
-            record.terminated |= name == "terminate"
-
-    def _watch_work_item(self, executor: type, original: Function) -> Function:
-        def make_work_item(item: object, /, *args: Any, **kwargs: Any) -> None:
-            original(item, *args, **kwargs)
-            with self.guard:
-                submit = self.stacks.first_shown(cpython.get_frame(1))
-                if issubclass(type(pool := cpython.first_argument(submit)), executor) and len(args) > 1:
-                    hide_wrappers(self.stacks, submit, vars(executor).get("submit"))
-                    record, creation = self._record_of(pool), self.ownership.creation(submit)
-                    function = cpython.work_item_function(args[1])
-                    self._track(JobRecord(self.stacks, creation, record, function, _work_item_is_pending), item)
-
-        return make_work_item
-
-    def _watch_work_item_run(self, original: Function) -> Function:
-        def run_work_item(item: object, /, *args: Any) -> Any:
-            job = self._jobs.get(item)
-            previous = self._begin(job)
-            try:
-                return original(item, *args)
-            finally:
-                self._end(job, previous)
-                del item  # a failed job's traceback reaches this frame, and would close a cycle
-
-        return run_work_item
-
-    def _watch_submit(self, is_pending: Callable[[Any], bool], original: Function) -> Function:
-        def submit(pool: object, /, *args: Any, **kwargs: Any) -> Any:
-            __tracebackhide__ = True
-            job = None
-            with self.guard:
-                hide_wrappers(self.stacks, cpython.get_frame(1), getattr(type(pool), original.__name__))
-                record, creation = self._record_of(pool), self.ownership.creation(cpython.get_frame(1))
-                function = args[0] if args else kwargs.get("func")
-                job = JobRecord(self.stacks, creation, record, function, is_pending)
-                # What a process pool runs must stay picklable.
-                if record.kind == "thread" and args:
-                    args = (self._acting_for(job, args[0]), *args[1:])
-                elif record.kind == "thread" and "func" in kwargs:
-                    kwargs["func"] = self._acting_for(job, function)
-                for name in ("callback", "error_callback") if is_pending is cpython.pool_result_is_pending else ():
-                    if kwargs.get(name) is not None:
-                        kwargs[name] = self._acting_for(job, kwargs[name])
-            ident = current_ident()
-            outer, self._submitting[ident] = self._submitting.get(ident), job
-            try:
-                result = original(pool, *args, **kwargs)
-            finally:
-                self._submitting.pop(ident, None)
-                if outer is not None:  # the input of a map may itself use a pool
-                    self._submitting[ident] = outer
-            with self.guard:
-                # imap with chunks returns a plain generator, which says nothing about the work.
-                if job is not None and not hasattr(result, "gi_frame"):
-                    self._track(job, result)
-            return result
-
-        return submit
-
-    def _on_process_work_item(self, item: object, /, future: object, *args: object, **kwargs: object) -> None:
-        self._on_handle(future)
-
-    def _on_handle(self, handle: object, /, *args: object, **kwargs: object) -> None:
-        """A job can fail before the pool has returned its handle, so `job_of` must know it already."""
-        if (job := self._submitting.get(current_ident())) is not None:
-            self._jobs.add(handle, job)
-
-    def _acting_for(self, job: JobRecord, function: Any) -> Function:
-        def run_job(*args: Any, **kwargs: Any) -> Any:
-            __tracebackhide__ = True
-            previous = self._begin(job)
-            try:
-                return function(*args, **kwargs)
-            finally:
-                self._end(job, previous)
-
-        return run_job
-
-    def _track(self, job: JobRecord, handle: object) -> None:
-        job.ref = self._jobs.add(handle, job)
-        self.inventory.add(job)
-
-    def _begin(self, job: JobRecord | None) -> Creation | None:
-        if job is None:
-            return None
-        job.worker = current_ident()
-        return self.ownership.act_as(job.creation)
-
-    def _end(self, job: JobRecord | None, previous: Creation | None) -> None:
-        if job is not None:
-            job.worker = None
-            self.ownership.act_as(previous)
-
-
-def _future_is_pending(future: Any) -> bool:
-    return not future.done()
-
-
-def _work_item_is_pending(item: Any) -> bool:
-    return not item.future.done()
+    def _new_pool(self, note: PoolNote, creation: Creation) -> PoolRecord:
+        loop = None if note.serves is None else self.needs(Loops).record_of_note(note.serves)
+        return PoolRecord(note, creation, self.inventory, loop)

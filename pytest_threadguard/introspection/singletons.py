@@ -1,35 +1,50 @@
 """Recognise functions behind functools.cache, whose C wrapper leaves no frame on the stack."""
 
 import gc
+import sys
 from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from ..recorder.code_info import RawStack
+from ..runtime.attributes import instance_dict
 from ..runtime.cpython import CACHE_WRAPPER
 from ..runtime.references import of_type
 
 
-def is_decorated_with_cache(code: CodeType, namespace: dict[str, Any]) -> bool:
+def cache_on(stack: RawStack) -> Any:
+    """Return the outermost cache whose function is running on that stack, if there is one."""
+    found = callee = None
+    for info, _ in stack:
+        if info.caches is None:
+            namespace = {} if info.hidden else instance_dict(sys.modules.get(info.module))
+            info.caches = (_cache_around(info.code, namespace), _cached_callees(info.code, namespace))
+        own, of_callees = info.caches
+        found, callee = own or of_callees.get(callee) or found, id(info.code)
+    return found
+
+
+def _cache_around(code: CodeType, namespace: dict[str, Any]) -> Any:
     first, *rest = code.co_qualname.split(".")
     found: Any = namespace.get(first)
     for name in rest:
         if not issubclass(type(found), type):
-            return False
+            return None
         found = vars(found).get(name) or vars(found).get(f"_{found.__name__.lstrip('_')}{name}")  # __private
-    return any(cached is code for cached in _cached_code(found))
+    return next((cache for cached, cache in _cached_code(found) if cached is code), None)
 
 
-def cached_callees(code: CodeType, namespace: dict[str, Any]) -> frozenset[int]:
-    """Ids of the code that `code` calls through an alias such as `get_client = cache(Client)`."""
+def _cached_callees(code: CodeType, namespace: dict[str, Any]) -> dict[int, Any]:
+    """Return, by id, the caches of the code that `code` calls through an alias such as `get_client = cache(Client)`."""
     named = list(map(namespace.get, code.co_names))
     for module in of_type(ModuleType, named):
         named += map(vars(module).get, code.co_names)
-    return frozenset(id(callee) for cache in of_type(CACHE_WRAPPER, named) for callee in _cached_code(cache))
+    return {id(callee): cache for each in of_type(CACHE_WRAPPER, named) for callee, cache in _cached_code(each)}
 
 
-def _cached_code(function: Any) -> Iterator[CodeType]:
-    """Peel off decorators, and give the code of every layer below a cache."""
-    below_cache = False
+def _cached_code(function: Any) -> Iterator[tuple[CodeType, Any]]:
+    """Peel off decorators, and give the code of every layer below a cache, with that cache."""
+    cache = None
     for _ in range(20):
         kind = type(function)
         if kind is staticmethod or kind is classmethod:
@@ -37,11 +52,11 @@ def _cached_code(function: Any) -> Iterator[CodeType]:
         elif kind is property:
             function = function.fget
         elif kind is CACHE_WRAPPER or kind is FunctionType:
-            if below_cache and kind is FunctionType:
-                yield function.__code__
-            below_cache = below_cache or kind is CACHE_WRAPPER
+            if cache and kind is FunctionType:
+                yield function.__code__, cache
+            cache = function if kind is CACHE_WRAPPER else cache
             function = vars(function).get("__wrapped__") or _cache_in_closure(function)
-        elif below_cache and issubclass(kind, type):
+        elif cache and issubclass(kind, type):
             function = function.__init__
         else:
             return

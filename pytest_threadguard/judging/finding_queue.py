@@ -2,16 +2,11 @@
 
 - An event of an owner that still lives is held until the owner ends, so that it fails the right test.
 - What could not be checked is queued too, since silence would read as a pass.
-- A crash in a detector or check never reaches the user's code. It costs that one look, and its `CrashGuard`
-  reports the first as unchecked.
-  An exception that a signal handler raises while our code happens to run is the test's, and passes.
 """
 
 import contextlib
-import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from types import TracebackType
 from typing import TypeVar
 
 from ..introspection.stacks import Stacks
@@ -20,54 +15,10 @@ from ..model.masking import masked_line, masked_prose
 from ..model.severity import Severity
 from ..ownership.ownership import Ownership
 from ..ownership.records import Description, Event, Record
-from ..runtime import cpython
-from ..runtime.names import describe_error
 from .rating import Rater
 
 T = TypeVar("T")
 FindHolders = Callable[[Finding, Record], tuple[tuple[Link, ...], str]]
-
-_MOST_CRASHES = 100
-"""A detector that crashes this often is at fault itself, and would only slow the run."""
-
-
-class CrashGuard:
-    """`with guard:` keeps a fault in one detector from reaching the user's code or pytest."""
-
-    def __init__(self, name: str, stacks: Stacks, report: Callable[[Unchecked], object]) -> None:
-        self.broken = False
-        """True once the detector is left out."""
-        self._crashes = 0
-        self._name = name
-        self._stacks = stacks
-        self._report = report
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> bool:
-        if not isinstance(error, Exception):
-            return False
-        self.caught(error)
-        return True
-
-    def caught(self, error: Exception) -> None:
-        """For hot code, where `try` is cheaper than `with`."""
-        if cpython.came_from_outside(error):
-            raise error
-        # Code that runs close to the recursion limit is no fault of the detector's.
-        if self.broken or isinstance(error, RecursionError):
-            return
-        self._crashes += 1
-        self.broken = self._crashes >= _MOST_CRASHES
-        if self._crashes == 1:
-            frame, line = list(traceback.walk_tb(error.__traceback__))[-1]
-            where = f"{self._stacks.display_path(frame.f_code.co_filename)}:{line}"
-            self._report(
-                Unchecked(
-                    None, f"{self._name} crashed with {masked_prose(describe_error(error))} at {where}", crash=True
-                )
-            )
 
 
 class FindingQueue:
@@ -82,7 +33,7 @@ class FindingQueue:
         self._find_holders = find_holders
         self._findings: list[Finding] = []
         self._unchecked: list[Unchecked] = []
-        self._guards: dict[str, CrashGuard] = {}
+        self.guard = ownership.recorder.guard
 
     def report(self, event: Event, description: Description) -> None:
         """Rate something that happened, and queue it unless it is ignored."""
@@ -110,18 +61,6 @@ class FindingQueue:
     def crashed(self, reason: str) -> None:
         self._unchecked.append(Unchecked(None, reason, crash=True))
 
-    def guard(self, name: str, shown_as: str = "") -> CrashGuard:
-        """The one guard of a kind, or of any other part that is named in full."""
-        guard = self._guards.get(name)
-        return guard or self._guards.setdefault(
-            name, CrashGuard(shown_as or name, self._stacks, self._unchecked.append)
-        )
-
-    def retire(self, kind: str) -> None:
-        """Silence whatever runs inside that kind's guard so far. The next to ask gets a new one."""
-        if kind in self._guards:
-            self._guards.pop(kind).broken = True
-
     @contextlib.contextmanager
     def only_crashes(self) -> Iterator[None]:
         """Around a repeat of a test, which would say again what the first run could not check."""
@@ -132,9 +71,11 @@ class FindingQueue:
             self._unchecked[start:] = [each for each in self._unchecked[start:] if each.crash]
 
     def is_empty(self) -> bool:
-        return not self._findings and not self._unchecked
+        return not (self._findings or self._unchecked or self._ownership.recorder.crashes)
 
     def drain(self) -> tuple[list[Finding], list[Unchecked]]:
+        for name, error, file, line in drain(self._ownership.recorder.crashes):
+            self.crashed(f"{name} crashed with {masked_prose(error)} at {self._stacks.display_path(file)}:{line}")
         unchecked = [each._replace(reason=masked_line(each.reason)) for each in drain(self._unchecked)]
         return drain(self._findings), unchecked
 

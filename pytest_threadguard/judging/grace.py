@@ -8,6 +8,7 @@
 - A loaded machine gets a few looks, however late it is.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
@@ -15,7 +16,8 @@ from typing import NamedTuple
 from ..introspection.stacks import Stacks
 from ..model.findings import Finding
 from ..model.severity import Severity
-from ..ownership.records import Creation, Lifetime, Rating, Record, State
+from ..ownership.records import Creation, Rating, Record, State
+from ..recorder.owners import Lifetime
 from ..runtime.real import Real, pause
 from .finding_queue import FindingQueue
 from .holders import Holders
@@ -177,7 +179,12 @@ class GraceWaiter:
         """Judge owners that have just ended. The run blocks only for a group that could fail it."""
         for lifetime in lifetimes:
             self.deferred[lifetime] = GracePeriod(
-                self._inventory, self._rater, self._holders, self._clock, lifetime.resources.copy, lifetime.policy.grace
+                self._inventory,
+                self._rater,
+                self._holders,
+                self._clock,
+                functools.partial(self._inventory.resources_of, lifetime),
+                lifetime.policy.grace,
             )
         for lifetime in lifetimes:
             period = self.deferred[lifetime]

@@ -1,62 +1,83 @@
-"""Keep the record of each live resource under its owner, and tell detectors of test boundaries.
+"""Keep the record of each resource that has survived a boundary, under its owner.
 
+- Whoever looks at the inventory first takes in the recorder's notes, so that nothing alive is missing from it.
 - A pool's workers are filed under the pool, so that they are one finding.
 - What starts after its owner has ended is marked as leaked at once, and shares the rating of the leak that started it.
 - Once an owner is settled, only the records of its leaks are kept.
 - A detector that crashes while it is asked counts as "gone": we never blame on a guess.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Literal, get_args
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-from ..ownership.records import Description, Lifetime, Record, State
-from .finding_queue import CrashGuard, FindingQueue
-
-Boundary = Literal[
-    "sweep",  # catch up on creations that no patch saw; they go to the owner in the foreground
-    "sweep_between_tests",  # the same before a test, when they go to the session
-    "snapshot",  # (dict): put what is alive under the kind's name
-    "begin",  # (lifetime): an owner with must_stop requirements begins
-    "before_teardown",  # a test's fixtures are about to be torn down
-    "after_teardown",
-    "before_repeat",  # a run of an explored test is over, and another may follow
-    "before_judging",  # (lifetime): an owner that has resources has ended
-    "leaked",  # (record): it was first seen alive after its owner's end; told in the foreground
-    "flush",  # (last): report what happened since the last test boundary
-    "forking",  # this process is about to fork between tests, perhaps to run one in the child
-    "forked",  # this process is now a forked child that runs tests
-    "release",  # undo whatever the Patcher does not
-]
-_Listeners = Sequence[tuple[CrashGuard, Callable[..., object]]]
+from ..ownership.ownership import Ownership
+from ..ownership.records import Creation, Description, Record, State
+from ..recorder.notes import FIRST_PRUNING, N
+from ..recorder.owners import Lifetime
+from .finding_queue import FindingQueue
 
 
 class Inventory:
-    def __init__(self, queue: FindingQueue) -> None:
-        self._listeners: dict[Boundary, _Listeners] = dict.fromkeys(get_args(Boundary), ())
-        self.listeners: Mapping[Boundary, _Listeners] = self._listeners
-        """Lets code that runs for every test skip an event that nobody listens to."""
+    def __init__(self, ownership: Ownership, queue: FindingQueue) -> None:
+        self._ownership, self._recorder = ownership, ownership.recorder
+        self.listen, self.notify = self._recorder.boundaries.listen, self._recorder.boundaries.notify
         self.look = 0
         """Goes up before each look, so that detectors can share one scan within it."""
         self.grace_pauses = 0
         """Goes up for as long as the run waits for leaks to end, which no time limit counts."""
         self._queue = queue
         self._lifetimes: dict[Lifetime, None] = {}
+        self._readers: dict[type, Callable[[Any, Creation], Record]] = {}
+        self._next_pruning = FIRST_PRUNING
+
+    def reads(self, note_class: type[N], new_record: Callable[[N, Creation], Record]) -> None:
+        """Say how a note of that class becomes a record."""
+        self._readers[note_class] = new_record
+
+    def record_of(self, note: Any) -> Any:
+        if note.record is None:
+            vars(note).setdefault("record", self._readers[type(note)](note, self._ownership.decide(note)))
+        return note.record
+
+    def take_notes(self) -> None:
+        """Any thread may call this. A note leaves the recorder only once it is filed, so that no look misses it."""
+        if self._recorder.unjudged:
+            for note in self._recorder.survivors():
+                with self._queue.guard(note.kind):
+                    self.add(self.record_of(note))
+                self._recorder.unjudged.pop(note, None)
 
     def add(self, record: Record) -> None:
-        if record.creation.pool is not None:
-            record.creation.pool.admit(record)
+        creation = record.creation
+        if creation.note.pool is not None:
+            self.record_of(creation.note.pool).admit(record)
             return
-        lifetime = record.creation.owner.lifetime
+        lifetime = creation.owner.lifetime
         record.home = lifetime.resources
         record.home[record] = None
         self._lifetimes[lifetime] = None
-        if lifetime.ended_at is not None:
+        if creation.serial > lifetime.ended_before:
             if lifetime.settled:
-                lifetime.pass_rating_to(record.creation)
+                creation.take_owners_rating()
             self.mark_leaked(record)
+        if len(lifetime.resources) > self._next_pruning:
+            self._prune(lifetime)
+
+    def _prune(self, lifetime: Lifetime) -> None:
+        """Memory must not grow with what a long-lived owner has finished with."""
+        self.look += 1
+        for record in lifetime.resources.copy():
+            if record.is_over():
+                record.forget()
+        self._next_pruning = 2 * len(lifetime.resources) + FIRST_PRUNING
+
+    def resources_of(self, lifetime: Lifetime) -> list[Record]:
+        self.take_notes()
+        return list(lifetime.resources.copy())
 
     def lifetimes(self) -> list[Lifetime]:
         """Those that have resources, or had some and are not settled yet."""
+        self.take_notes()
         return list(self._lifetimes.copy())
 
     def records(self) -> Iterator[Record]:
@@ -64,7 +85,7 @@ class Inventory:
             yield from lifetime.resources.copy()
 
     def is_empty(self) -> bool:
-        return not self._lifetimes
+        return not self._lifetimes and not self._recorder.unjudged
 
     def new_look(self) -> None:
         self.look += 1
@@ -77,9 +98,9 @@ class Inventory:
     def have_all_gone(self, lifetime: Lifetime) -> bool:
         """Spares most tests a grace period. What ends while we look may first have started a successor."""
         self.new_look()
-        records = lifetime.resources.copy()
+        records = self.resources_of(lifetime)
         have_gone = all(self.state_of(each) is State.GONE for each in records)
-        return have_gone and lifetime.resources.copy().keys() <= records.keys()
+        return have_gone and set(self.resources_of(lifetime)).issubset(records)
 
     def describe(self, record: Record, parts: Sequence[Record] = ()) -> Description:
         with self._queue.guard(record.kind):
@@ -103,37 +124,18 @@ class Inventory:
 
     def settle(self, lifetime: Lifetime) -> None:
         """Keep only the records of what was found leaked."""
-        lifetime.settled = True
-        if lifetime.resources:
-            for record in lifetime.resources.copy():
-                if lifetime.rating and not record.creation.rating and self.state_of(record) is not State.GONE:
-                    lifetime.pass_rating_to(record.creation)
-                if record.creation.rating is None:
-                    record.forget()
+        for record in self.resources_of(lifetime):
+            if lifetime.rating and not record.creation.rating and self.state_of(record) is not State.GONE:
+                record.creation.take_owners_rating()
+            if record.creation.rating is None:
+                record.forget()
         if not lifetime.resources:
             self._lifetimes.pop(lifetime, None)
-        while lifetime.on_settled:
-            lifetime.on_settled.pop()()
-
-    def listen(self, event: Boundary, callback: Callable[..., object], guard: CrashGuard) -> None:
-        """Listening twice is the same as once, so a detector can wait to listen until it has work."""
-        if (guard, callback) not in self._listeners[event]:
-            self._listeners[event] = (*self._listeners[event], (guard, callback))
-
-    def notify(self, event: Boundary, *arguments: object) -> None:
-        for guard, listener in self._listeners[event]:
-            try:  # cheaper than `with`, and this runs for every test
-                if not guard.broken or event == "release":
-                    listener(*arguments)
-            except Exception as error:
-                guard.caught(error)
+        self._recorder.settle(lifetime)
 
     def continue_in_fork(self) -> None:
         """What the parent process had is still the parent's to judge."""
+        self._recorder.continue_in_fork()
         for record in list(self.records()):
             record.forget()
         self.notify("forked")
-
-    def release(self) -> None:
-        self.notify("release")
-        self._listeners.update(dict.fromkeys(self._listeners, ()))

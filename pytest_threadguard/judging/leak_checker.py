@@ -7,15 +7,13 @@
 """
 
 import contextlib
-import sys
 from typing import TYPE_CHECKING
 
 from ..introspection.stacks import Stacks
-from ..model.policy import Policy
 from ..model.severity import Severity
 from ..ownership.ownership import Ownership
-from ..ownership.records import Lifetime, Owner
-from .finding_queue import FindingQueue
+from ..recorder.owners import Owner
+from .finding_queue import FindingQueue, drain
 from .grace import REAL_CLOCK, Clock, GracePeriod, GraceWaiter, Waiting
 from .holders import Holders
 from .inventory import Inventory
@@ -43,56 +41,30 @@ class LeakChecker:
         self._holders = holders
         self._clock = clock
         self._waiter = GraceWaiter(queue, inventory, rater, holders, stacks, clock)
-        self._ended: list[Lifetime] = []
+        self._recorder = ownership.recorder
+        self.end = self._recorder.end
 
-    def begin_test(self, name: str, policy: Policy, body: object) -> None:
-        if self._ownership.test is not None:  # It is set up again without a teardown.
-            self.abandon(self._ownership.test)
-        self._inventory.notify("sweep_between_tests")
-        if len(sys.modules) != self._holders.ages.module_count and policy.strictest is not Severity.OFF:
-            with self._queue.guard("the list of older objects"):
-                self._holders.ages.list_new_modules()
-        lifetime = Lifetime(policy, name)
-        self._ownership.set_test(Owner("test", name, lifetime, body))
-        if policy.must_stop:
-            self._inventory.notify("begin", lifetime)
+    def end_test(self) -> None:
+        self._recorder.end_test()
+        self.judge()
 
-    def end_test(self, waiting: Waiting = contextlib.nullcontext) -> None:
-        """Judge the test, and the wider fixtures that ended during it. Any sleep happens inside `waiting()`."""
-        inventory = self._inventory
-        if inventory.listeners["after_teardown"]:
-            inventory.notify("after_teardown")
-        inventory.notify("sweep")
-        if (test := self._ownership.test) is not None:
-            self._ownership.set_test(None)
-            self.end(test)
+    def judge(self, waiting: Waiting = contextlib.nullcontext) -> None:
+        """Judge the owners that have ended since the last boundary. Any sleep happens inside `waiting()`."""
         self._judge_ended(waiting)
         if self._waiter.deferred:
             self._waiter.look_again()
-        if inventory.listeners["flush"]:
-            inventory.notify("flush", False)
-
-    def note_shared_setup(self) -> None:
-        """A wider fixture may have set something up for the whole process."""
-        if self._holders.ages.module_count:
-            self._holders.ages.list_again()
+        self._inventory.notify("flush", False)
 
     def end_grace(self) -> None:
         """Wait out every open grace period now."""
         self._waiter.finish()
 
-    def end(self, owner: Owner) -> None:
-        """It is judged at the next boundary, when all that is torn down with it has had its turn."""
-        owner.finished = True
-        owner.lifetime.ended_at = self._clock.now()
-        self._ended.append(owner.lifetime)
-
     def abandon(self, owner: Owner) -> None:
         """End it without blame."""
         if owner is self._ownership.test:
             self._ownership.set_test(None)
-        owner.finished = True
-        owner.lifetime.ended_at = self._clock.now()
+        self.end(owner)
+        self._recorder.ended.remove(owner.lifetime)
         self._inventory.settle(owner.lifetime)
 
     def finish(self) -> None:
@@ -103,7 +75,7 @@ class LeakChecker:
             self.abandon(test)
         self._inventory.notify("sweep")
         # A pool may start its first worker after its maker was found clean.
-        self._ended += [lifetime for lifetime in self._inventory.lifetimes() if lifetime.settled]
+        self._recorder.ended += [lifetime for lifetime in self._inventory.lifetimes() if lifetime.settled]
         self._judge_ended(contextlib.nullcontext)
         self._holders.find_dropped()
         self.end(self._ownership.session)
@@ -144,7 +116,8 @@ class LeakChecker:
 
     def _judge_ended(self, waiting: Waiting) -> None:
         with_resources = []
-        for lifetime in self._ended:
+        self._inventory.take_notes()
+        for lifetime in drain(self._recorder.ended):
             while lifetime.findings:
                 self._queue.add(lifetime.findings.pop(0))
             if lifetime.resources:
@@ -153,6 +126,5 @@ class LeakChecker:
                 with_resources.append(lifetime)
             else:
                 self._inventory.settle(lifetime)
-        self._ended.clear()
         if with_resources:
             self._waiter.open(with_resources, waiting)

@@ -18,7 +18,8 @@ from ..model.policy import Allowance
 from ..model.rules import Facts, Rule, spellings_of_test
 from ..model.severity import Severity
 from ..model.test_ids import without_parameters
-from ..ownership.records import Creation, Description, Event, Owner, Rating, Record
+from ..ownership.records import Creation, Description, Event, Rating, Record
+from ..recorder.owners import Owner
 from ..runtime.names import code_of
 
 if TYPE_CHECKING:

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..model.findings import Finding
 from ..model.severity import Severity
-from ..ownership.records import Owner, Rating, Record
+from ..ownership.records import Rating, Record
+from ..recorder.owners import Owner
 from .grace import GracePeriod, LeakGroup, need_grace
 from .inventory import Inventory
 from .rating import Rater

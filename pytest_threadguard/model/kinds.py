@@ -1,4 +1,4 @@
-"""Every built-in kind of finding, with a row for each of its detectors."""
+"""Every built-in kind of finding and its detector."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ class Kind(NamedTuple):
     detector: str = ""
     """As "module:Class" under detectors/."""
     once_imported: tuple[str, ...] = ()
-    """The detector is loaded when the user imports one of these. Without any, it is loaded at the start."""
+    """The detector is loaded when the user imports one of these. Without any, it is loaded with the judge."""
     is_optional: bool = False
     """It is off until a setting names it, because it costs more or fails many suites."""
     check: str = ""
@@ -17,24 +17,19 @@ class Kind(NamedTuple):
     """The detector is loaded when something first outlives its owner."""
 
 
-_POOL_MODULES = ("concurrent.futures.thread", "concurrent.futures.process", "multiprocessing.pool")
+POOL_MODULES = ("concurrent.futures.thread", "concurrent.futures.process", "multiprocessing.pool")
 
 BUILT_IN = (
     Kind("thread", "threads:Threads"),
-    Kind("thread", "raw_threads:RawThreads"),
-    Kind("job", "pools:Pools", _POOL_MODULES),
+    Kind("job", "pools:Pools", POOL_MODULES),
     Kind("task", "aio.tasks:Tasks", ("asyncio",)),
     Kind("loop-timer", "aio.loop_timers:LoopTimers", ("asyncio",)),
     Kind("process", "processes.detector:Processes"),
-    Kind("lost-error", "lost_errors.threads:LostThreadErrors"),
-    Kind("lost-error", "lost_errors.never_awaited:NeverAwaited"),
-    Kind("lost-error", "lost_errors.jobs:LostJobErrors", _POOL_MODULES),
-    Kind("lost-error", "lost_errors.done_callbacks:LostCallbackErrors", ("concurrent.futures",)),
-    Kind("lost-error", "lost_errors.loops:LostLoopErrors", ("asyncio",)),
+    Kind("lost-error", "lost_errors.judge:LostErrors"),
     Kind("interference", "interference:Interference", once_leaked=True),
     Kind("unclosed", "unclosed.detector:Unclosed", is_optional=True),
     Kind("resource"),
-    Kind("late-log", "late_logs:LateLogs"),
+    Kind("late-log", "late_logs:LateLogs", once_leaked=True),
     Kind("race"),
     Kind("starvation"),
     Kind("blocked-loop"),
@@ -43,7 +38,7 @@ BUILT_IN = (
     Kind("hang"),
     Kind("lock-order", is_optional=True, check="lock_order"),
 )
-KINDS = tuple({kind.name: None for kind in BUILT_IN})
+KINDS = tuple(kind.name for kind in BUILT_IN)
 OPTIONAL = frozenset(kind.name for kind in BUILT_IN if kind.is_optional)
 REPLACEABLE = OPTIONAL | {"lost-error", "interference"}
 """No other kind builds on these, so another plugin's kind of the same name can take their place."""

@@ -9,8 +9,8 @@ import functools
 import os
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
 
+from .environment import VARIABLES
 from .findings import Finding, Frame, Note
 
 MASK = "***"
@@ -18,8 +18,6 @@ SECRET_NAME = (
     r"(?:passw(?:or)?d|passphrase|requirepass|masterauth|secret|token(?!s|iz)|credential"
     r"|(?:api|access|private|license|signing|encryption)[-_]?key|(?<![a-z])(?:pass|pwd|pw|auth)(?![a-z]))"
 )
-VARIABLES: set[tuple[Any, Any]] = set()
-"""Each name and value that the environment has had, since a test's own are gone by the time that we report."""
 
 _NAME = rf"(?<![\w.-])(?=[\w.-]{{0,100}}?{SECRET_NAME})[\w.-]++"
 _VALUE = r"""(?:"(?P<double>[^"]+)"|'(?P<single>[^']+)'|(?P<bare>[^\s"'&;]+))"""
@@ -52,12 +50,6 @@ _NO_SECRET = r"(?i)true|false|yes|no|on|off|none|null|\d{0,5}|[/~].*|[a-z]:\\.*"
 _SHORTEST_SECRET = 4
 _LONGEST_TEXT = 20_000
 """What lies beyond is dropped, so that searching stays quick."""
-
-
-def note_variable(name: object = None, value: object = None, /, *args: object, **kwargs: object) -> None:
-    """Called with the arguments of each `os.putenv`, which pytest itself calls for every phase."""
-    if name not in (b"PYTEST_CURRENT_TEST", "PYTEST_CURRENT_TEST") and {type(name), type(value)} <= {str, bytes}:
-        VARIABLES.add((name, value))
 
 
 def masked_prose(text: str, known: Sequence[str] = ()) -> str:

@@ -1,84 +1,20 @@
 """The plain records that ownership, grace and rating share.
 
-An `Owner` is a test, a fixture or the session. Owners that are judged together share a `Lifetime`, which holds a
-`Record` for each of their resources. A record's `Creation` says who made it and where. None of these keeps a frame or
-an object of the user's alive.
+A lifetime holds a `Record` for each resource that has survived a boundary. A record's `Creation` says whose it is and
+where it was made. Neither keeps a frame or an object of the user's alive.
 """
 
 import enum
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Generic, NamedTuple
 
-from ..introspection.stacks import RawStack
-from ..model.findings import Finding, HoldingObject, Note, OwnerName
-from ..model.policy import Policy
+from ..model.findings import HoldingObject, Note
 from ..model.severity import Severity
-from ..runtime.names import code_of
+from ..recorder.code_info import RawStack
+from ..recorder.notes import N, StartNote
+from ..recorder.owners import Owner
 from ..runtime.real import Real
-from .callers import Caller, RawCallers
-
-
-class Lifetime:
-    """What is judged together: a test with its function-scoped fixtures, a wider fixture, or the session."""
-
-    __slots__ = ("ended_at", "findings", "node", "on_settled", "policy", "rating", "resources", "settled", "test")
-
-    def __init__(self, policy: Policy, test: str | None = None, node: str = "") -> None:
-        self.policy = policy
-        self.test = test
-        self.node = test or node
-        """The id of the test, or of the class, module or package of a wider fixture."""
-        self.resources: dict[Record, None] = {}
-        self.findings: list[Finding] = []
-        """Problems that were pushed to us, waiting for the end."""
-        self.ended_at: float | None = None
-        self.settled = False
-        """True once everything that it left has gone or has a rating."""
-        self.rating: Rating | None = None
-        """The gravest on anything that it left."""
-        self.on_settled: list[Callable[[], object]] = []
-
-    def pass_rating_to(self, creation: "Creation") -> None:
-        """A leak may start its successor between our last look and our rating. That is the same leak."""
-        if creation.rating is None and creation.parent:
-            creation.rating = self.rating
-
-
-class Owner:
-    """One run of a test, one instance of a fixture, or the session."""
-
-    __slots__ = ("body", "finished", "lifetime", "name", "scope", "type")
-
-    def __init__(
-        self,
-        type: Literal["test", "fixture", "session"],
-        name: str,
-        lifetime: Lifetime,
-        body: object = None,
-        scope: str | None = None,
-    ) -> None:
-        self.type = type
-        self.name = name
-        self.lifetime = lifetime
-        self.body = body
-        """The fixture's function, or the test's item, which has its own as `function`."""
-        self.scope = scope
-        self.finished = False
-        """True after its own teardown, which for a function-scoped fixture is before the lifetime ends."""
-
-    def __str__(self) -> str:
-        if self.type == "fixture" and self.lifetime.test:
-            return f"fixture {self.name!r} of {self.lifetime.test}"
-        return str(OwnerName(self.type, self.name, self.scope))
-
-    @property
-    def code(self) -> Any:
-        """Of the test's or fixture's function."""
-        return code_of(getattr(self.body, "function", self.body))
-
-    @property
-    def is_wide_fixture(self) -> bool:
-        return self.type == "fixture" and self.lifetime.test is None
+from .callers import Caller, callers_of
 
 
 class Rating(NamedTuple):
@@ -90,20 +26,15 @@ class Rating(NamedTuple):
 class Creation:
     """Who made something, where and when. What a thread, task or callback starts inherits from its creation."""
 
-    # Defaults stand in the class, since a test may make very many.
     parent = 0
     """The serial of the background resource that started it."""
     maker: "Record | None" = None
     """The tracked instance in whose method it was started."""
-    pool: "Record | None" = None
-    """For a pool's own threads: the pool, which also takes in what they start."""
     stands_in = False
     """True for what runs other owners' code, such as a test runner's task. It is not background."""
     rating: Rating | None = None
     has_origin = False
     """Whether the user's code was on the stack."""
-    callers: RawCallers | None = None
-    """For what an older object may hold, which is never a job or task."""
     thread: "Creation | None" = None
     """Of the outermost background thread from which it descends."""
     test_stack: RawStack = ()
@@ -113,11 +44,20 @@ class Creation:
     why_it_leaks = ""
     """Set at the end of the run, if what that holder kept was no singleton after all."""
 
-    def __init__(self, owner: Owner, stack: RawStack, during: str | None, serial: int) -> None:
-        self.owner = owner
-        self.stack = stack
-        self.during = during
-        self.serial = serial
+    def __init__(self, note: StartNote, owner: Owner, stack: RawStack) -> None:
+        self.note, self.owner, self.stack = note, owner, stack
+        self.serial, self.during = note.serial, note.test.name if note.test else None
+
+    def copy_for(self, owner: Owner, stack: RawStack) -> "Creation":
+        copy = Creation(self.note, owner, stack)
+        if owner is self.owner:
+            copy.test_stack = self.test_stack
+        return copy
+
+    def take_owners_rating(self) -> None:
+        """A leak may start its successor between our last look and our rating. That is the same leak."""
+        if self.rating is None and self.parent:
+            self.rating = self.owner.lifetime.rating
 
     @property
     def seconds_since_owner_ended(self) -> float | None:
@@ -183,7 +123,7 @@ class Record:
         return None
 
     def starting_calls(self) -> Sequence[Caller]:
-        return [Caller(*each) for each in self.creation.callers or ()]
+        return callers_of(self.creation.note)
 
     def runs_method_of(self) -> Any:
         """The object that it works for, such as the server of a thread in `serve_forever`."""
@@ -199,6 +139,10 @@ class Record:
 
     def created_after(self, serial: int) -> bool:
         return self.creation.serial > serial
+
+    def is_over(self) -> bool:
+        """Tell whether it has gone for good, so that the record can be dropped."""
+        return False
 
     def is_harmless(self) -> bool:
         """True caps the finding at info."""
@@ -224,6 +168,23 @@ class Record:
     def forget(self) -> None:
         if self.home is not None:
             self.home.pop(self, None)
+
+
+class NotedRecord(Record, Generic[N]):
+    """The record of a resource that the recorder has taken a note of."""
+
+    def __init__(self, note: N, creation: Creation) -> None:
+        super().__init__(creation)
+        self.note, self.kind, self.name, self.target = note, note.kind, note.name, note.target
+
+    def state(self) -> State:
+        return State.GONE if self.note.is_over() else State.RUNNING
+
+    def is_over(self) -> bool:
+        return self.note.is_over()
+
+    def subject(self) -> object:
+        return self.note.ref()
 
 
 class Event(NamedTuple):

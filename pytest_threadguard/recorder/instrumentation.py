@@ -7,27 +7,27 @@ from collections.abc import Sequence
 from types import FrameType, FunctionType
 from typing import Any
 
-from ..introspection.stacks import CodeInfo, RawStack, Stacks
 from ..runtime.known_code import TESTING_PACKAGES
 from ..runtime.names import dotted_name
 from ..runtime.references import referents
+from .code_info import CodeInfo, CodeTable, RawStack
 
 _LAYERS = 8
 _MOST_OBJECTS = 500
 
 
-def hide_wrappers(stacks: Stacks, innermost: FrameType, *installed: object) -> None:
+def hide_wrappers(code: CodeTable, innermost: FrameType, *installed: object) -> None:
     """Hide the frames, from `innermost` outwards, of whatever is `installed` in the place of the real functions."""
     if all(map(_is_plain, installed)):
         return
     wrappers = _code_behind(installed)
     frame: FrameType | None = innermost
     while frame is not None:
-        info = stacks.of(frame)
+        info = code.of(frame)
         if not (info.hidden or info.standard):
             if id(info.code) not in wrappers:
                 return
-            info.hide_as_wrapper()
+            code.hide_as_wrapper(info)
         frame = frame.f_back
 
 

@@ -48,7 +48,7 @@ class ObjectAges:
         self._list(self._unlisted(), with_process_state=not self._modules, serial_of_globals=0)
 
     def list_again(self) -> None:
-        if self._visited < _MOST_BEFORE_FIXTURES_ARE_SKIPPED:
+        if self.module_count and self._visited < _MOST_BEFORE_FIXTURES_ARE_SKIPPED:
             self._list(self.namespaces(), with_process_state=True, serial_of_globals=self._next_serial())
 
     def is_older(self, obj: object, serial: int) -> bool:

@@ -10,9 +10,9 @@ from collections.abc import Callable, Generator
 from types import FrameType, GeneratorType, ModuleType
 from typing import Any
 
-from ..judging.finding_queue import CrashGuard
 from ..runtime import cpython
 from ..runtime.patching import Function, Patcher
+from .guard import CrashGuard
 
 _FRAMES_IN_A_CALLBACK = 20
 _Rest = Generator[Any, Any, Any]

@@ -236,6 +236,11 @@ def has_error_callback(result: Any) -> bool:
     return result._error_callback is not None
 
 
+def future_is_pending(future: object) -> bool:
+    """Ask a future of concurrent.futures, without taking its lock."""
+    return vars(future).get("_state") in ("PENDING", "RUNNING")
+
+
 def future_is_running(future: object) -> bool:
     """Of concurrent.futures, without taking its lock."""
     return vars(future).get("_state") == "RUNNING"

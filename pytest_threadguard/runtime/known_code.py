@@ -92,6 +92,17 @@ TESTING_PACKAGES = {
     "pytest_threadguard": "our own code",
 }
 PYTESTS_LIBRARIES = {"iniconfig": "reads its settings", "packaging": "compares versions", "pygments": "colours output"}
+PASSING_ON = {
+    "asyncio.base_events": "a loop runs the work of others",
+    "asyncio.selector_events": "a loop runs the work of others",
+    "asyncio.unix_events": "a loop runs the work of others",
+    "asyncio.events": "its handles and its policy are no user's objects",
+    "asyncio.runners": "a runner runs the work of others",
+    "concurrent.futures.thread": "a pool runs the work of others",
+    "contextlib": "it only enters and leaves a block",
+}
+"""Nobody owns anything through the objects of these modules, so a note need not read them."""
+
 STARTS_FOR_OTHERS = (
     "threading",
     "subprocess",

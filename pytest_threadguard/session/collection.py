@@ -2,12 +2,8 @@
 
 import pytest
 
-from ..judging.finding_queue import FindingQueue
-from ..judging.inventory import Inventory
-from ..judging.rating import Rater
 from ..settings import markers
 from ..settings.extensions import Extensions
-from ..settings.settings import Settings
 from .loader import Loader
 from .results import Results
 from .stale import StaleExemptions
@@ -16,28 +12,19 @@ from .stale import StaleExemptions
 class Collection:
     def __init__(
         self,
-        settings: Settings,
         policies: markers.Policies,
         extensions: Extensions,
         loader: Loader,
-        queue: FindingQueue,
-        inventory: Inventory,
-        rater: Rater,
         results: Results,
         stale: StaleExemptions,
     ) -> None:
-        self._settings = settings
         self._policies = policies
         self._extensions = extensions
         self._loader = loader
-        self._queue = queue
-        self._inventory = inventory
-        self._rater = rater
         self._results = results
         self._stale = stale
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_collection_finish(self, session: pytest.Session) -> None:
+    def finish(self, session: pytest.Session, uses_fixture: bool) -> None:
         try:
             self._read_what_collection_loaded()
         except pytest.UsageError as error:
@@ -48,23 +35,21 @@ class Collection:
             session.items.clear()
         if self._policies.is_dry_run:
             return
-        self._inventory.notify("sweep")  # what collection started is the session's
         if session.config.getoption("threadguard_replay"):
             self._loader.load("schedules")  # to refuse a bad token, even if no test is marked
         # Start before any wide fixture, or what it owns would look like the asking test's.
         for item, marked in markers.marked_among(session.items):
             self._loader.prepare_for(marked)
             self._stale.consider(item, marked)
-        fixture_names = (getattr(item, "fixturenames", ()) for item in session.items)
-        if not self._loader.started and any("threadguard" in names for names in fixture_names):
+        if uses_fixture:
             self._loader.start()
 
     def _read_what_collection_loaded(self) -> None:
         for detector in self._extensions.new_detectors():
             self._policies.add_kind(detector.kind)
             self._loader.add(detector)
-        self._rater.add_library_rules(self._extensions.new_rules(self._policies.kinds))
+        self._loader.parts.rater.add_library_rules(self._extensions.new_rules(self._policies.kinds))
         for reason in self._extensions.crashes:
-            self._queue.crashed(reason)
-        if self._settings.must_stop:
+            self._loader.parts.queue.crashed(reason)
+        if self._loader.parts.settings.must_stop:
             self._loader.load("lifecycles")  # not sooner: the user's packages may not be importable before collection

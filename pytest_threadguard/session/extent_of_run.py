@@ -57,10 +57,8 @@ class ExtentOfRun:
 
     def process_summary(self) -> dict[str, Any]:
         """This process's part, as JSON values."""
-        loader: Any = self._config.pluginmanager.get_plugin("threadguard-loader")
         return {
             "has_run_a_test": self._begun > self._skipped and not self._is_dry_run,
-            "was_on": loader.started,
             "definitions": [*self._definitions.values()],
             "left_out": self._left_out,
         }

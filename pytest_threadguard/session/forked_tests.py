@@ -10,7 +10,6 @@ import pytest
 
 from ..judging.inventory import Inventory
 from ..judging.leak_checker import LeakChecker
-from ..ownership.ownership import Ownership
 from ..runtime.real import Real
 from .results import Results
 from .stale import StaleExemptions
@@ -21,10 +20,7 @@ _KEY = "threadguard_forked"
 class ForkedTests:
     """Registered when the process forks between tests, so that the parent and the child both have it."""
 
-    def __init__(
-        self, ownership: Ownership, inventory: Inventory, checker: LeakChecker, results: Results, stale: StaleExemptions
-    ) -> None:
-        self._ownership = ownership
+    def __init__(self, inventory: Inventory, checker: LeakChecker, results: Results, stale: StaleExemptions) -> None:
         self._inventory = inventory
         self._checker = checker
         self._results = results
@@ -35,7 +31,6 @@ class ForkedTests:
     def pytest_runtest_setup(self) -> Generator[None, object, object]:
         if Real.getpid() != self._pid:
             self._pid = Real.getpid()
-            self._ownership.continue_in_fork()
             self._inventory.continue_in_fork()
             self._results.continue_in_fork()
         return (yield)

@@ -13,7 +13,8 @@ from ..introspection.stacks import Stacks
 from ..judging.inventory import Inventory
 from ..judging.leak_checker import LeakChecker
 from ..model.severity import Severity
-from ..ownership.records import Lifetime, Record, State
+from ..ownership.records import Record, State
+from ..recorder.owners import Lifetime
 from ..reports.text import counted, printable
 from ..runtime.real import Real
 from .commands import as_argument, command_line

@@ -1,9 +1,7 @@
 """Start detectors and opt-in checks, each only when the run has a use for it."""
 
 import functools
-import os
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytest
 
@@ -12,39 +10,34 @@ from ..judging.finding_queue import FindingQueue
 from ..judging.inventory import Inventory
 from ..judging.monitor import BuiltInDetector, D, DetectorMonitor
 from ..judging.rating import Rater
-from ..model import masking
 from ..model.detector import Detector
 from ..model.kinds import BUILT_IN, REPLACEABLE, Kind
 from ..ownership.ownership import Ownership
 from ..recorder.observing import Observer
 from ..runtime import own_modules
-from ..runtime.patching import Patcher
 from ..settings import markers
-from .doctests import follow_doctests
+from ..settings.settings import Settings
+from .watching import start_watching
+
+
+class Parts(NamedTuple):
+    """These are what a detector is connected to."""
+
+    ownership: Ownership
+    queue: FindingQueue
+    inventory: Inventory
+    rater: Rater
+    stacks: Stacks
+    settings: Settings
 
 
 class Loader:
-    def __init__(
-        self,
-        config: pytest.Config,
-        policies: markers.Policies,
-        ownership: Ownership,
-        queue: FindingQueue,
-        inventory: Inventory,
-        rater: Rater,
-        stacks: Stacks,
-        patcher: Patcher,
-    ) -> None:
+    def __init__(self, config: pytest.Config, policies: markers.Policies, parts: Parts) -> None:
         self.started = False
-        self.on_start: Callable[[], object] = lambda: None
         self._config = config
         self._policies = policies
-        self._ownership = ownership
-        self._queue = queue
-        self._inventory = inventory
-        self._rater = rater
-        self._stacks = stacks
-        self._patcher = patcher
+        self.parts = parts
+        self._recorder, self._queue, self._inventory = parts.ownership.recorder, parts.queue, parts.inventory
         self._waiting: list[Detector] = []
         self._replaced: set[str] = set()
         self._monitors: list[DetectorMonitor] = []
@@ -54,7 +47,7 @@ class Loader:
         """Another plugin's. It takes the place of a replaceable kind of the same name, even one that has started."""
         if detector.kind in REPLACEABLE and detector.kind not in self._replaced:
             self._replaced.add(detector.kind)
-            self._queue.retire(detector.kind)
+            self._recorder.retire(detector.kind)
         self._queue.guard(detector.kind, f"the {detector.kind} detector ({type(detector).__name__})")
         if self.started:
             self._start(detector)
@@ -66,12 +59,7 @@ class Loader:
         if self.started:
             return
         self.started = True
-        self._ownership.collector.start_watching()
-        self.on_start()
-        observer = Observer(self._patcher, self._queue.guard("the record of doctests and of the environment"))
-        follow_doctests(observer, self._ownership, self._stacks)
-        masking.VARIABLES.update(os.environ.items())
-        observer.observe("os:putenv", masking.note_variable)
+        start_watching(self._recorder)
         for kind in BUILT_IN:
             if kind.name in self._replaced or kind.name in self._policies.base.disabled:
                 continue
@@ -81,16 +69,6 @@ class Loader:
                 self.load(kind.check)
         for detector in self._waiting:
             self._start(detector)
-
-    def pytest_sessionfinish(self) -> None:
-        for name in self._patcher.removed():
-            self._queue.cannot_check(f"other code took our patch off {name}, so findings or their lines may be missing")
-
-    def stop(self) -> None:
-        self._inventory.release()
-        self._ownership.collector.stop_watching()
-        self._patcher.undo()
-        self.started = False
 
     def prepare_for(self, marked: markers.Marked) -> None:
         """Start what these markers ask for."""
@@ -120,7 +98,7 @@ class Loader:
     def _load_when_needed(self, kind: Kind) -> None:
         guard = self._queue.guard(kind.name, f"the {kind.name} detector")
         for name in kind.once_imported:
-            Observer(self._patcher, guard).when_imported(name, functools.partial(self._load_detector, kind))
+            Observer(self._recorder.patcher, guard).when_imported(name, functools.partial(self._load_detector, kind))
         if kind.once_leaked:
             self._inventory.listen("leaked", functools.partial(self._load_detector, kind), guard)
         elif not kind.once_imported:
@@ -134,10 +112,11 @@ class Loader:
         self.built_in(getattr(own_modules.load(f"{own_modules.PACKAGE}.detectors.{module}"), name))
 
     def _start(self, detector: Detector) -> None:
-        ownership, queue, inventory = self._ownership, self._queue, self._inventory
-        observer = Observer(self._patcher, queue.guard(detector.kind, f"the {detector.kind} detector"))
+        ownership, queue, inventory, rater, stacks, _ = self.parts
+        observer = Observer(self._recorder.patcher, queue.guard(detector.kind, f"the {detector.kind} detector"))
         if isinstance(detector, BuiltInDetector):
-            rest = (self._rater, self._stacks, self._patcher, observer, self.built_in)
-            detector.connect(ownership, queue, inventory, *rest)
+            detector.connect(
+                ownership, queue, inventory, rater, stacks, self._recorder.patcher, observer, self.built_in
+            )
         self._monitors.append(DetectorMonitor(detector, ownership, queue, inventory, observer))
         self._monitors[-1].start()

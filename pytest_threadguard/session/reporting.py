@@ -59,16 +59,10 @@ class Reporting:
         self.reason_for_failing = ""
         """Set if the run would be green without us."""
         self._is_complete = False
-        # Read now, since tests may change the environment.
-        self._is_on_github = settings.github and os.environ.get("GITHUB_ACTIONS", "").lower() == "true"
-        self._workspace = os.environ.get("GITHUB_WORKSPACE")
-        self._step_summary = os.environ.get("GITHUB_STEP_SUMMARY")
+        self._is_on_github, self._workspace, self._step_summary = settings.github
         self._junit = _junit_entries(config)
         self._files = list(_report_files(settings))
         self._has_summarized = False
-
-    def pytest_report_header(self) -> str:
-        return self._settings.header
 
     def notice(self, text: str, markup: Mapping[str, bool] = PLAIN) -> None:
         """A line for the end of the summary."""
@@ -210,13 +204,6 @@ class Reporting:
         if self._workspace and path.is_relative_to(self._workspace):
             return path.relative_to(self._workspace).as_posix()
         return file
-
-    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_sessionfinish")
-    def pytest_sessionfinish_last_line(self) -> Generator[None, object, object]:
-        """pytest's own last line counts only tests, so it reads all green when no test failed."""
-        result = yield
-        self.explain_failure()
-        return result
 
     def explain_failure(self) -> None:
         """See that a run that we fail says why, whatever became of pytest's summary."""

@@ -76,11 +76,6 @@ class StaleExemptions:
             config.pluginmanager.register(self._baseline, "threadguard-baseline")
             self._follow_tests()
 
-    def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
-        for item in items:
-            if isinstance(item, pytest.Item):  # pytest-testmon passes placeholders, which only serve to be counted.
-                self.consider(item, markers.markers_of(item))
-
     def consider(self, item: pytest.Item, marked: markers.Marked) -> None:
         if any(mark.name == "allow_leak" for _, mark in marked):
             self._allowing.append(item)

@@ -113,5 +113,5 @@ class TimelineRecorder:
         )
         lanes.sort(key=lambda lane: (len(lane.process), lane.process))
         checked = Checked(self._checked_kinds, sorted(run - cut_short))
-        extents = [summary["extent"] for summary in summaries]
+        extents = [{**summary["extent"], "was_on": summary["was_on"]} for summary in summaries]
         return [lane for lane in lanes if lane.tests], with_extent(checked, extents)

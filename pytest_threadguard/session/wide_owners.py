@@ -6,33 +6,18 @@ from typing import Any
 
 import pytest
 
-from ..introspection.stacks import Stacks
-from ..judging.finding_queue import FindingQueue
-from ..judging.inventory import Inventory
-from ..judging.leak_checker import LeakChecker
 from ..model.policy import Policy
-from ..ownership.ownership import Ownership
-from ..ownership.records import Lifetime, Owner
+from ..recorder.owners import Lifetime, Owner
+from ..recorder.recorder import Recorder
 from ..settings import markers
 
 _SCOPES = {pytest.Directory: "package", pytest.File: "module"}
 
 
 class WideOwners:
-    def __init__(
-        self,
-        ownership: Ownership,
-        queue: FindingQueue,
-        inventory: Inventory,
-        checker: LeakChecker,
-        stacks: Stacks,
-        policies: markers.Policies,
-    ) -> None:
-        self._ownership = ownership
-        self._queue = queue
-        self._inventory = inventory
-        self._checker = checker
-        self._stacks = stacks
+    def __init__(self, recorder: Recorder, policies: markers.Policies) -> None:
+        self._recorder = recorder
+        self._notify = recorder.boundaries.notify
         self._policies = policies
 
     def set_up_fixture(self, fixturedef: Any, request: Any) -> Generator[None, object, object]:
@@ -48,14 +33,8 @@ class WideOwners:
         finally:
             _follow_late_finalizers(request, lambda: self._enter(owner))
 
-    def follow_collectors(self, item: pytest.Item) -> None:
+    def follow_collector(self, node: Any) -> None:
         """pytest has no hook around a collector's setup and teardown, so each that has its own gets wrappers."""
-        for node in item.listchain()[:-1]:
-            has_own = (type(node).setup, type(node).teardown) != (pytest.Collector.setup, pytest.Collector.teardown)
-            if has_own and "setup" not in vars(node):
-                self._follow_collector(node)
-
-    def _follow_collector(self, node: Any) -> None:
         real_setup, real_teardown = node.setup, node.teardown
         scope = next((scope for cls, scope in _SCOPES.items() if isinstance(node, cls)), "class")
         owners: list[Owner] = []
@@ -84,7 +63,7 @@ class WideOwners:
     def _policy(self, node: Any) -> Policy:
         """Read the markers of the owner's scope, and the test's allowances that name a fixture."""
         policy = self._policies.policy_of(markers.markers_of(node))[0]
-        test = self._ownership.test
+        test = self._recorder.test
         named = [each for each in test.lifetime.policy.allowances if each.rule.names("fixture")] if test else []
         return policy._replace(allowances=(*policy.allowances, *named)) if named else policy
 
@@ -92,7 +71,7 @@ class WideOwners:
     def _setting_up(self, owner: Owner, request_or_node: Any) -> Iterator[None]:
         self._enter(owner)
         if owner.lifetime.policy.must_stop:
-            self._inventory.notify("begin", owner.lifetime)
+            self._notify("begin", owner.lifetime)
         try:
             yield
         finally:
@@ -105,25 +84,36 @@ class WideOwners:
     ) -> None:
         # setUpClass and its like return nothing, and leave their objects on the class, module or collector.
         assigned = [new for name, new in dict(namespace).items() if before.get(name) is not new]
-        with self._queue.guard("the record of fixtures"):
-            self._ownership.adopt(owner, [value, *assigned])
+        with self._recorder.guard("the record of fixtures"):
+            self._recorder.fixture_values.offer(owner, [value, *assigned], self._recorder.next_serial())
             # One that returns nothing works by its effect on the process, such as sentry_sdk.init().
-            is_users = owner.code is not None and self._stacks.is_users(owner.code.co_filename)
+            is_users = owner.code is not None and self._recorder.code.users_code.is_users(owner.code.co_filename)
             if is_users and (value is None or owner.scope == "session"):
-                self._checker.note_shared_setup()
+                self._recorder.ages.list_again()
 
     def _enter(self, owner: Owner) -> None:
-        self._inventory.notify("sweep")
-        self._ownership.enter(owner)
+        self._notify("sweep")
+        self._decide_its_notes(owner)
+        self._recorder.foreground.append(owner)
 
     def _leave(self, owner: Owner) -> None:
-        self._inventory.notify("sweep")
-        self._ownership.leave(owner)
+        self._notify("sweep")
+        self._recorder.leave(owner)
 
     def _finish(self, owner: Owner) -> None:
         self._leave(owner)
-        self._ownership.withdraw(owner)
-        self._checker.end(owner)
+        self._decide_its_notes(owner)
+        self._recorder.fixture_values.withdraw(owner)
+        self._recorder.end(owner)
+
+    def _decide_its_notes(self, owner: Owner) -> None:
+        """The judge needs the fixture's objects as they are now, to see what was started through them."""
+        recorder = self._recorder
+        if recorder.fixture_values.has(owner) and recorder.has_work_for_the_judge():
+            run = recorder.load_judge()
+            run.inventory.take_notes()
+            for failure in recorder.failures[:]:
+                run.ownership.decide(failure.work)
 
 
 def _namespace_of(request: Any) -> Any:

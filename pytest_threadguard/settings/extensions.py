@@ -1,14 +1,22 @@
 """Ask each plugin for its detectors and ignore rules."""
 
 from collections.abc import Collection, Iterator
+from typing import TYPE_CHECKING
 
 import pytest
 
-from ..model.detector import Detector
 from ..model.parsing import BadValue
 from ..model.rules import Rule
 from ..runtime.names import describe_error
 from .settings import blaming
+
+if TYPE_CHECKING:
+    from ..model.detector import Detector
+
+
+def is_extended(config: pytest.Config) -> bool:
+    hooks = config.hook.pytest_threadguard_detectors, config.hook.pytest_threadguard_ignore_rules
+    return any(hook.get_hookimpls() for hook in hooks)
 
 
 class Extensions:
@@ -19,9 +27,11 @@ class Extensions:
         self._config = config
         self._asked: set[tuple[str, str]] = set()
 
-    def new_detectors(self) -> list[Detector]:
+    def new_detectors(self) -> "list[Detector]":
         detectors = []
         for where, detector in self._answers("pytest_threadguard_detectors"):
+            from ..model.detector import Detector  # A run without such plugins does not need it.
+
             with blaming(where):
                 if not isinstance(detector, Detector):
                     raise BadValue(f"{detector!r} is not an instance of pytest_threadguard.Detector.")

@@ -104,7 +104,8 @@ class Settings(NamedTuple):
     html_path: Path | None
     graphs_path: Path | None
     referrers: bool
-    github: bool
+    github: tuple[bool, str | None, str | None]
+    """This says whether to annotate, and has the workspace and the step summary, as they were before any test."""
     force_exit: bool
 
     @property
@@ -166,7 +167,7 @@ def read_settings(config: pytest.Config, kinds: Collection[str]) -> Settings:
         html_path=html_path,
         graphs_path=graphs_path,
         referrers=config.getoption("threadguard_referrers") or graphs_path is not None,
-        github=source.value("threadguard_github", parse_boolean, True),
+        github=_github(source.value("threadguard_github", parse_boolean, True)),
         force_exit=source.value("threadguard_force_exit", parse_boolean, False),
     )
 
@@ -184,6 +185,11 @@ def _reject_shared_path(source: "Source", **paths: Path | None) -> None:
             first = first_to_name.setdefault(os.path.realpath(path), name)
             if first != name:
                 raise pytest.UsageError(f"{source.where(first)} and {source.where(name)} name the same file, {path}.")
+
+
+def _github(is_wanted: bool) -> tuple[bool, str | None, str | None]:
+    is_there = os.environ.get("GITHUB_ACTIONS", "").lower() == "true"
+    return is_wanted and is_there, os.environ.get("GITHUB_WORKSPACE"), os.environ.get("GITHUB_STEP_SUMMARY")
 
 
 def _kinds(line: str, kinds: Collection[str]) -> list[str]:

@@ -11,13 +11,13 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 
-from ..detectors.processes.table import open_table
 from ..judging.inventory import Inventory
 from ..judging.rating import Rater
 from ..ownership.records import Record
 from ..reports.text import first_few, printable
 from ..runtime import cpython, cpython_waits, kernel_waits, thread_clocks
 from ..runtime.known_code import HELPER_COMMANDS
+from ..runtime.process_table import open_table
 from ..runtime.real import Real
 from .forced_exit import Ending, named
 

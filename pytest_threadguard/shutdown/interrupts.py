@@ -54,7 +54,7 @@ class Interrupts:
 
         return dump_stacks
 
-    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+    def on_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         self.was_cut_short = True  # also by pytest.exit(), whose status may be 0
         if type(excinfo.value) is not KeyboardInterrupt:
             return

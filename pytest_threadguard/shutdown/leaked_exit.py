@@ -10,29 +10,24 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from types import FrameType
 from typing import NoReturn
 
 import pytest
 
+from ..judging.leak_checker import LeakChecker
 from ..model.findings import Note
 from ..ownership.records import Creation, Description, Event
 from ..reports.text import frame_lines, printable
-from ..run import Run
 from ..runtime import cpython, pytest_private
-from ..runtime.patching import Patcher, StandIn
-from ..runtime.real import Real, current_ident
+from ..runtime.real import current_ident
+from ..session.loader import Parts
+from ..session.results import Results
 from .forced_exit import Ending, end_now
+from .session_end import SessionEnd
 
 _SECONDS_FOR_REPORTS = 10
-
-
-class _Exit(StandIn):
-    before: Callable[[int, FrameType], int]
-
-    def __call__(self, /, status: int) -> None:
-        self.func(self.before(status, cpython.get_frame(1)) if isinstance(status, int) else status)
 
 
 class _NoFurtherTests:
@@ -51,39 +46,30 @@ class _NoFurtherTests:
 
 
 class LeakedExit:
-    def __init__(self, config: pytest.Config, run: Run) -> None:
+    def __init__(
+        self, config: pytest.Config, parts: Parts, checker: LeakChecker, results: Results, session_end: SessionEnd
+    ) -> None:
         self._config = config
-        self._run = run
-        self._ownership = run.ownership
-        self._queue = run.queue
-        self._inventory = run.inventory
-        self._stacks = run.stacks
-        self._patcher = Patcher()
-        self._pid = Real.getpid()
-        self._ending = run.session_end.ending
-        self._finished: pytest.Session | None = None
+        self._ownership, self._queue, self._inventory, _, self._stacks, _ = parts
+        self._checker, self._results, self._session_end = checker, results, session_end
+        self._ending = session_end.ending
         self._final_status: int | None = None
-        config.add_cleanup(self._stop)
-        # Before any leak, since `Timer(5, os._exit, [0])` keeps what it was given.
-        stand_in = _Exit.of(os, "_exit")
-        stand_in.before = self._before_exit
-        self._patcher.replace(os, "_exit", stand_in)
 
-    @pytest.hookimpl(trylast=True)
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        self._finished = session
+    @property
+    def _finished(self) -> pytest.Session | None:
+        return self._session_end.session
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
         if self._finished is not None and self._ending.is_ours:
             self._final_status = int(self._finished.exitstatus)
             if self._final_status and not self._inventory.is_empty():
                 return  # the interpreter may yet wait for a leak that makes the call
         self._final_status = self._final_status or 0
-        self._patcher.undo()
+        self._ownership.recorder.exit_patcher.undo()
 
-    def _before_exit(self, status: int, caller: FrameType) -> int:
+    def before_exit(self, status: int, caller: FrameType) -> int:
         """The status to end with."""
-        actor = self._ownership.running() if Real.getpid() == self._pid else None
+        actor = self._ownership.running()
         if actor is None:
             return status
         is_zero = (status % 256 if os.name == "posix" else status) == 0
@@ -137,8 +123,8 @@ class LeakedExit:
         from .early_end import EarlyEnd
 
         self._report(actor, status, caller, "ended the process")
-        run, test = self._run, self._ownership.test
-        early_end = EarlyEnd(self._config, run.results, run.checker, run.session_end)
+        test = self._ownership.test
+        early_end = EarlyEnd(self._config, self._results, self._checker, self._session_end)
         item = test.body if test and isinstance(test.body, pytest.Item) else None
         early_end.report(item, "call", (), f"os._exit({status})")
 

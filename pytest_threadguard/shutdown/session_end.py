@@ -1,25 +1,23 @@
 """The end of a run: the last ratings, the exit status and the exit itself."""
 
-from collections.abc import Callable, Generator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
 
 import pytest
 
-from ..judging.inventory import Inventory
 from ..judging.leak_checker import LeakChecker
-from ..judging.rating import Rater
 from ..model.findings import Unchecked
 from ..model.severity import Severity
-from ..ownership.records import Owner, Rating, Record
+from ..ownership.records import Rating, Record
+from ..recorder.owners import Owner
 from ..reports.text import PLAIN, RED, YELLOW, Line, counted, first_few
 from ..runtime import pytest_private
-from ..runtime.real import Real
 from ..session.loader import Loader
 from ..session.reporting import GREEN, Reporting
 from ..session.results import Results
 from ..session.stale import StaleExemptions
 from ..settings.markers import Policies
-from ..settings.settings import Settings
 from . import forced_exit
 from .forced_exit import Ending, failed_the_run
 from .interrupts import Interrupts, ReportsSoFar
@@ -28,33 +26,34 @@ _POSTPONED = Rating(Severity.OFF)
 """Keeps a record, and keeps it out of the last wait."""
 
 
+class Closing(NamedTuple):
+    """These are what the end of a run calls on."""
+
+    policies: Policies
+    loader: Loader
+    checker: LeakChecker
+    results: Results
+    stale: StaleExemptions
+    reporting: Reporting
+
+
 class SessionEnd:
-    def __init__(
-        self,
-        config: pytest.Config,
-        settings: Settings,
-        policies: Policies,
-        loader: Loader,
-        inventory: Inventory,
-        checker: LeakChecker,
-        rater: Rater,
-        results: Results,
-        stale: StaleExemptions,
-        reporting: Reporting,
-    ) -> None:
+    def __init__(self, config: pytest.Config, parts: Closing, began: float, command_line: FrameType | None) -> None:
         self._config = config
+        policies, loader, checker, results, stale, reporting = parts
+        _, _, inventory, rater, _, settings = loader.parts
         self._settings = settings
         self._policies = policies
-        self._loader = loader
+        self._recorder = loader.parts.ownership.recorder
         self._inventory = inventory
         self._checker = checker
         self._rater = rater
         self._results = results
         self._stale = stale
         self._reporting = reporting
-        self._session: pytest.Session | None = None
-        self._began = Real.monotonic()
-        self._command_line = pytest_private.command_line_frame()
+        self.session: pytest.Session | None = None
+        self._began = began
+        self._command_line = command_line
         seconds = forced_exit.SECONDS_TO_FINISH_IN_A_WORKER if results.is_worker else forced_exit.SECONDS_TO_FINISH
         self.ending = Ending(inventory, results.is_worker or self._command_line is not None, seconds, self._status)
         self.ending.forces_any = settings.force_exit
@@ -62,23 +61,18 @@ class SessionEnd:
         self.has_reported = self._is_ending = False
         self.before_exit: list[Callable[[float | None], None]] = []
         """Told how long our own forced exit may take, or None if the process is not ours to end."""
-        self._interrupts = Interrupts(config, policies, loader, results)
-        config.pluginmanager.register(self._interrupts, "threadguard-interrupts")
+        self.interrupts = Interrupts(config, policies, loader, results)
+        config.pluginmanager.register(self.interrupts, "threadguard-interrupts")
         self._so_far = None
         if (settings.json_path or settings.html_path) and not results.is_worker:
             self._so_far = ReportsSoFar(config, reporting.write_so_far)
             config.pluginmanager.register(self._so_far, "threadguard-reports-so-far")
-        config.add_cleanup(self._stop)
 
-    # Outermost, so that the count includes what other plugins add to it.
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+    def foresee_failure(self, session: pytest.Session) -> None:
         """Fail the run now if we know that we will, since reporters are given the status before our last word."""
-        result = yield
         if not session.testsfailed and not self._results.is_worker and (reason := self._foreseen_failure()):
             session.testsfailed += 1  # as pytest-cov does; pytest takes its status from this
             self._reporting.reason_for_failing = reason
-        return result
 
     def _foreseen_failure(self) -> str:
         results, settings = self._results, self._settings
@@ -104,21 +98,14 @@ class SessionEnd:
         is_strict = self._policies.base.strictest is Severity.ERROR
         return [each.reason for each in self._results.unchecked if each.crash and is_strict]
 
-    # Innermost: after the last fixture's teardown, and before the summary or a worker's goodbye.
-    @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, object, object]:
-        self._session = session
+    def finish(self, session: pytest.Session, was_cut_short: bool) -> None:
+        self.session = session
+        self.interrupts.was_cut_short |= was_cut_short
         try:
-            return (yield)
-        except BaseException:
-            self._interrupts.was_cut_short = True
-            raise
+            self._postpone_the_sessions_blockers()
+            self._wait_unless_interrupted(session, self._checker.finish)
         finally:
-            try:
-                self._postpone_the_sessions_blockers()
-                self._wait_unless_interrupted(session, self._checker.finish)
-            finally:
-                self._report(session)
+            self._report(session)
 
     def _wait_unless_interrupted(self, session: pytest.Session, wait: Callable[[], None]) -> None:
         """Ctrl-C ends only our wait, so that the summary is still printed."""
@@ -126,7 +113,7 @@ class SessionEnd:
             wait()
         except KeyboardInterrupt:
             session.exitstatus = pytest.ExitCode.INTERRUPTED
-            self._interrupts.was_cut_short = True
+            self.interrupts.was_cut_short = True
             self._take_postponed()
             unjudged = (each.creation.owner for each in self._inventory.records() if each.creation.rating is None)
             for test in dict.fromkeys(owner.lifetime.test for owner in unjudged) or [None]:
@@ -163,14 +150,14 @@ class SessionEnd:
 
     def _judge_again(self, owner: Owner) -> None:
         self._checker.end(owner)
-        self._checker.end_test()  # none is running, so this judges only what has ended
+        self._checker.judge()
         self._checker.end_grace()
 
     def report_cut_short(self, reason: str) -> None:
         """From any thread, just before the process ends."""
         session: Any = self._config.pluginmanager.get_plugin("session")
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
-        self._interrupts.was_cut_short = self._is_ending = True
+        self.interrupts.was_cut_short = self._is_ending = True
         self._reporting.notice(f"the run was cut short by {reason}", RED)
         self._report(session)
         if (reporter := self._config.pluginmanager.get_plugin("terminalreporter")) is not None:
@@ -186,7 +173,7 @@ class SessionEnd:
     def _status(self) -> int:
         if self._command_line is not None:
             return pytest_private.status_returned_by(self._command_line)
-        return int(self._session.exitstatus if self._session else 0)
+        return int(self.session.exitstatus if self.session else 0)
 
     def _report(self, session: pytest.Session) -> None:
         results, reporting = self._results, self._reporting
@@ -197,8 +184,9 @@ class SessionEnd:
         stuck = [] if self._is_ending else [each for each in self._exit_blockers() if not _is_the_sessions(each)]
         own = {
             "exit": self._exit_notice(stuck),
+            "was_on": self._recorder.is_watching,
             "usage_error": results.usage_error,
-            "was_cut_short": self._interrupts.was_cut_short,
+            "was_cut_short": self.interrupts.was_cut_short,
             "was_interrupted": session.exitstatus == pytest.ExitCode.INTERRUPTED,
         }
         results.close({**self._stale.process_summary(), **own})
@@ -244,20 +232,20 @@ class SessionEnd:
         heading = f"these would keep the interpreter from exiting{doubt}; {advice}:"
         return [heading, *first_few(forced_exit.named(stuck), self._config.getoption("verbose", 0) > 0)]
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
         try:
-            if self._session is not None:
-                self._judge_after_unconfigure(self._session)
+            if self.session is not None:
+                self._judge_after_unconfigure(self.session)
         finally:
             self._prepare_exit()
 
     def _prepare_exit(self) -> None:
         ending = self.ending
-        may_end = ending.is_ours and self._session is not None
+        may_end = ending.is_ours and self.session is not None
         is_doomed = may_end and any(map(failed_the_run, self._inventory.exit_blockers()))
         is_forced = is_doomed or (may_end and ending.forces_any)
         if not is_doomed:
-            self._loader.stop()  # otherwise the forced exit must still see a leak replace itself
+            self._recorder.stop()  # otherwise the forced exit must still see a leak replace itself
         for listener in self.before_exit:
             listener((ending.seconds_at_most if is_forced else 0.0) if may_end else None)
         if is_forced:

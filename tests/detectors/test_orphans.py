@@ -7,8 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from pytest_threadguard.detectors.processes.orphans import Launch, Orphans
-from pytest_threadguard.detectors.processes.table import ProcessInfo
+from pytest_threadguard.detectors.processes.orphans import Orphans
+from pytest_threadguard.recorder.processes import Launch
+from pytest_threadguard.runtime.process_table import ProcessInfo
 
 US, CHILD, ORPHAN, OTHER = os.getpid(), -10, -20, -30
 SHELL = {"HOME": "/home/me"}
@@ -19,15 +20,16 @@ def test_children_and_orphans_are_found_whatever_the_test_does_to_psutil(suite):
     suite.file(
         "conftest.py",
         """
-        from pytest_threadguard.detectors.processes import detector, table
+        from pytest_threadguard.recorder import processes
+        from pytest_threadguard.runtime import process_table
 
-        detector.open_table = table.PsutilTable
+        processes.open_table = process_table.PsutilTable
         """,
     )
     outcome = suite("""
         import os, psutil
         from unittest import mock
-        from pytest_threadguard.detectors.processes.table import PsutilTable
+        from pytest_threadguard.runtime.process_table import PsutilTable
 
         READ, WRITE = os.pipe()
         WAITS = [sys.executable, "-c", "import sys; sys.stdin.read()"]
@@ -93,8 +95,9 @@ class Machine:
         self.processes[pid] = SimpleNamespace(info=info, environment=environment, command=command, folder=folder)
 
     def launch(self, handle=None, is_wide=False, pid=CHILD):
-        launch = Launch(SimpleNamespace(is_wide_fixture=is_wide, type="fixture"), handle, IN_TEST)
-        self.orphans.add(launch, pid)
+        launch = Launch(handle, IN_TEST)
+        launch.is_wide, launch.pid, launch.started = is_wide, pid, self.started(pid) or launch.started
+        self.orphans.add(launch)
         return launch
 
     def __getattr__(self, question):

@@ -99,9 +99,9 @@ def test_a_test_that_was_cut_short_is_unchecked_and_not_blamed():
 def test_a_wide_fixture_is_judged_only_after_the_others_have_had_their_turn():
     run = FakeRun(grace=0)
     run.begin()
-    run.ownership.enter(fixture := run.wide_fixture())
+    run.recorder.foreground.append(fixture := run.wide_fixture())
     run.start(lasts=1)
-    run.ownership.leave(fixture)
+    run.recorder.leave(fixture)
     run.checker.end(fixture)
     run.advance(1)  # another fixture's teardown stops it
     run.checker.end_test()

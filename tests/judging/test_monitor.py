@@ -182,7 +182,7 @@ def test_an_event_of_background_work_goes_to_its_owner(run, monitor):
     assert creation.seconds_since_owner_ended is None
     run.checker.end_test()
     run.begin("test_b")
-    run.ownership.act_as(creation)
+    run.recorder.act_as(creation.note)
     assert monitor.running().seconds_since_owner_ended is not None
     monitor.report(monitor.running(), "renewed too late", name="lease")
     assert run.found() == [("error", "lease", "test_a")]

@@ -19,16 +19,16 @@ def test_it_is_the_innermost_owners_in_the_foreground():
     run = FakeRun()
     assert run.start().creation.owner is run.ownership.session
     test, fixture = run.begin(), run.wide_fixture()
-    run.ownership.enter(fixture)
+    run.recorder.foreground.append(fixture)
     assert run.start().creation.owner is fixture
-    run.ownership.leave(fixture)
+    run.recorder.leave(fixture)
     assert run.start().creation.owner is test
 
 
 def test_a_fixture_that_never_left_does_not_own_the_next_test():
     run = FakeRun()
     run.begin()
-    run.ownership.enter(run.wide_fixture())
+    run.recorder.foreground.append(run.wide_fixture())
     test = run.begin("test_b")
     assert run.ownership.foreground() == [run.ownership.session, test]
 
@@ -47,7 +47,7 @@ def test_background_work_passes_its_owner_on():
     run.checker.end_test()
     run.begin("test_b")
     for parent, severity in zip(parents, (Severity.OFF, Severity.ERROR), strict=True):
-        run.ownership.act_as(parent.creation)
+        run.recorder.act_as(parent.creation.note)
         child = run.start().creation
         assert (child.owner, child.during, child.parent) == (first, "test_b", parent.creation.serial)
         assert child.rating == Rating(severity)
@@ -58,7 +58,7 @@ def test_a_callback_of_an_owner_that_was_clean_blames_nobody():
     callback = run.ownership.creation_for(run.begin())
     run.checker.end_test()
     run.begin("test_b")
-    run.ownership.act_as(callback)
+    run.recorder.act_as(callback.note)
     assert run.start().creation.owner is run.ownership.session
 
 
@@ -77,7 +77,7 @@ def test_a_wide_fixture_owns_what_its_own_object_starts_until_it_ends():
     fixture = run.wide_fixture(returns=shared)
     assert shared.send().creation.owner is fixture
     assert Client(run).send().creation.owner is test
-    run.ownership.withdraw(fixture)
+    run.recorder.fixture_values.withdraw(fixture)
     assert shared.send().creation.owner is test
 
 
@@ -98,24 +98,3 @@ def test_what_a_cached_function_starts_is_the_sessions():
     run = FakeRun()
     run.begin()
     assert cached_start(run).creation.owner is run.ownership.session
-
-
-def test_a_remembered_path_gives_the_same_stack_and_tells_twins_apart():
-    def one(run):
-        return run.start()
-
-    def other(run):
-        return run.start()
-
-    run = FakeRun()
-    stacks = [run.stacks.resolve(start(run).creation.stack) for start in [one, other] * 4]
-    assert [stack[0].function for stack in stacks[:2]] == ["one", "other"]
-    assert stacks == stacks[:2] * 4
-
-
-def test_a_remembered_path_does_not_hide_a_later_fixture():
-    run = FakeRun()
-    test, shared = run.begin(), Client(run)
-    assert {shared.send().creation.owner for _ in range(4)} == {test}
-    fixture = run.wide_fixture(returns=shared)
-    assert shared.send().creation.owner is fixture

@@ -3,8 +3,9 @@ import sys
 
 import pytest
 
-from pytest_threadguard.introspection.stacks import Stacks, portable_path
+from pytest_threadguard.introspection.stacks import Stacks
 from pytest_threadguard.model.rules import Rule
+from pytest_threadguard.runtime.project import portable_path
 
 
 @pytest.mark.parametrize(

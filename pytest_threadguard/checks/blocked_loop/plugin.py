@@ -12,11 +12,12 @@ from typing import Any
 import pytest
 
 from ...detectors.aio.loops import Loops
-from ...introspection.stacks import RawStack
 from ...model.findings import Note
 from ...model.parsing import parse_severity
 from ...model.severity import Severity
-from ...ownership.records import Creation, Description, Event, Owner
+from ...ownership.records import Creation, Description, Event
+from ...recorder.code_info import RawStack
+from ...recorder.owners import Owner
 from ...run import RUN, Run
 from ...runtime import cpython
 from ...runtime.names import dotted_name
@@ -212,7 +213,7 @@ class LoopBlockingCheck:
         with self._guard:
             for ident, stopwatch in self._running.copy().items():
                 if Real.monotonic() - stopwatch.began > self._interval / 2:
-                    stopwatch.acts_for = stopwatch.acts_for or self._ownership.acting.get(ident)
+                    stopwatch.acts_for = stopwatch.acts_for or self._ownership.acting_in(ident)
                     stopwatch.sample(self._stacks, self._collections, self._interval, self._limits.threshold / 2)
 
     def _consider(self, stopwatch: Stopwatch, cpu_now: float | None, callback: str, actor: Creation | None) -> None:

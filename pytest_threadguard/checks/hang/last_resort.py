@@ -7,7 +7,7 @@ import os
 import signal
 from typing import NoReturn
 
-from ...detectors.processes.table import open_table
+from ...runtime.process_table import open_table
 from ...runtime.real import Real
 from ...shutdown.forced_exit import SYSTEM, exit_now
 

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from ...detectors.processes.table import LinuxTable, all_pids, open_table
 from ...introspection.commands import shown_command
 from ...judging.inventory import Inventory
+from ...runtime.process_table import LinuxTable, all_pids, open_table
 from ...runtime.real import Real, read_file
 from .actors import Actor
 

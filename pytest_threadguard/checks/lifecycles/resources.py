@@ -5,12 +5,13 @@ from collections.abc import Callable, Collection
 from types import FrameType
 from typing import Any
 
-from ...introspection.stacks import MAX_DEPTH
 from ...judging.monitor import BuiltInDetector
 from ...model.detector import Monitor
 from ...model.policy import StopRequirement
 from ...model.severity import Severity
-from ...ownership.records import Lifetime, Record, State
+from ...ownership.records import Record, State
+from ...recorder.code_info import MAX_DEPTH
+from ...recorder.owners import Lifetime
 from ...runtime import cpython
 from ...runtime.identity import IdentityMap
 from .class_watch import ClassWatch, Watched
@@ -89,7 +90,7 @@ class Resources(BuiltInDetector):
         self._weak.stop_calling_back()
 
     def _watch(self, lifetime: Lifetime, *classes: Watched) -> None:
-        self.ownership.find_maker = self._find_maker
+        self.ownership.recorder.find_maker = self._find_maker
         if self._on_collection not in gc.callbacks:
             gc.callbacks.append(self._on_collection)
         watching = self._watching.setdefault(lifetime, [])
@@ -107,7 +108,7 @@ class Resources(BuiltInDetector):
                 record.ref = lambda: None
         self._covered.clear()
         if not self._watching:
-            self.ownership.find_maker = None
+            self.ownership.recorder.find_maker = None
             self._class_names.clear()
             self._ignore_collections()
 

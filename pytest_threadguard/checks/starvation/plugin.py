@@ -10,11 +10,12 @@ from typing import Any
 
 import pytest
 
-from ...introspection.stacks import RawStack
 from ...model.findings import Note
 from ...model.parsing import parse_severity
 from ...model.severity import Severity
-from ...ownership.records import Description, Event, Owner
+from ...ownership.records import Description, Event
+from ...recorder.code_info import RawStack
+from ...recorder.owners import Owner
 from ...run import RUN, Run
 from ...runtime import cpython
 from ...runtime.identity import IdentityMap

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import cast
 
-from ...introspection.stacks import CodeInfo, RawStack
+from ...recorder.code_info import CodeInfo, RawStack
 from ...runtime import cpython
 from ...runtime.names import dotted_name
 from ...runtime.real import Real

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
-from ...introspection.stacks import CodeInfo, Stacks
+from ...introspection.stacks import Stacks
 from ...judging.finding_queue import FindingQueue
+from ...recorder.code_info import CodeInfo
 from ...runtime import cpython
 from ...runtime.identity import IdentityMap
 from ...runtime.patching import Function, Patcher

@@ -11,7 +11,8 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
-from ...introspection import coroutines
+from ...recorder.aio import coroutines
+from ...recorder.recorder import Recorder
 from ...runtime.known_code import ASYNC_TEST_RUNNERS
 from ...runtime.real import current_ident
 from .task_record import TaskRecord
@@ -21,31 +22,24 @@ _NOT_THE_FIXTURE = ("asyncio.", "pytest_threadguard.", *ASYNC_TEST_RUNNERS)
 
 
 class LateCancel:
-    def __init__(self) -> None:
+    def __init__(self, recorder: Recorder) -> None:
         self._records: list[TaskRecord] = []
-        self._in_teardown = False
+        self._recorder = recorder
 
     def watch(self, records: Iterable[TaskRecord]) -> None:
         self._records += records
-        self._start()
 
-    def teardown_begins(self) -> None:
-        self._in_teardown = True
-        if self._records:
-            self._start()
-
-    def teardown_ends(self) -> None:
-        self._in_teardown = False
+    def stop(self) -> None:
         if self._records:
             records, self._records = self._records, []
             if sys.getprofile() == self._on_call:
                 sys.setprofile(None)
             for record in records:
-                if record.signal is not None and coroutines.has_fired(record.signal()):
+                if record.note.signal is not None and coroutines.has_fired(record.note.signal()):
                     _spare_with_starters(record)
 
-    def _start(self) -> None:
-        if self._in_teardown and self._records and sys.getprofile() is None and _is_main_thread():
+    def start(self) -> None:
+        if self._records and self._recorder.is_tearing_down and sys.getprofile() is None and _is_main_thread():
             sys.setprofile(self._on_call)
 
     def _on_call(self, frame: FrameType, event: str, function: Any) -> None:
@@ -54,12 +48,12 @@ class LateCancel:
         if not str(frame.f_globals.get("__name__")).startswith(_NOT_THE_FIXTURE):
             task = getattr(function, "__self__", None)
             for record in self._records:
-                record.spared |= task is not None and _is_or_serves(record, task)
+                record.note.spared |= task is not None and _is_or_serves(record, task)
 
 
 def _spare_with_starters(record: TaskRecord | None) -> None:
     while record is not None:
-        record.spared, record = True, record.starter
+        record.note.spared, record = True, record.starter
 
 
 def _is_main_thread() -> bool:
@@ -67,4 +61,4 @@ def _is_main_thread() -> bool:
 
 
 def _is_or_serves(record: TaskRecord | None, task: object) -> bool:
-    return record is not None and (record.ref() is task or _is_or_serves(record.starter, task))
+    return record is not None and (record.note.ref() is task or _is_or_serves(record.starter, task))

@@ -1,65 +1,63 @@
-"""call_later and call_at handles that are left armed."""
+"""Timers that are left armed, and callbacks that are left queued on another thread's loop."""
 
-import weakref
 from collections.abc import Mapping, Sequence
-from types import BuiltinMethodType, MethodType, ModuleType
 from typing import Any
 
 from ...judging.monitor import BuiltInDetector
 from ...model.detector import Monitor
 from ...model.findings import Note
-from ...ownership.records import Creation, Description, Record, State
-from ...runtime.identity import Entry, IdentityMap
+from ...ownership.records import Creation, Description, NotedRecord, Record, State
+from ...recorder.aio.callbacks import CallbackNote, CallbackWatcher, TimerNote, callback_of
+from ...recorder.aio.loops import LoopNote
+from ...recorder.aio.tasks import TaskNote
+from ...recorder.code_info import CodeInfo
 from ...runtime.names import dotted_name
-from ...runtime.patching import Function
-from .callbacks import Callbacks
 from .loops import LoopRecord, Loops
 from .task_record import TaskRecord, awaits_cleanup, in_leaked_thread
 from .tasks import Tasks
 
 
-class TimerRecord(Record):
-    __slots__ = ("_cancels", "_stops_loop", "is_armed", "loop", "parent", "ref", "target")
-    kind = "loop-timer"
-    may_have_holder = True
-    ref: Entry["TimerRecord"]
-
-    def __init__(self, creation: Creation, callback: object, loop: LoopRecord) -> None:
-        super().__init__(creation)
-        self.target = dotted_name(callback)
-        self.loop = loop
-        self.is_armed = True
-        self.parent: Entry[TaskRecord] | None = None
-        receiver = callback.__self__ if isinstance(callback, MethodType | BuiltinMethodType) else None
-        self._stops_loop = self.name == "stop" and receiver is loop.ref()
-        is_future = self.name == "cancel" and hasattr(type(receiver), "add_done_callback")
-        self._cancels = weakref.ref(receiver) if is_future else None
-
-    @property
-    def name(self) -> str:  # type: ignore[override]
-        return self.target.rpartition(".")[2]
-
-    def subject(self) -> object:
-        return self.ref()
+class HandedCallback(NotedRecord[CallbackNote]):
+    def __init__(self, note: CallbackNote, creation: Creation, loop: LoopRecord) -> None:
+        super().__init__(note, creation)
+        self.target = dotted_name(callback_of(note.ref()))
+        self.name = self.target.rpartition(".")[2]
+        self._loop = loop
 
     def state(self) -> State:
-        if not self.is_armed or self._is_spent_deadline():
+        owner = self.creation.owner
+        is_of_a_living_owner = owner.type != "session" and self.note.serial < owner.lifetime.ended_before
+        is_queued = not self.note.is_over() and self._loop.state_of_pending() is State.RUNNING
+        return State.RUNNING if is_of_a_living_owner and is_queued else State.GONE
+
+    def describe(self, parts: Sequence[Record]) -> Description:
+        return Description(problem="was left queued on a busy loop by", fix="wait until it has run")
+
+
+class TimerRecord(NotedRecord[TimerNote]):
+    may_have_holder = True
+
+    def __init__(self, note: TimerNote, creation: Creation, loop: LoopRecord, parent: TaskRecord | None) -> None:
+        super().__init__(note, creation)
+        self.loop, self._parent = loop, parent
+
+    def state(self) -> State:
+        if self.note.is_over() or self._is_spent_deadline():
             return State.GONE
         state = self.loop.state_of_pending()
-        if (
-            state is not State.RUNNING
-            and self.loop.will_run_again
-            and awaits_cleanup(self.parent, self.creation, self.loop)
-        ):
-            return State.EXCUSED
-        return state
+        is_between_runs = state is not State.RUNNING and self.loop.will_run_again
+        return State.EXCUSED if is_between_runs and awaits_cleanup(self._parent, self.creation, self.loop) else state
+
+    def fired_at(self) -> float | None:
+        starter = next((info for info, _ in self.creation.stack if info.package != "asyncio"), None)
+        return self.note.fired_at if starter is not None and starter.user else None  # A library's deadline is its own.
 
     def _is_spent_deadline(self) -> bool:
         """A safety net for a loop that has closed or a future that has finished: firing would do nothing."""
-        if self._cancels is not None:
-            future: Any = self._cancels()
+        if self.note.cancels is not None:
+            future: Any = self.note.cancels()
             return future is None or future.done()
-        return self._stops_loop and self.loop.closed
+        return self.note.stops_loop and self.loop.closed
 
     def part_of(self, alive: Mapping[int, Record]) -> Record | None:
         """A library's timeout ends with the task that waits on it, and a timer that re-arms is one leak."""
@@ -85,45 +83,25 @@ class TimerRecord(Record):
 class LoopTimers(BuiltInDetector):
     kind = "loop-timer"
 
-    def __init__(self) -> None:
-        # A handle that is collected while armed went with its loop, so its record stays.
-        self._records: IdentityMap[TimerRecord] = IdentityMap()
-
     def start_monitoring(self, monitor: Monitor) -> None:
-        self._loops, callbacks, self._tasks = self.needs(Loops), self.needs(Callbacks), self.needs(Tasks)
-        callbacks.on_timer = self._armed
-        callbacks.on_timer_fired = self._disarmed
-        self._callbacks = callbacks
-        self._loops.on_close.append(self._before_close)
-        self.observer.when_imported("asyncio", self._patch_asyncio)
+        self._loops, self._watcher = self.needs(Loops), self.recorder.watcher(CallbackWatcher)
+        self.needs(Tasks)
+        self.inventory.reads(TimerNote, self._new_timer)
+        self.inventory.reads(CallbackNote, self._new_callback)
+        self.listen("loop_ending", self._before_end)
 
-    def _patch_asyncio(self, asyncio: ModuleType) -> None:
-        self.patcher.wrap(asyncio.TimerHandle, "cancel", self._watch_cancel)
+    def _new_timer(self, note: TimerNote, creation: Creation) -> TimerRecord:
+        parent = self.inventory.record_of(note.parent) if isinstance(note.parent, TaskNote) else None
+        return TimerRecord(note, creation, self._loops.record_of_note(note.loop), parent)
 
-    def _watch_cancel(self, original: Function) -> Function:
-        def cancel(timer: object, /) -> Any:
-            self._disarmed(timer)
-            self._callbacks.creations.pop(id(timer), None)
-            return original(timer)
+    def _new_callback(self, note: CallbackNote, creation: Creation) -> HandedCallback:
+        return HandedCallback(note, creation, self._loops.record_of_note(note.loop))
 
-        return cancel
-
-    def _armed(self, timer: object, callback: object, loop: LoopRecord, creation: Creation) -> None:
-        record = TimerRecord(creation, callback, loop)
-        if (task := self._tasks.running()) is not None:
-            record.parent = task.ref
-        record.ref = self._records.add(timer, record)
-        self.inventory.add(record)
-
-    def _disarmed(self, timer: object) -> None:
-        if (record := self._records.pop(timer)) is not None:
-            record.is_armed = False
-            record.forget()
-
-    def _before_close(self, loop: LoopRecord, by_user: bool) -> None:
-        for record in self._records.values():
-            if record.loop is not loop:
-                continue
-            is_excused = not by_user and record.state() is State.EXCUSED
-            if is_excused or not self._loops.ends_with(loop, record.creation.owner):
-                self._disarmed(record.ref())
+    def _before_end(self, note: LoopNote, closer: CodeInfo | None) -> None:
+        if closer is None:
+            return  # The tasks that are being cancelled may yet cancel their timers.
+        for timer in self._watcher.timers_on(note):
+            record: TimerRecord = self.inventory.record_of(timer)
+            is_excused = not closer.user and record.state() is State.EXCUSED
+            if is_excused or not self._loops.ends_with(record.loop, record.creation.owner):
+                timer.is_waiting = False

@@ -13,7 +13,8 @@ from types import CodeType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from ...introspection.source import first_line, line_at, source_of
-from ...introspection.stacks import CodeInfo, RawFrame, Stacks
+from ...introspection.stacks import Stacks
+from ...recorder.code_info import CodeInfo, RawFrame
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _PASSES_VALUE_UP = (ast.BoolOp, ast.IfExp, ast.List, ast.Tuple, ast.ListComp)

@@ -8,45 +8,16 @@ An orphan is a process whose parent has ended. It descends from a launch that be
 
 import math
 import re
-import subprocess
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator
 
-from ...ownership.records import Owner
+from ...recorder.processes import CURRENT_TEST, Launch, variables_of
+from ...runtime.process_table import ProcessInfo, PsutilTable
 from ...runtime.real import Real
-from .table import ProcessInfo, PsutilTable
 
-_TEST = "PYTEST_CURRENT_TEST"
-_VARIABLES = (_TEST, "PYTEST_XDIST_WORKER", "PYTEST_XDIST_TESTRUNUID")
 _RUNS_PYTEST = r"(?i)(^|[/\\]|-m)py\.?test(\.exe|-script\.py|[/\\]__main__\.py)?$"
 _FIRST_PROCESS = 1
-_CLOCK_SLACK = 1.0
-"""The process table may count from a boot time in whole seconds, and so lag behind the wall clock."""
-_POPEN = subprocess.Popen
 _Identity = tuple[int, float]
-
-
-class Launch:
-    pid = 0
-
-    def __init__(self, owner: Owner, handle: object, environment: Mapping[Any, Any] | None) -> None:
-        self.is_wide = owner.is_wide_fixture or owner.type == "session"
-        self.variables = _variables_of(Real.environ if environment is None else environment)
-        self.reserves_pid = issubclass(type(handle), _POPEN)
-        """On Windows, until the handle is collected."""
-        self.orphans: set[_Identity] = set()
-        self.started = Real.wall_time()
-        """On the process table's clock, like `released`. The table's own figure replaces this, if it has one."""
-        self._began = Real.monotonic()
-        self._released: list[float] = []
-        released = self._released
-        self._handle = None if handle is None else weakref.ref(handle, lambda _: released.append(Real.monotonic()))
-
-    @property
-    def released(self) -> float:
-        """When the user's code let go of its Popen or Process."""
-        return self.started + min(self._released, default=math.inf) - self._began
 
 
 class Orphans:
@@ -56,11 +27,7 @@ class Orphans:
         self._launches: list[weakref.ref[Launch]] = []
         self._judged: set[_Identity] = set()
 
-    def add(self, launch: Launch, pid: int | None) -> None:
-        if pid is None:
-            launch.started -= _CLOCK_SLACK
-        else:
-            launch.pid, launch.started = pid, self._table.started(pid) or launch.started
+    def add(self, launch: Launch) -> None:
         self._launches.append(weakref.ref(launch))
 
     def scan(self) -> dict[object, list[int]]:
@@ -103,8 +70,8 @@ class Orphans:
         else:
             # Start times may be counted in ticks. Outside Windows ids ascend, so they give the order within one.
             earlier = [each for each in earlier if (each.started, each.pid) < (info.started, pid)]
-        variables = _variables_of(self._table.environment(pid))
-        alike = [each for each in earlier if each.variables == variables and _TEST in variables]
+        variables = variables_of(self._table.environment(pid))
+        alike = [each for each in earlier if each.variables == variables and CURRENT_TEST in variables]
         if not alike or not self._is_from_this_run(pid):
             return None
         # Of one phase's launches, one that may have been running. In doubt, the one whose owner lives longer.
@@ -127,7 +94,7 @@ class Orphans:
                 yield pid
 
     def _traits(self, pid: int) -> set[tuple[str, str]]:
-        return {each for each in self._table.environment(pid).items() if each[0] != _TEST} | {
+        return {each for each in self._table.environment(pid).items() if each[0] != CURRENT_TEST} | {
             ("", self._table.folder(pid))
         }
 
@@ -138,7 +105,3 @@ class Orphans:
             found.append(info.parent)
             info = self._table.info(info.parent)
         return found
-
-
-def _variables_of(environment: Mapping[Any, Any]) -> dict[str, object]:
-    return {name: environment[name] for name in _VARIABLES if name in environment}

@@ -1,17 +1,15 @@
 """What we know about one child process and its descendants."""
 
 import os
-import weakref
 from collections.abc import Sequence
-from typing import Any
 
 from ...introspection.commands import file_name, program_of, shown_command
 from ...model.findings import Note
-from ...ownership.records import Creation, Description, Record, State
+from ...ownership.records import Creation, Description, NotedRecord, Record, State
+from ...recorder.processes import ProcessNote
+from ...runtime.process_table import ProcessInfo
 from ...runtime.real import Real, exists
 from .family import Family
-from .orphans import Launch
-from .table import ProcessInfo
 
 _PROCESSES_SHOWN = 5
 _LONGEST_NAME = 80
@@ -22,57 +20,45 @@ _WHOLE_FAMILY = (
 )
 
 
-class ProcessRecord(Record):
+class ProcessRecord(NotedRecord[ProcessNote]):
     """One start of a child. It is a leak while the child, or anything that descends from it, runs."""
 
-    kind = "process"
     may_have_holder = True
 
-    def __init__(self, creation: Creation, family: Family) -> None:
-        super().__init__(creation)
-        self.pid: int | None = None
-        self.tag: int | Launch | None = None
-        self.started: float | None = None
-        self.given_name = self.given_target = ""
-        self.given_command: list[str] = []
-        self.is_command_line = False
-        """True if its first word is a whole line for a shell, or a title, rather than the path of a program."""
-        self.is_joined_at_exit = self.is_terminated_at_exit = False
-        self.handle: weakref.ref[Any] | None = None
+    def __init__(self, note: ProcessNote, creation: Creation, family: Family) -> None:
+        self.note, self.creation, self.home = note, creation, None
+        self.kind, self.pid = note.kind, note.pid
         self._family = family
         self._table = family.table
 
     @property
     def name(self) -> str:  # type: ignore[override]
-        if self.given_name:
-            return self.given_name
-        name = shown_command(self._named_command(), self.is_command_line).text
+        if self.note.name:
+            return self.note.name
+        name = shown_command(self._named_command(), self.note.is_command_line).text
         return name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 3] + "..."
 
     def other_names(self) -> Sequence[str]:
         """A rule may name the arguments that we do not show."""
-        return [] if self.given_name else [" ".join(self._named_command())]
+        return [] if self.note.name else [" ".join(self._named_command())]
 
     def _named_command(self) -> list[str]:
-        program, *arguments = self._command() or [self.given_target or "process"]
-        return [program if self.is_command_line and " " in program else file_name(program), *arguments]
+        program, *arguments = self._command() or [self.note.target or "process"]
+        return [program if self.note.is_command_line and " " in program else file_name(program), *arguments]
 
     @property
     def target(self) -> str:  # type: ignore[override]
-        return self.given_target or program_of(self._command(), self.is_command_line)
+        return self.note.target or program_of(self._command(), self.note.is_command_line)
 
-    def _command(self) -> list[str]:
-        if not self.given_command and self.pid is not None:
-            self.given_command = self._table.command(self.pid)
-            self.is_command_line = not any(map(exists, self.given_command[:1]))
-        return self.given_command
-
-    def subject(self) -> object:
-        return self.handle and self.handle()
+    def _command(self) -> Sequence[str]:
+        if not self.note.command and self.pid is not None:
+            self.note.command = self._table.command(self.pid)
+            self.note.is_command_line = not any(map(exists, self.note.command[:1]))
+        return self.note.command
 
     def _child(self) -> ProcessInfo | None:
         info = None if self.pid is None else self._table.info(self.pid)
-        if info is None or not (info.is_zombie or info.started == self.started):
+        if info is None or not (info.is_zombie or info.started == self.note.started):
             self.pid = None  # so that a later process with its id is not taken for it
             return None
         return info
@@ -85,7 +71,7 @@ class ProcessRecord(Record):
 
     def _survivors(self) -> list[int]:
         """Its descendants, orphaned or not."""
-        return [pid for pid in self._family.carrying(self.tag) if pid != self.pid]
+        return [pid for pid in self._family.carrying(self.note.tag) if pid != self.pid]
 
     def _is_unreaped(self) -> bool:
         child = self._child()
@@ -98,14 +84,17 @@ class ProcessRecord(Record):
             return State.RUNNING
         return State.STUCK if self._is_unreaped() else State.GONE
 
+    def is_over(self) -> bool:
+        return self.state() is State.GONE
+
     def is_harmless(self) -> bool:
         return self._is_unreaped() and not self._survivors()
 
     def blocks_exit(self) -> bool:
-        if self.is_joined_at_exit:
+        if self.note.is_joined_at_exit:
             return self._is_running()
         # A daemon is joined after the signal. The session's own are trusted to heed it.
-        may_linger = self.is_terminated_at_exit and self.creation.owner.type != "session" and self._is_running()
+        may_linger = self.note.is_terminated_at_exit and self.creation.owner.type != "session" and self._is_running()
         return may_linger and self.pid is not None and self._table.handles_sigterm(self.pid)
 
     def describe(self, parts: Sequence[Record]) -> Description:
@@ -115,7 +104,7 @@ class ProcessRecord(Record):
         lines = [f"pid {pid}: {command.text}" for pid, command in commands.items()]
         if len(lines) > _PROCESSES_SHOWN:
             lines[_PROCESSES_SHOWN:] = [f"and {len(lines) - _PROCESSES_SHOWN} more"]
-        given = shown_command(self._command(), self.is_command_line)
+        given = shown_command(self._command(), self.note.is_command_line)
         secrets = [secret for each in (given, *commands.values()) for secret in each.secrets]
         problem, fix = "", "terminate it and wait for it, in the test or in a fixture's teardown"
         if own:

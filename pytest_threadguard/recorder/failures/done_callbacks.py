@@ -5,27 +5,23 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from ...judging.monitor import BuiltInDetector
-from ...model.detector import Monitor
-from ...ownership.records import Creation, Event
-from ...recorder.observing import observed_caller
 from ...runtime import cpython
 from ...runtime.identity import IdentityMap
 from ...runtime.names import dotted_name
-from .failures import Failure, ceiling_when_logged, is_error, note_error
-from .jobs import LostJobErrors
-from .judge import LostErrors
+from ..notes import StartNote
+from ..observing import observed_caller
+from ..recorder import Watcher
+from .failure import Failure, ceiling_when_logged, is_error
+from .jobs import JobFailureWatcher
 
 
-class LostCallbackErrors(BuiltInDetector):
+class DoneCallbackWatcher(Watcher):
     kind = "lost-error"
 
-    def __init__(self) -> None:
-        self._added: IdentityMap[dict[int, Creation]] = IdentityMap()
+    def start(self) -> None:
+        self._added: IdentityMap[dict[int, StartNote]] = IdentityMap()
         """For each future, who added its callbacks, by their ids."""
-
-    def start_monitoring(self, monitor: Monitor) -> None:
-        self._lost, self._jobs = self.needs(LostErrors), self.needs(LostJobErrors)
+        self._jobs = self.recorder.watcher(JobFailureWatcher)
         self.observer.when_imported("concurrent.futures", self._patch_futures)
 
     def _patch_futures(self, module: ModuleType) -> None:
@@ -35,22 +31,26 @@ class LostCallbackErrors(BuiltInDetector):
 
     def _on_callback_added(self, future: object, /, fn: object = None, *args: object, **kwargs: object) -> None:
         caller = observed_caller()
-        if not self.stacks.of(caller).standard:  # asyncio adds one to every job, and answers for it
+        if self.code.of(caller).package not in (
+            "asyncio",
+            "concurrent",
+        ):  # asyncio adds one to every job, and answers for it
             if (added := self._added.get(future)) is None:
                 self._added.add(future, added := {})
-            added[id(fn)] = self.ownership.creation(caller)
+            added[id(fn)] = self.recorder.fill(StartNote(), caller)
 
     def _on_logging(self, *args: object, **kwargs: object) -> None:
         error: Any = sys.exception()
         if not is_error(error) or error.__traceback__ is None:
             return
         catcher = error.__traceback__.tb_frame
-        if (variable := cpython.CALLS_DONE_CALLBACK.get(self.stacks.of(catcher).dotted)) is None:
+        if (variable := cpython.CALLS_DONE_CALLBACK.get(self.code.of(catcher).dotted)) is None:
             return
         future, callback = cpython.frame_values(catcher, ("self", variable))
         if error is cpython.future_exception(future):
             self._jobs.take_back_read(future)  # the callback let the job's own error through, which others may read
-        elif (creation := (self._added.get(future) or {}).pop(id(callback), None)) is not None:
-            target = dotted_name(callback)
-            work = Event("callback", target.rpartition(".")[2], creation, target)
-            self._lost.add(Failure(work, note_error(self.stacks, error), ceiling_when_logged(self.ownership.test)))
+        elif (added := (self._added.get(future) or {}).pop(id(callback), None)) is not None:
+            failure = Failure(self.recorder, added, error)
+            failure.name_after("callback", dotted_name(callback))
+            failure.ceiling = ceiling_when_logged(self.recorder.test)
+            self.recorder.failures.append(failure)

@@ -6,23 +6,13 @@ from collections.abc import Iterator
 from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 from typing import Any
 
-from ..runtime import cpython
-from ..runtime.names import dotted_name
-from .stacks import RawStack, Stacks
+from ...runtime import cpython
+from ..code_info import CodeTable, RawStack
 
 GENERATOR_CLOSER = "builtins.async_generator_athrow"
 _LONGEST_CHAIN = 100
 _WAITS_FOR_SIGNAL = {("asyncio.locks", "Event.wait"), ("asyncio.queues", "Queue.get")}
 _ASYNC_GENERATOR_STEPS = ("async_generator_asend", "async_generator_athrow", "coroutine_wrapper")
-
-
-def coroutine_name(stacks: Stacks, coroutine: Any) -> str:
-    if type(coroutine) is not CoroutineType:
-        return dotted_name(type(coroutine))
-    info = stacks.known.get(id(coroutine.cr_code))
-    if info is None and coroutine.cr_frame is not None:
-        info = stacks.learn(coroutine.cr_frame)
-    return coroutine.__qualname__ if info is None else info.dotted
 
 
 def await_chain(task: Any) -> Iterator[tuple[object, FrameType]]:
@@ -53,8 +43,8 @@ def _steps(task: Any) -> Iterator[tuple[object, FrameType | None]]:
         step = inner
 
 
-def await_stack(stacks: Stacks, task: Any) -> RawStack:
-    return [(stacks.of(frame), max(frame.f_lasti, 0)) for _, frame in await_chain(task)][::-1]
+def await_stack(code: CodeTable, task: Any) -> RawStack:
+    return [(code.of(frame), max(frame.f_lasti, 0)) for _, frame in await_chain(task)][::-1]
 
 
 def awaited_signal(task: Any) -> Any:

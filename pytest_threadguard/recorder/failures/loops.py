@@ -12,24 +12,21 @@ from collections.abc import Callable
 from types import FrameType, MethodDescriptorType
 from typing import Any
 
-from ...introspection.stacks import LOOP_WRAPPER, RawStack, Stacks
-from ...judging.monitor import BuiltInDetector
-from ...model.detector import Monitor
 from ...model.severity import Severity
-from ...ownership.records import Creation, Event, Lifetime, Record
-from ...recorder.observing import observed_caller
 from ...runtime import cpython
 from ...runtime.known_code import RUNNERS_LOOP_HANDLERS
 from ...runtime.names import dotted_name
 from ...runtime.patching import Function
 from ...runtime.real import current_ident
-from ..aio.callbacks import Callbacks, creation_of_failed
-from ..aio.loops import LoopRecord, Loops, message_of
-from ..aio.task_record import TaskRecord
-from ..aio.tasks import Tasks
-from .failures import Failure, ceiling_when_logged, is_error, note_error
-from .jobs import LostJobErrors
-from .judge import LostErrors
+from ..aio.callbacks import note_of_failed
+from ..aio.loops import LoopNote, LoopWatcher, message_of
+from ..aio.tasks import TaskNote, TaskWatcher
+from ..code_info import LOOP_WRAPPER
+from ..notes import StartNote
+from ..observing import observed_caller
+from ..recorder import Recorder, Watcher
+from .failure import Failure, ceiling_when_logged, is_error
+from .jobs import JobFailureWatcher
 
 _WHERE_A_LOOP_WAITS = ("select", "_poll", "run_forever", LOOP_WRAPPER)
 _FAILURE = "_threadguard_failure"
@@ -41,12 +38,13 @@ class FutureFailure(Failure):
 
     can_be_read = True
 
-    def __init__(self, stacks: Stacks, error: BaseException, work: Record, future: object, loop: LoopRecord) -> None:
-        super().__init__(work, note_error(stacks, error))
+    def __init__(self, recorder: Recorder, work: StartNote, error: BaseException, future: Any, loop: LoopNote) -> None:
+        super().__init__(recorder, work, error)
+        if isinstance(work, TaskNote):
+            self.name = work.shown_name(work.ref() or future)
         self.future = weakref.ref(future)
         self.was_collected_unread = False
         self._loop = loop
-        self._stacks = stacks
 
     def is_unread(self) -> bool:
         future = self.future()
@@ -55,8 +53,8 @@ class FutureFailure(Failure):
     def may_be_read_now(self) -> bool:
         if self.was_collected_unread or self._loop.running_in in (None, current_ident()):
             return False
-        stack = self._stacks.stack_of_thread(self._loop.running_in)
-        return self.may_be_read_later() or any(info.code.co_name not in _WHERE_A_LOOP_WAITS for info, _ in stack[:1])
+        frame = cpython.current_frames().get(self._loop.running_in or 0)
+        return self.may_be_read_later() or (frame is not None and frame.f_code.co_name not in _WHERE_A_LOOP_WAITS)
 
     def may_be_read_later(self) -> bool:
         future = self.future()
@@ -68,21 +66,16 @@ def _failure_in(future: object) -> FutureFailure | None:
     return failure if type(failure) is FutureFailure else None
 
 
-class LostLoopErrors(BuiltInDetector):
+class LoopFailureWatcher(Watcher):
     kind = "lost-error"
 
-    def __init__(self) -> None:
-        self._outliving: list[TaskRecord] = []
+    def start(self) -> None:
         self._cancels_held_back: list[weakref.ref[Any]] = []
-
-    def start_monitoring(self, monitor: Monitor) -> None:
-        self._lost, self._tasks, self._loops = self.needs(LostErrors), self.needs(Tasks), self.needs(Loops)
-        jobs = self.needs(LostJobErrors)
-        jobs.record_of_task, jobs.follow_future = self._tasks.record_of, self._follow
-        self.needs(Callbacks).on_failed_task = self._watch_cancel
-        self._lost.before_flush.append(self._look_at_outliving)
+        self._tasks, self._loops = self.recorder.watcher(TaskWatcher), self.recorder.watcher(LoopWatcher)
+        self._tasks.on_failed_task = self._watch_cancel
         self._loops.for_each_loop_class(self._patch_loop)
-        self.listen("before_judging", self._before_judging)
+        jobs = self.recorder.watcher(JobFailureWatcher)
+        jobs.note_of_task, jobs.follow_future = self._tasks.note_of, self._follow
         self.listen("release", self._release_cancels)
 
     def _patch_loop(self, cls: type) -> None:
@@ -91,42 +84,30 @@ class LostLoopErrors(BuiltInDetector):
         if not cpython.lists_its_timers(cls):
             self.listen("before_teardown", self._find_failed_tasks)
 
-    def _before_judging(self, lifetime: Lifetime) -> None:
-        tasks = [each for each in lifetime.resources.copy() if type(each) is TaskRecord]
-        if pending := [each for each in tasks if not self._look_at(each, False)]:
-            self._outliving += pending
-            self._lost.start_flushing()
+    def failure_of(self, note: TaskNote) -> FutureFailure | None:
+        """Note the error of a task that has failed and still exists, unless that was done already."""
+        task = note.ref()
+        if not cpython.exception_is_unread(task) or _failure_in(task) is not None or note.is_runners_own:
+            return None
+        if (failure := self._follow(task, cpython.future_exception(task), note)) is not None:
+            self.recorder.failures.append(failure)
+        return failure
 
-    def _look_at_outliving(self) -> None:
-        self._outliving = [each for each in self._outliving if not self._look_at(each, True)]
-
-    def _look_at(self, record: TaskRecord, is_late: bool) -> bool:
-        """True if there is no need to look again."""
-        task = record.ref()
-        if task is None or not task.done():
-            return task is None or record.loop.closed
-        if cpython.exception_is_unread(task) and not record.is_runners_own and _failure_in(task) is None:
-            failure = self._follow(task, cpython.future_exception(task), record)
-            if failure is not None:
-                failure.is_late = is_late
-                self._lost.add(failure, was_judged=True)
-        return True
-
-    def _follow(self, future: Any, error: BaseException, work: Record) -> FutureFailure | None:
+    def _follow(self, future: Any, error: BaseException, work: StartNote) -> FutureFailure | None:
         loop = future.get_loop()
         handler = loop.get_exception_handler()
         if not is_error(error) or not (handler is None or dotted_name(handler) in RUNNERS_LOOP_HANDLERS):
             return None
-        failure = FutureFailure(self.stacks, error, work, future, self._loops.record_of(loop))
+        failure = FutureFailure(self.recorder, work, error, future, self._loops.note_of(loop))
         setattr(future, _FAILURE, failure)
         self._watch_cancel(future)
         return failure
 
     def _find_failed_tasks(self) -> None:
         """We do not see the steps of uvloop's tasks, so we look for those that a teardown may cancel."""
-        for record in self.inventory.records():
-            if type(record) is TaskRecord and cpython.exception_is_unread(record.ref()):
-                self._watch_cancel(record.ref())
+        for note in self._tasks.notes.by_id.copy().values():
+            if cpython.exception_is_unread(task := note.ref()):
+                self._watch_cancel(task)
 
     def _watch_cancel(self, future: Any) -> None:
         with self.guard:
@@ -144,13 +125,10 @@ class LostLoopErrors(BuiltInDetector):
         return bool(type(future).cancel(future, *args, **kwargs))
 
     def _holds_back_cancel(self, future: Any) -> bool:
-        failure, record = _failure_in(future), self._tasks.record_of(future)
-        if failure is None and record is not None and not record.is_runners_own:
-            failure = self._follow(future, cpython.future_exception(future), record)
-            if failure is not None:
-                self._lost.add(failure)
-        canceller = self.stacks.first_shown(cpython.get_frame())
-        if failure is None or failure.is_given_up_by(self.stacks.of(canceller)):
+        note = self._tasks.note_of(future)
+        failure = _failure_in(future) or (self.failure_of(note) if note else None)
+        canceller = self.code.first_shown(cpython.get_frame())
+        if failure is None or failure.is_given_up_by(self.code.of(canceller)):
             return False
         failure.was_cancelled = True
         self._cancels_held_back.append(failure.future)
@@ -188,7 +166,7 @@ class LostLoopErrors(BuiltInDetector):
 
     def _is_from_the_loop(self, caller: FrameType) -> bool:
         """Other code that calls the loop's handler has caught the error itself."""
-        for info, _ in self.stacks.capture(caller):
+        for info, _ in self.code.capture(caller):
             if info.code.co_name == LOOP_WRAPPER:
                 break
             if not info.hidden and info.code.co_name != "call_exception_handler":
@@ -196,25 +174,19 @@ class LostLoopErrors(BuiltInDetector):
         return True
 
     def _on_failed_callback(self, handle: object, error: BaseException) -> None:
-        errors, ceiling = note_error(self.stacks, error), ceiling_when_logged(self.ownership.test)
-        stack = errors[0].stack
-        target = stack[-1][0].dotted if stack else dotted_name(cpython.handle_callback(handle))
+        recorder = self.recorder
+        failure = Failure(
+            recorder, note_of_failed(error) or recorder.running() or recorder.fill_unseen(StartNote()), error
+        )
+        stack = failure.shown_at = failure.errors[0].stack
+        failure.name_after("callback", stack[-1][0].dotted if stack else dotted_name(cpython.handle_callback(handle)))
+        ceiling = ceiling_when_logged(recorder.test)
         for done in cpython.handle_arguments(handle)[:1]:
             # A done callback has let the future's own error through, and whoever awaits the future is next in line.
             if type(done).__module__ == "_asyncio" and cpython.future_exception(done) is error:
                 ceiling = min(ceiling, Severity.WARN) if cpython.has_queued_callback(done) else ceiling
-        work = Event("callback", target.rpartition(".")[2], self._creation_of_callback(error, stack), target)
-        self._lost.add(Failure(work, errors, ceiling))
-
-    def _creation_of_callback(self, error: BaseException, raised_at: RawStack) -> Creation:
-        """Where we did not see the user register it, the line that raised is the one to show."""
-        ownership = self.ownership
-        creation = creation_of_failed(error) or ownership.running() or ownership.creation_for(ownership.current)
-        if any(info.user for info, _ in creation.stack):
-            return creation
-        shown = ownership.creation_for(creation.owner)
-        shown.stack, shown.rating = [*raised_at, *creation.stack], creation.rating
-        return shown
+        failure.ceiling = ceiling
+        recorder.failures.append(failure)
 
     def _on_unread(self, future: object, error: BaseException) -> None:
         # A gather that nobody awaits has taken over the exception of one of its tasks.
@@ -222,8 +194,8 @@ class LostLoopErrors(BuiltInDetector):
         for source in sources or [future]:
             if (failure := _failure_in(source)) is not None:
                 failure.was_collected_unread = True
-            elif (record := self._tasks.record_of(source)) is not None and not record.is_runners_own:
-                failure = FutureFailure(self.stacks, error, record, source, record.loop)
+            elif (note := self._tasks.note_of(source)) is not None and not note.is_runners_own:
+                failure = FutureFailure(self.recorder, note, error, source, note.loop)
                 failure.was_collected_unread = True
                 setattr(source, _FAILURE, failure)
-                self._lost.add(failure)
+                self.recorder.failures.append(failure)

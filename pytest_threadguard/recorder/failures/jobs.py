@@ -9,22 +9,20 @@ from collections.abc import Generator
 from types import FrameType, ModuleType
 from typing import Any
 
-from ...judging.monitor import BuiltInDetector
-from ...model.detector import Monitor
-from ...ownership.records import Event, Lifetime, Record
-from ...recorder.observing import observed_caller
 from ...runtime import cpython
 from ...runtime.identity import IdentityMap
 from ...runtime.real import current_ident
-from ..pools import Pools
-from .failures import Failure, ceiling_when_logged, is_error, note_error
-from .judge import LostErrors
+from ..notes import StartNote
+from ..observing import observed_caller
+from ..owners import Lifetime
+from ..pools import PoolWatcher
+from ..recorder import Watcher
+from .failure import Failure, ceiling_when_logged, is_error
 
 
 class StoredFailure(Failure):
     can_be_read = True
     is_being_stored = True
-    job: Record | None = None
     moved_to: Failure | None = None
     """It is set once asyncio has copied the error into a future of its own."""
     reads: Counter[object]
@@ -40,11 +38,11 @@ class StoredFailure(Failure):
         return self.moved_to is not None and self.moved_to.may_be_read_later()
 
 
-class LostJobErrors(BuiltInDetector):
+class JobFailureWatcher(Watcher):
     kind = "lost-error"
 
-    def __init__(self) -> None:
-        self.record_of_task: Any = lambda task: None
+    def start(self) -> None:
+        self.note_of_task: Any = lambda task: None
         self.follow_future: Any = lambda future, error, work: None
         """Both are set once asyncio is imported."""
         self._failures: IdentityMap[StoredFailure] = IdentityMap()
@@ -54,9 +52,7 @@ class LostJobErrors(BuiltInDetector):
         self._breaking: dict[int, StoredFailure] = {}
         """By thread, the failed initializer for whose sake a pool is failing its jobs."""
         self._watches_results = False
-
-    def start_monitoring(self, monitor: Monitor) -> None:
-        self._lost, self._pools = self.needs(LostErrors), self.needs(Pools)
+        self._jobs = self.recorder.watcher(PoolWatcher).jobs
         self.observer.when_imported("concurrent.futures", self._patch_futures)
         self.observer.when_imported("concurrent.futures.thread", self._patch_thread_executor)
         self.observer.when_imported("multiprocessing.pool", self._patch_multiprocessing)
@@ -78,14 +74,14 @@ class LostJobErrors(BuiltInDetector):
             self._failures.add(future, of_initializer)
             return None
         caller = self._visible(observed_caller())
-        name = self.stacks.of(caller).dotted
+        name = self.code.of(caller).dotted
         if name == cpython.COPY_TO_CONCURRENT_FUTURE:  # run_coroutine_threadsafe
-            job = self.record_of_task(cpython.local_of(caller, "source"))
+            job = self.note_of_task(cpython.local_of(caller, "source"))
         elif name == cpython.RUN_WORK_ITEM:
             item: Any = cpython.first_argument(caller)
-            job = self._pools.job_of(item) if item.future is future else None
+            job = self._jobs.get(item) if item.future is future else None
         else:
-            job = self._pools.job_of(future)
+            job = self._jobs.get(future)
         if job is None or self._given_up.get(future) or not is_error(exception):
             return None
         self._watch_results()
@@ -99,12 +95,11 @@ class LostJobErrors(BuiltInDetector):
                     self.observer.observe_attribute(self._future_class, method, self._on_read)
             self._watches_results = True
 
-    def _store(self, holder: object, error: Any, work: Record | Event) -> StoredFailure:
-        failure = StoredFailure(work, note_error(self.stacks, error))
-        failure.job = work if isinstance(work, Record) else None
-        failure.reads = self._reads.setdefault(work.creation.owner.lifetime, Counter())
+    def _store(self, holder: object, error: Any, work: StartNote) -> StoredFailure:
+        failure = StoredFailure(self.recorder, work, error)
+        failure.reads = self._reads.setdefault(work.foreground.lifetime, Counter())
         self._failures.add(holder, failure)
-        self._lost.add(failure)
+        self.recorder.failures.append(failure)
         return failure
 
     def _on_question(self, future: object, /, *args: object, **kwargs: object) -> Generator[None, object]:
@@ -115,10 +110,12 @@ class LostJobErrors(BuiltInDetector):
         if (failure := self._failures.get(future)) is None:
             return
         caller = self._visible(observed_caller())
-        name = self.stacks.of(caller).dotted
-        if name == cpython.COPY_TO_ASYNCIO_FUTURE and failure.job and failure.is_unread():  # run_in_executor
+        name = self.code.of(caller).dotted
+        if (
+            name == cpython.COPY_TO_ASYNCIO_FUTURE and failure.noun != "initializer" and failure.is_unread()
+        ):  # run_in_executor
             copy = cpython.local_of(caller, "dest")
-            failure.moved_to = self.follow_future(copy, cpython.future_exception(future), failure.job)
+            failure.moved_to = self.follow_future(copy, cpython.future_exception(future), failure.work)
             if failure.moved_to is None:  # the loop has a handler of the user's
                 self._dismiss(future)
         elif not name.startswith(cpython.WAIT_FOR_FUTURES):
@@ -131,7 +128,7 @@ class LostJobErrors(BuiltInDetector):
             self._dismiss(future)
         elif (failure := self._failures.get(future)) is not None:
             failure.was_cancelled = True
-            if failure.is_given_up_by(self.stacks.of(self.stacks.first_shown(observed_caller()))):
+            if failure.is_given_up_by(self.code.of(self.code.first_shown(observed_caller()))):
                 self._dismiss(future)
 
     def _dismiss(self, holder: object) -> None:
@@ -141,7 +138,7 @@ class LostJobErrors(BuiltInDetector):
 
     def _visible(self, frame: FrameType) -> FrameType:
         """Past the wrappers of our other checks."""
-        while frame.f_back is not None and self.stacks.of(frame).hidden:
+        while frame.f_back is not None and self.code.of(frame).hidden:
             frame = frame.f_back
         return frame
 
@@ -150,15 +147,17 @@ class LostJobErrors(BuiltInDetector):
         self.observer.observe_attribute(module.BrokenThreadPool, "__init__", self._on_broken_pool)
 
     def _on_failed_initializer(self, pool: object, /) -> Generator[None, object]:
-        worker = self.ownership.running()
+        worker = self.recorder.running()
         if worker is None or not is_error(sys.exception()):
             return
         if (failure := self._failures.get(pool)) is None:  # each of its workers may fail
-            failure = self._store(pool, sys.exception(), Event("initializer", "", worker))
+            failure = self._store(pool, sys.exception(), worker.pool or worker)
             stack = failure.errors[0].stack
-            failure.target = next((info.dotted for info, _ in reversed(stack) if not info.standard), "")
-            failure.name = failure.target.rpartition(".")[2] or type(pool).__name__
-            failure.ceiling = ceiling_when_logged(self.ownership.test)
+            failure.name_after(
+                "initializer", next((info.dotted for info, _ in reversed(stack) if not info.standard), "")
+            )
+            failure.name = failure.name or type(pool).__name__
+            failure.ceiling = ceiling_when_logged(self.recorder.test)
         self._breaking[current_ident()] = failure
         try:
             yield
@@ -180,7 +179,7 @@ class LostJobErrors(BuiltInDetector):
         succeeded, value = outcome
         if succeeded or cpython.has_error_callback(result) or self._failures.get(result):
             return None
-        job = self._pools.job_of(result)
+        job = self._jobs.get(result)
         return _until_stored(self._store(result, value, job)) if job is not None and is_error(value) else None
 
     def _on_pool_question(self, result: Any, /, *args: object, **kwargs: object) -> Generator[None, object]:

@@ -10,8 +10,8 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ...runtime import cpython, own_modules
-from ...runtime.real import Real, has_children, read_file, reraise_alarm
+from . import cpython, own_modules
+from .real import Real, has_children, read_file, reraise_alarm
 
 
 class ProcessInfo(NamedTuple):

@@ -1,0 +1,1 @@
+"""asyncio: its loops, tasks, callbacks and timers."""

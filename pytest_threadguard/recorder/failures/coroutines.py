@@ -1,0 +1,56 @@
+"""See coroutines being dropped without having been awaited.
+
+Python can track where each coroutine is made, but that costs for every one and changes the text of its warning. So we
+only note where one is dropped, and the judge reads the source.
+"""
+
+import warnings
+from types import CoroutineType, FrameType
+from typing import Any
+
+from ...runtime import cpython
+from ..notes import StartNote
+from ..recorder import Recorder, Watcher
+from .failure import Failure
+
+
+class DroppedCoroutine(Failure):
+    def __init__(self, recorder: Recorder, coroutine: Any, frame: FrameType) -> None:
+        super().__init__(recorder, recorder.fill(StartNote(), frame), None)
+        self.body, self.qualified_name = recorder.code.of(coroutine.cr_frame), coroutine.__qualname__
+        self.noun, self.name, self.target = "coroutine", coroutine.__name__, self.body.dotted
+        self.dropped_at, self.line = (recorder.code.of(frame), frame.f_lasti), frame.f_lineno
+        self.filters, self.warning_recorder = tuple(cpython.warning_filters()), cpython.warning_recorder()
+
+
+class CoroutineWatcher(Watcher):
+    kind = "lost-error"
+
+    def start(self) -> None:
+        self._noted: set[object] = set()
+        """A line in a loop is noted once for each owner."""
+        note = self._on_unawaited
+
+        class NoteThenWarn:
+            """Python's warning names the frame that called it. `__new__` has returned by then, so that is not ours."""
+
+            __init__ = staticmethod(getattr(warnings, cpython.WARN_UNAWAITED))
+
+            def __new__(cls, coroutine: object) -> Any:
+                note(coroutine, cpython.get_frame().f_back)
+                return object.__new__(cls)
+
+        self.patcher.replace(warnings, cpython.WARN_UNAWAITED, NoteThenWarn)
+
+    def _on_unawaited(self, coroutine: object, frame: FrameType | None) -> None:
+        with self.guard:
+            is_watching = self.patcher.is_active and not self.guard.broken
+            if is_watching and frame is not None and type(coroutine) is CoroutineType and coroutine.cr_frame:
+                self._note(coroutine, frame)
+
+    def _note(self, coroutine: Any, frame: FrameType) -> None:
+        owner = self.recorder.foreground[-1]
+        place = (owner, id(coroutine.cr_code), self.code.of(frame), frame.f_lasti, cpython.warning_recorder())
+        if place not in self._noted:
+            self._noted.add(place)
+            self.recorder.failures.append(DroppedCoroutine(self.recorder, coroutine, frame))

@@ -1,0 +1,72 @@
+"""Start the recorder's watchers, each once the user has imported what it watches. Until then nothing is patched."""
+
+import functools
+import os
+from typing import Any
+
+from ..model.environment import VARIABLES
+from ..model.kinds import POOL_MODULES
+from ..recorder.failures.coroutines import CoroutineWatcher
+from ..recorder.failures.threads import ThreadFailureWatcher
+from ..recorder.observing import Observer
+from ..recorder.processes import ProcessWatcher
+from ..recorder.recorder import Recorder
+from ..recorder.threads import ThreadWatcher
+from ..runtime import cpython, own_modules
+from ..runtime.patching import Function
+from ..runtime.real import Real
+
+_ONCE_IMPORTED = {
+    "recorder.aio.callbacks:CallbackWatcher": ("asyncio",),
+    "recorder.failures.loops:LoopFailureWatcher": ("asyncio",),
+    "recorder.failures.jobs:JobFailureWatcher": POOL_MODULES,
+    "recorder.failures.done_callbacks:DoneCallbackWatcher": ("concurrent.futures",),
+    "session.doctests:DoctestWatcher": ("doctest",),
+}
+_CURRENT_TEST = "PYTEST_CURRENT_TEST" if os.name == "nt" else b"PYTEST_CURRENT_TEST"
+"""pytest sets this for every phase, and it is no secret."""
+
+
+def start_watching(recorder: Recorder) -> None:
+    if recorder.is_watching:
+        return
+    recorder.is_watching = True
+    recorder.collector.start_watching()
+    # This comes before any leak, since `Timer(5, os._exit, [0])` keeps what it was given.
+    recorder.exit_patcher.wrap(os, "_exit", functools.partial(_watch_exit, recorder))
+    VARIABLES.update(os.environ.items())
+    recorder.patcher.wrap(os, "putenv", _watch_environment)
+    for cls in ThreadWatcher, ProcessWatcher, ThreadFailureWatcher, CoroutineWatcher:
+        recorder.watcher(cls)
+    observer = Observer(recorder.patcher, recorder.guard("the start of a watcher"))
+    for watcher, modules in _ONCE_IMPORTED.items():
+        for module in modules:
+            observer.when_imported(module, functools.partial(_start, recorder, watcher))
+
+
+def _start(recorder: Recorder, watcher: str, imported: object) -> None:
+    module, _, name = watcher.partition(":")
+    recorder.watcher(getattr(own_modules.load(f"{own_modules.PACKAGE}.{module}"), name))
+
+
+def _watch_exit(recorder: Recorder, original: Function) -> Function:
+    pid = Real.getpid()
+
+    def _exit(status: int) -> None:
+        try:
+            if isinstance(status, int) and Real.getpid() == pid and recorder.running() is not None:
+                status = recorder.load_judge().leaked_exit.before_exit(status, cpython.get_frame(1))
+        finally:  # Whatever happens, the process must end as it was asked to.
+            original(status)
+
+    return _exit
+
+
+def _watch_environment(original: Function) -> Function:
+    def putenv(name: Any, value: Any, /) -> None:
+        __tracebackhide__ = True
+        original(name, value)
+        if name != _CURRENT_TEST:
+            VARIABLES.add((name, value))
+
+    return putenv
