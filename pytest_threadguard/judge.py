@@ -10,6 +10,7 @@ from .judging.finding_queue import FindHolders, FindingQueue
 from .judging.holders import Holders
 from .judging.inventory import Inventory
 from .judging.leak_checker import LeakChecker
+from .judging.monitor import Parts
 from .judging.rating import Rater
 from .model.rules import Rule
 from .ownership.ownership import Ownership
@@ -18,7 +19,7 @@ from .run import RUN, Run
 from .runtime import known_code, pytest_private
 from .session.collection import Collection
 from .session.hints import Hints
-from .session.loader import Loader, Parts
+from .session.loader import Loader
 from .session.outcomes import Outcomes
 from .session.reporting import Reporting
 from .session.results import Receiver, Results, Sender
@@ -53,10 +54,12 @@ def build(config: pytest.Config, recorder: Recorder, beginning: Beginning) -> Ru
     inventory = Inventory(ownership, queue)
     holders = Holders(ownership, queue, inventory, stacks, lambda owner: pytest_private.fixture_functions(owner.body))
     checker = LeakChecker(ownership, queue, inventory, rater, stacks, holders)
-    parts = Parts(ownership, queue, inventory, rater, stacks, settings)
+    parts = Parts(ownership, queue, inventory, rater, stacks)
     loader, results = Loader(config, policies, parts), Results(config, queue)
     stale, reporting = StaleExemptions(config, settings, policies, rater), Reporting(config, settings, results)
-    session_end = SessionEnd(config, Closing(policies, loader, checker, results, stale, reporting), began, command_line)
+    session_end = SessionEnd(
+        config, Closing(settings, policies, loader, checker, results, stale, reporting), began, command_line
+    )
     run = config.stash[RUN] = Run(
         settings=settings,
         policies=policies,

@@ -10,6 +10,7 @@ from ..model.findings import Note
 from ..ownership.callers import Caller, callers_of
 from ..ownership.records import Creation, Description, NotedRecord, Record, State
 from ..recorder.code_info import RawStack
+from ..recorder.instrumentation import unwrapped
 from ..recorder.pools import JobNote, PoolNote
 from ..runtime import cpython
 from ..runtime.real import pause
@@ -84,7 +85,9 @@ class PoolRecord(NotedRecord[PoolNote]):
         if self.loop is not None:
             fix = "close the loop: this is its default executor"
         elif self.note.shut_down:
-            fix = "let its jobs finish, and wait for it to shut down"
+            is_executor = hasattr(type(self.subject()), "submit") or self.target.endswith("Executor")
+            fix = "let its jobs finish, and " + ("wait for it to shut down" if is_executor else "call join()")
+            fix += "" if is_executor or self.kind == "thread" else ", or call terminate(): close() ends no job"
         else:
             fix = "use the pool in a with block, or shut it down in a fixture's teardown"
         return Description(stack=next(filter(None, stacks), ()), notes=[Note("pool", tuple(lines))], fix=fix)
@@ -98,6 +101,9 @@ class JobRecord(NotedRecord[JobNote]):
     def __init__(self, note: JobNote, creation: Creation, stacks: Stacks) -> None:
         super().__init__(note, creation)
         self._stacks = stacks
+        function, arguments = cpython.call_of_work_item(note.ref())
+        self.name_after(unwrapped(function, creation.stack), arguments, stacks)
+        self.name = self.target.rpartition(".")[2]
 
     def part_of(self, alive: Mapping[int, Record]) -> Record | None:
         return alive.get(self.note.runs_on.serial)

@@ -16,6 +16,8 @@ from ..runtime.known_code import REUSED_WORKERS
 from ..runtime.real import Real
 
 _JOINED_WHEN_IDLE = ("concurrent.futures.thread._worker", "concurrent.futures.process.")
+_SERVING_OTHERS = (*_JOINED_WHEN_IDLE, *REUSED_WORKERS, cpython.QUEUE_FEEDER)
+"""These are known by their own functions, whatever they are given to run."""
 
 
 class ThreadRecord(NotedRecord[ThreadNote]):
@@ -28,6 +30,10 @@ class ThreadRecord(NotedRecord[ThreadNote]):
         self.name = note.name if thread is None else cpython.thread_name(thread)  # It may have named itself.
         self._is_timer = issubclass(type(thread), Real.Timer)
         self._stacks = stacks
+        if thread is not None and note.pool is None and not note.target.startswith(_SERVING_OTHERS):
+            function, arguments = cpython.target_and_arguments(thread)
+            given = arguments if isinstance(arguments, tuple | list) else ()
+            self.name_after(unwrapped(function, creation.stack), given, stacks)
 
     def runs_method_of(self) -> object:
         thread = self.note.ref()

@@ -3,7 +3,8 @@
 from types import FrameType
 from typing import NamedTuple
 
-from .stacks import RawFrame, Stacks
+from ..recorder.code_info import RawFrame
+from .stacks import Stacks
 
 
 class LiveFrame(NamedTuple):

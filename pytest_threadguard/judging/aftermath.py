@@ -10,7 +10,8 @@ from typing import NamedTuple
 from ..model.detector import Rows
 from ..model.findings import Note
 from ..model.severity import Severity
-from ..ownership.records import Creation, Description, Event, Owner
+from ..ownership.records import Creation, Description, Event
+from ..recorder.owners import Owner
 from .finding_queue import FindingQueue
 
 _MOST_ACTORS_AN_OWNER = 20

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 from ..introspection.stacks import Stacks
 from ..model.findings import Note
 from ..ownership.ownership import Ownership
-from ..ownership.records import Creation, Description, Owner, Record, State
-from ..recorder.object_ages import ObjectAges
+from ..ownership.records import Creation, Description, Record, State
+from ..recorder.owners import Owner
 from .finding_queue import FindingQueue
 from .inventory import Inventory
 
@@ -34,7 +34,7 @@ class Holders:
         stacks: Stacks,
         fixtures_of: Callable[[Owner], Sequence[object]] = lambda owner: (),
     ) -> None:
-        self.ages = ObjectAges(ownership.next_serial)
+        self.ages = ownership.recorder.ages
         self._session = ownership.session
         self._guard = queue.guard("the search for holders")
         self._inventory = inventory
@@ -84,7 +84,7 @@ class Holders:
             description = description._replace(notes=(*description.notes, Note("holder", tuple(lines))))
             if not creation.why_it_leaks:
                 return description._replace(fix="if it must end, stop it in a session fixture's teardown")
-        if description.message or not record.may_have_holder:
+        if not record.may_have_holder:
             return description
         with self._guard:
             from ..ownership.stop_advice import advice_for

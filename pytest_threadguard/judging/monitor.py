@@ -3,36 +3,46 @@
 - A tracked object gets its owner and creating line from the ownership rules. It is held weakly, so one that is
   collected has ended.
 - A scanned resource belongs to whoever is in the foreground when its key first appears, and has no line.
-- A built-in detector has the same `Monitor`. It may also keep records of its own class, listen to test boundaries,
-  and wrap a call directly where `observe` costs too much or arguments must be replaced.
+- A built-in detector has the same `Monitor`. It may also turn the recorder's notes into records of its own class,
+  and listen to test boundaries.
 """
 
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ..introspection.refcounts import freed_with
 from ..introspection.stacks import Stacks
 from ..model import detector as public
 from ..model.detector import Call, Detector, Resource, Rows
 from ..model.findings import Note
-from ..model.kinds import OPTIONAL
-from ..model.severity import Severity
 from ..ownership.ownership import Ownership
-from ..ownership.records import Creation, Description, Event, Lifetime, Owner, Record, State
+from ..ownership.records import Creation, Description, Event, Record, State
+from ..recorder.boundaries import Boundary
 from ..recorder.observing import Observer, observed_caller
+from ..recorder.owners import Lifetime, Owner
 from ..runtime.identity import Entry, IdentityMap
 from ..runtime.patching import Patcher
 from ..runtime.references import finalizers_of, holds, variables_of
 from .aftermath import Aftermath, notes_of
 from .finding_queue import FindingQueue
-from .inventory import Boundary, Inventory
+from .inventory import Inventory
 from .rating import Rater
 
 D = TypeVar("D", bound="BuiltInDetector")
 _STATES = {"running": State.RUNNING, "idle": State.WAITING, "closing": State.EXCUSED, "lost": State.STUCK}
 _NOT_DESCRIBED = Resource(key=None, name="")
+
+
+class Parts(NamedTuple):
+    """These are the parts of the judge that a detector is connected to."""
+
+    ownership: Ownership
+    queue: FindingQueue
+    inventory: Inventory
+    rater: Rater
+    stacks: Stacks
 
 
 class DetectorMonitor:
@@ -56,9 +66,6 @@ class DetectorMonitor:
 
     def start(self) -> None:
         detector = self._detector
-        level = self._ownership.session.lifetime.policy.kind_levels.get(detector.kind)
-        if detector.kind in OPTIONAL and level is Severity.OFF:
-            return
         monitors = _defines(detector, "start_monitoring")
         with self._guard:
             self._inventory.listen("release", detector.stop_monitoring, self._guard)
@@ -284,26 +291,11 @@ class _ScannedRecord(_PluginRecord):
 class BuiltInDetector(Detector):
     """It never waits, chooses a severity or prints."""
 
-    def connect(
-        self,
-        ownership: Ownership,
-        queue: FindingQueue,
-        inventory: Inventory,
-        rater: Rater,
-        stacks: Stacks,
-        patcher: Patcher,
-        observer: Observer,
-        started: Callable[[type[Any]], Any],
-    ) -> None:
-        """Called before `start_monitoring`."""
-        self.ownership = ownership
-        self.queue = queue
-        self.inventory = inventory
-        self.rater = rater
-        self.stacks = stacks
-        self.patcher = patcher
-        self.observer = observer
-        self.guard = queue.guard(self.kind)
+    def connect(self, parts: Parts, observer: Observer, started: Callable[[type[Any]], Any]) -> None:
+        """This is called before `start_monitoring`."""
+        self.ownership, self.queue, self.inventory, self.rater, self.stacks = parts
+        self.recorder, self.observer = self.ownership.recorder, observer
+        self.guard = self.queue.guard(self.kind)
         self._started = started
 
     def needs(self, other: type[D]) -> D:

@@ -61,8 +61,7 @@ class Rater:
                 is_sessions and not self.holds_up_exit(problem) and not problem.creation.why_it_leaks
             ):
                 return Rating(Severity.INFO)
-            if is_sessions:
-                severity = min(severity, Severity.WARN)
+            severity = min(severity, Severity.WARN if is_sessions else problem.ceiling())
         if self.known and self.known.covers(self.leak(problem)):
             return Rating(Severity.INFO, baselined=True, severity_if_new=severity)
         return Rating(severity)
@@ -162,7 +161,10 @@ class Rater:
         return {
             "kind": [problem.kind],
             "name": [problem.name, *(problem.other_names() if isinstance(problem, Record) else ())],
-            "target": [problem.target],
+            "target": [
+                problem.target,
+                *filter(None, [problem.creation.note.target]),
+            ],  # A rule may name a library's trampoline.
             "started_by": self._stacks.starters(problem.creation.stack),
             "test": spellings_of_test(owner.lifetime.test),
             "fixture": [owner.name] if owner.type == "fixture" else [],

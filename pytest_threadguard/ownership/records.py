@@ -5,14 +5,17 @@ where it was made. Neither keeps a frame or an object of the user's alive.
 """
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple
 
+from ..introspection.stacks import Stacks
+from ..introspection.trampolines import behind_trampolines
 from ..model.findings import HoldingObject, Note
 from ..model.severity import Severity
 from ..recorder.code_info import RawStack
 from ..recorder.notes import N, StartNote
 from ..recorder.owners import Owner
+from ..runtime.names import dotted_name
 from ..runtime.real import Real
 from .callers import Caller, callers_of
 
@@ -144,6 +147,10 @@ class Record:
         """Tell whether it has gone for good, so that the record can be dropped."""
         return False
 
+    def ceiling(self) -> Severity:
+        """Return the highest level that it can have, which is below error where the evidence is split."""
+        return Severity.ERROR
+
     def is_harmless(self) -> bool:
         """True caps the finding at info."""
         return False
@@ -176,6 +183,11 @@ class NotedRecord(Record, Generic[N]):
     def __init__(self, note: N, creation: Creation) -> None:
         super().__init__(creation)
         self.note, self.kind, self.name, self.target = note, note.kind, note.name, note.target
+
+    def name_after(self, function: object, arguments: Iterable[object], stacks: Stacks) -> None:
+        """Take as its target what a library's trampoline hands on to, if `function` is one."""
+        if callable(function) and (behind := behind_trampolines(function, arguments, stacks)) is not function:
+            self.target = dotted_name(behind)
 
     def state(self) -> State:
         return State.GONE if self.note.is_over() else State.RUNNING

@@ -13,8 +13,9 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from ..introspection.source import nodes_around
-from ..introspection.stacks import RawStack, Stacks
+from ..introspection.stacks import Stacks
 from ..model.findings import Frame, HoldingObject
+from ..recorder.code_info import RawStack
 from ..runtime.attributes import instance_dict, own_attributes
 from ..runtime.known_code import STARTS_FOR_OTHERS, TESTING_PACKAGES
 from ..runtime.names import code_of, dotted_name

@@ -382,3 +382,10 @@ def current_frames() -> dict[int, FrameType]:
     results.extend(map(operator.call, itertools.chain(steps, itertools.compress([gc.enable], results))))
     frames: dict[int, FrameType] = results.pop(2)
     return frames
+
+
+def call_of_work_item(item: object) -> tuple[object, list[object]]:
+    """Return the function and the arguments of a thread pool's job. From 3.14 it holds them in one tuple."""
+    fields = getattr(item, "__dict__", {})
+    function, args, kwargs = fields.get("task") or (fields.get("fn"), fields.get("args", ()), fields.get("kwargs", {}))
+    return function, [*args, *kwargs.values()]

@@ -4,6 +4,7 @@ import pytest
 
 from ..settings import markers
 from ..settings.extensions import Extensions
+from ..settings.settings import Settings
 from .loader import Loader
 from .results import Results
 from .stale import StaleExemptions
@@ -24,9 +25,9 @@ class Collection:
         self._results = results
         self._stale = stale
 
-    def finish(self, session: pytest.Session, uses_fixture: bool) -> None:
+    def finish(self, session: pytest.Session, settings: Settings, uses_fixture: bool) -> None:
         try:
-            self._read_what_collection_loaded()
+            self._read_what_collection_loaded(settings)
         except pytest.UsageError as error:
             if not self._results.is_worker:
                 raise
@@ -44,12 +45,12 @@ class Collection:
         if uses_fixture:
             self._loader.start()
 
-    def _read_what_collection_loaded(self) -> None:
+    def _read_what_collection_loaded(self, settings: Settings) -> None:
         for detector in self._extensions.new_detectors():
             self._policies.add_kind(detector.kind)
             self._loader.add(detector)
         self._loader.parts.rater.add_library_rules(self._extensions.new_rules(self._policies.kinds))
         for reason in self._extensions.crashes:
             self._loader.parts.queue.crashed(reason)
-        if self._loader.parts.settings.must_stop:
+        if settings.must_stop:
             self._loader.load("lifecycles")  # not sooner: the user's packages may not be importable before collection

@@ -34,7 +34,7 @@ class Edges:
             "threadguard" in getattr(each, "fixturenames", ()) for each in items
         )
         if recorder.judge or is_asked or is_extended(session.config) or any(markers.marked_among(items)):
-            recorder.load_judge().collection.finish(session, is_asked)
+            recorder.load_judge().collection.finish(session, self._settings, is_asked)
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         self._recorder.load_judge().session_end.interrupts.on_keyboard_interrupt(excinfo)

@@ -1,34 +1,17 @@
 """Start detectors and opt-in checks, each only when the run has a use for it."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import pytest
 
-from ..introspection.stacks import Stacks
-from ..judging.finding_queue import FindingQueue
-from ..judging.inventory import Inventory
-from ..judging.monitor import BuiltInDetector, D, DetectorMonitor
-from ..judging.rating import Rater
+from ..judging.monitor import BuiltInDetector, D, DetectorMonitor, Parts
 from ..model.detector import Detector
 from ..model.kinds import BUILT_IN, REPLACEABLE, Kind
-from ..ownership.ownership import Ownership
 from ..recorder.observing import Observer
 from ..runtime import own_modules
 from ..settings import markers
-from ..settings.settings import Settings
 from .watching import start_watching
-
-
-class Parts(NamedTuple):
-    """These are what a detector is connected to."""
-
-    ownership: Ownership
-    queue: FindingQueue
-    inventory: Inventory
-    rater: Rater
-    stacks: Stacks
-    settings: Settings
 
 
 class Loader:
@@ -61,7 +44,9 @@ class Loader:
         self.started = True
         start_watching(self._recorder)
         for kind in BUILT_IN:
-            if kind.name in self._replaced or kind.name in self._policies.base.disabled:
+            base = self._policies.base
+            is_off = kind.name in base.disabled or base.kind_levels.get(kind.name) is Severity.OFF
+            if kind.name in self._replaced or (kind.is_optional and is_off):
                 continue
             if kind.detector:
                 self._load_when_needed(kind)
@@ -112,11 +97,9 @@ class Loader:
         self.built_in(getattr(own_modules.load(f"{own_modules.PACKAGE}.detectors.{module}"), name))
 
     def _start(self, detector: Detector) -> None:
-        ownership, queue, inventory, rater, stacks, _ = self.parts
+        ownership, queue, inventory, _, _ = self.parts
         observer = Observer(self._recorder.patcher, queue.guard(detector.kind, f"the {detector.kind} detector"))
         if isinstance(detector, BuiltInDetector):
-            detector.connect(
-                ownership, queue, inventory, rater, stacks, self._recorder.patcher, observer, self.built_in
-            )
+            detector.connect(self.parts, observer, self.built_in)
         self._monitors.append(DetectorMonitor(detector, ownership, queue, inventory, observer))
         self._monitors[-1].start()

@@ -17,12 +17,12 @@ from typing import NoReturn
 import pytest
 
 from ..judging.leak_checker import LeakChecker
+from ..judging.monitor import Parts
 from ..model.findings import Note
 from ..ownership.records import Creation, Description, Event
 from ..reports.text import frame_lines, printable
 from ..runtime import cpython, pytest_private
 from ..runtime.real import current_ident
-from ..session.loader import Parts
 from ..session.results import Results
 from .forced_exit import Ending, end_now
 from .session_end import SessionEnd
@@ -50,7 +50,7 @@ class LeakedExit:
         self, config: pytest.Config, parts: Parts, checker: LeakChecker, results: Results, session_end: SessionEnd
     ) -> None:
         self._config = config
-        self._ownership, self._queue, self._inventory, _, self._stacks, _ = parts
+        self._ownership, self._queue, self._inventory, _, self._stacks = parts
         self._checker, self._results, self._session_end = checker, results, session_end
         self._ending = session_end.ending
         self._final_status: int | None = None

@@ -29,6 +29,7 @@ _POSTPONED = Rating(Severity.OFF)
 class Closing(NamedTuple):
     """These are what the end of a run calls on."""
 
+    settings: Settings
     policies: Policies
     loader: Loader
     checker: LeakChecker
@@ -40,8 +41,8 @@ class Closing(NamedTuple):
 class SessionEnd:
     def __init__(self, config: pytest.Config, parts: Closing, began: float, command_line: FrameType | None) -> None:
         self._config = config
-        policies, loader, checker, results, stale, reporting = parts
-        _, _, inventory, rater, _, settings = loader.parts
+        settings, policies, loader, checker, results, stale, reporting = parts
+        _, _, inventory, rater, _ = loader.parts
         self._settings = settings
         self._policies = policies
         self._recorder = loader.parts.ownership.recorder

@@ -3,7 +3,6 @@ import sys
 
 import pytest
 
-from pytest_threadguard.introspection.stacks import Stacks
 from pytest_threadguard.model.rules import Rule
 from pytest_threadguard.runtime.project import portable_path
 

@@ -12,8 +12,9 @@ from itertools import groupby
 from types import CodeType
 
 from ...introspection.source import line_at, source_of
-from ...introspection.stacks import RawFrame, RawStack, Stacks
+from ...introspection.stacks import Stacks
 from ...ownership.records import Creation
+from ...recorder.code_info import RawFrame, RawStack
 from ...runtime import cpython
 from ...runtime.known_code import ASYNC_TEST_RUNNERS, TRACERS
 from ...runtime.real import Real

@@ -14,9 +14,9 @@ from types import AsyncGeneratorType, FrameType, FunctionType, GeneratorType, Mo
 from typing import Any
 
 from ...introspection import coroutines
-from ...introspection.stacks import CodeInfo
 from ...introspection.tracebacks import LiveFrame, outwards_from, position_of
 from ...ownership.records import Creation
+from ...recorder.code_info import CodeInfo
 from ...run import Run
 from ...runtime import cpython, cpython_sync, cpython_waits
 from ...runtime.attributes import own_attributes
@@ -79,7 +79,7 @@ class Actors:
             if ident not in (stuck.ident, Real.get_ident()):
                 thread, places = running.get(ident), places_from(frame)
                 name = str(ident) if thread is None else cpython.thread_name(thread)
-                creation = run.ownership.acting.get(ident) or run.ownership.running_thread(ident)
+                creation = run.ownership.acting_in(ident) or run.ownership.running_thread(ident)
                 actor = Actor("thread", name, places, thread, ident, creation)
                 if not self._is_a_tools(actor):
                     self.threads[ident] = actor

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...model.findings import Frame, Note
-from ...ownership.records import Owner, State
+from ...ownership.records import State
+from ...recorder.owners import Owner
 from ...reports.text import counted
 from ...run import Run
 from ...runtime.thread_clocks import Raw

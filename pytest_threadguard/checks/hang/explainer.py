@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ...introspection.tracebacks import LiveFrame, frames_of
-from ...judging.finding_queue import CrashGuard
 from ...model.findings import Finding, Note
 from ...model.masking import masked_finding
 from ...model.severity import Severity
-from ...ownership.records import Owner
+from ...recorder.guard import CrashGuard
+from ...recorder.owners import Owner
 from ...run import Run
 from ...runtime import cpython, cpython_waits
 from ...runtime.known_code import TIMEOUT_PLUGIN

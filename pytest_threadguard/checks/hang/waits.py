@@ -7,8 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from ...introspection.stacks import LOOP_WRAPPER, Stacks
+from ...introspection.stacks import Stacks
 from ...introspection.tracebacks import LiveFrame
+from ...recorder.code_info import LOOP_WRAPPER
 from ...runtime import cpython, cpython_sync, cpython_waits
 from ...runtime.names import dotted_name
 from ...runtime.real import Real

@@ -15,8 +15,8 @@ from types import FrameType
 from typing import Any, NoReturn, Protocol
 
 from ...introspection.tracebacks import outwards_from
-from ...judging.finding_queue import CrashGuard
-from ...ownership.records import Owner
+from ...recorder.guard import CrashGuard
+from ...recorder.owners import Owner
 from ...run import Run
 from ...runtime import cpython, forks
 from ...runtime.interrupter import Interruption

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
-from ...introspection.stacks import RawFrame, RawStack, Stacks
-from ...judging.finding_queue import CrashGuard
+from ...introspection.stacks import Stacks
+from ...recorder.code_info import RawFrame, RawStack
+from ...recorder.guard import CrashGuard
 from ...runtime import cpython, cpython_sync
 from ...runtime.identity import IdentityMap
 from ...runtime.patching import Function, Patcher

@@ -9,7 +9,8 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 from ...introspection.source import source_of
-from ...introspection.stacks import RawFrame, Stacks, is_at
+from ...introspection.stacks import Stacks, is_at
+from ...recorder.code_info import RawFrame
 from ...runtime.cpython import get_frame
 from ..sync.held_locks import Holding
 from .clocks import NO_SLOT, Clock, Strand

@@ -9,12 +9,13 @@ from typing import Any
 
 import pytest
 
-from ...introspection.stacks import RawStack
 from ...model.findings import Note
 from ...model.parsing import BadValue
 from ...model.severity import Severity
 from ...model.test_ids import without_parameters
-from ...ownership.records import Description, Event, Owner
+from ...ownership.records import Description, Event
+from ...recorder.code_info import RawStack
+from ...recorder.owners import Owner
 from ...reports.text import counted
 from ...run import RUN
 from ...runtime import pytest_private

@@ -5,7 +5,7 @@ import weakref
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
-from ...introspection.stacks import RawFrame
+from ...recorder.code_info import RawFrame
 
 
 class LockHolder(Protocol):

@@ -3,16 +3,20 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ...introspection.stacks import Stacks
 from ...judging.monitor import BuiltInDetector
 from ...model.detector import Monitor
 from ...model.findings import Note
+from ...model.severity import Severity
 from ...ownership.records import Creation, Description, NotedRecord, Record, State
 from ...recorder.aio.callbacks import CallbackNote, CallbackWatcher, TimerNote, callback_of
 from ...recorder.aio.loops import LoopNote
 from ...recorder.aio.tasks import TaskNote
 from ...recorder.code_info import CodeInfo
+from ...runtime import cpython
 from ...runtime.names import dotted_name
 from .loops import LoopRecord, Loops
+from .private_work import can_be_stopped, library_calls
 from .task_record import TaskRecord, awaits_cleanup, in_leaked_thread
 from .tasks import Tasks
 
@@ -37,9 +41,26 @@ class HandedCallback(NotedRecord[CallbackNote]):
 class TimerRecord(NotedRecord[TimerNote]):
     may_have_holder = True
 
-    def __init__(self, note: TimerNote, creation: Creation, loop: LoopRecord, parent: TaskRecord | None) -> None:
+    def __init__(
+        self, note: TimerNote, creation: Creation, loop: LoopRecord, parent: TaskRecord | None, stacks: Stacks
+    ) -> None:
         super().__init__(note, creation)
         self.loop, self._parent = loop, parent
+        self.name_after(callback_of(note.ref()), cpython.handle_arguments(note.ref()), stacks)
+        self.name = self.target.rpartition(".")[2]
+
+    def _is_a_librarys_on_a_closed_loop(self) -> bool:
+        """It can never fire, and the user neither armed it nor gave it their callback."""
+        starters = library_calls(self.note.stack)
+        calls_library = any(self.target.startswith((f"{each.package}.", "asyncio.", "_asyncio.")) for each in starters)
+        return self.loop.closed and calls_library
+
+    def is_harmless(self) -> bool:
+        return self._is_a_librarys_on_a_closed_loop() and not can_be_stopped(library_calls(self.note.stack))
+
+    def ceiling(self) -> Severity:
+        """It may show that one of the library's objects was not closed, or merely outlast a clean close."""
+        return Severity.WARN if self._is_a_librarys_on_a_closed_loop() else Severity.ERROR
 
     def state(self) -> State:
         if self.note.is_over() or self._is_spent_deadline():
@@ -92,7 +113,7 @@ class LoopTimers(BuiltInDetector):
 
     def _new_timer(self, note: TimerNote, creation: Creation) -> TimerRecord:
         parent = self.inventory.record_of(note.parent) if isinstance(note.parent, TaskNote) else None
-        return TimerRecord(note, creation, self._loops.record_of_note(note.loop), parent)
+        return TimerRecord(note, creation, self._loops.record_of_note(note.loop), parent, self.stacks)
 
     def _new_callback(self, note: CallbackNote, creation: Creation) -> HandedCallback:
         return HandedCallback(note, creation, self._loops.record_of_note(note.loop))

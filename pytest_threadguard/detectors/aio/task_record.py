@@ -13,6 +13,7 @@ from ...recorder.code_info import RawStack
 from ...runtime import cpython
 from ...runtime.known_code import SUPERVISING_MODULES
 from .loops import LoopRecord
+from .private_work import can_be_stopped, library_calls
 
 _PARTS_SHOWN = 3
 
@@ -107,6 +108,16 @@ class TaskRecord(NotedRecord[TaskNote]):
     def part_of(self, alive: Mapping[int, Record]) -> Record | None:
         starter = None if self.starter is None else alive.get(self.starter.creation.serial)
         return starter or in_leaked_thread(self.creation, self.loop, alive)
+
+    def is_harmless(self) -> bool:
+        """A library's private task that ends with its loop, and that no method could have stopped, is no leak."""
+        note, body = self.note, self.note.body
+        if body is None or body.user or body.standard or not (note.fate and self.loop.closed):
+            return False
+        is_private = body.code.co_name.startswith("_") or "<locals>" in body.code.co_qualname
+        starters = library_calls(note.stack)
+        runs_users_code = any(info.user for info, _ in note.stack_at_end)
+        return is_private and bool(starters) and not runs_users_code and not can_be_stopped([body, *starters])
 
     def can_interfere(self) -> bool:
         return not self.note.fate and not self.loop.closed

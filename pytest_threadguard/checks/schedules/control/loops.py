@@ -9,8 +9,8 @@ from collections.abc import Callable, Generator, Sequence
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
-from ....introspection.coroutines import await_stack, coroutine_frames
 from ....model.findings import Note
+from ....recorder.aio.coroutines import await_stack, coroutine_frames
 from ....runtime import cpython_sync
 from ....runtime.cpython import get_frame, running_loop
 from ....runtime.identity import IdentityMap

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
-from ....judging.finding_queue import CrashGuard
 from ....model.findings import Note
+from ....recorder.guard import CrashGuard
 from ....reports.text import frame_lines
 from ....run import Run
 from ....runtime import cpython, cpython_sync

@@ -6,8 +6,9 @@ import zlib
 from collections.abc import Sequence
 from types import CodeType, FrameType, ModuleType
 
-from ....introspection.stacks import CodeInfo, Stacks
+from ....introspection.stacks import Stacks
 from ....model.findings import Frame
+from ....recorder.code_info import CodeInfo
 from ...spelling import LineData, data_of, iterates
 from ...sync.callers import Use, use_in
 

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 
 from ....introspection.stacks import Stacks
 from ....model.findings import Frame, Note
-from ....recorder.code_info import RawFrame
 from ....runtime import cpython
 from ...sync.held_locks import HeldLocks
 from ...sync.signals import CONDITION, SIGNALS
