@@ -8,6 +8,7 @@ import pytest
 from ..judging.monitor import BuiltInDetector, D, DetectorMonitor, Parts
 from ..model.detector import Detector
 from ..model.kinds import BUILT_IN, REPLACEABLE, Kind
+from ..model.severity import Severity
 from ..recorder.observing import Observer
 from ..runtime import own_modules
 from ..settings import markers

@@ -18,6 +18,7 @@ from ..session.reporting import GREEN, Reporting
 from ..session.results import Results
 from ..session.stale import StaleExemptions
 from ..settings.markers import Policies
+from ..settings.settings import Settings
 from . import forced_exit
 from .forced_exit import Ending, failed_the_run
 from .interrupts import Interrupts, ReportsSoFar

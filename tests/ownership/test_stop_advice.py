@@ -211,7 +211,6 @@ def test_channel(keep):
     assert_following_it_works(run, source, expected)
 
 
-@pytest.mark.xfail(reason="Holders.explain asks for no advice where a finding has a message of its own", strict=True)
 def test_the_client_that_holds_a_handle(run):
     needs("sqlalchemy")
     source = """

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from pytest_threadguard.model.rules import Rule
-from pytest_threadguard.runtime.project import portable_path
+from pytest_threadguard.runtime.project import UsersCode, portable_path
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,7 @@ def test_an_installed_file_is_the_users_if_it_is_the_projects(tmp_path, checkout
     }.items():
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(text)
-    stacks = Stacks(str(tmp_path / "root"))
+    stacks = UsersCode(str(tmp_path / "root"))
     assert stacks.is_users(str(installed)) is (shown is not None)
     assert stacks.display_path(str(installed)) == (shown or "shop/cart.py")
 
@@ -36,13 +36,13 @@ def test_an_installed_file_is_the_users_if_it_is_the_projects(tmp_path, checkout
 @pytest.mark.skipif(os.name != "nt", reason="only Windows has drive letters")
 @pytest.mark.parametrize("spell", [str.lower, str.upper])
 def test_paths_compare_without_regard_to_case(tmp_path, spell):
-    stacks = Stacks(spell(str(tmp_path)))
+    stacks = UsersCode(spell(str(tmp_path)))
     assert stacks.display_path(str(tmp_path / "Shop/cart.py")) == "Shop/cart.py"
     assert stacks.display_path(str(tmp_path.parent / "cart.py")) == "../cart.py"
     assert stacks.display_path(spell(r"q:\cart.py")) == "Q:/" + spell("cart.py")
     assert stacks.display_path(spell(os.__file__)) == spell("os.py")
     assert not stacks.is_users(spell(os.__file__))
-    assert not stacks.is_users(spell(sys.modules[Stacks.__module__].__file__))
+    assert not stacks.is_users(spell(sys.modules[UsersCode.__module__].__file__))
 
 
 @pytest.mark.parametrize("pattern", [r"q:\shop\*", "Q:/shop/*"])

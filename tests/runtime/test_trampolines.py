@@ -10,6 +10,7 @@ import pytest
 
 from pytest_threadguard.introspection.stacks import Stacks
 from pytest_threadguard.introspection.trampolines import behind_trampolines
+from pytest_threadguard.recorder.code_info import CodeTable
 from pytest_threadguard.runtime.names import dotted_name
 
 LIBRARY = """
@@ -30,7 +31,7 @@ class Periodic:
 """
 lib = type(os)("lib")
 exec(compile(LIBRARY, os.path.join(os.sep, "site-packages", "lib.py"), "exec"), vars(lib))
-STACKS = Stacks(str(Path(__file__).parent))
+STACKS = Stacks(CodeTable(str(Path(__file__).parent)))
 EVENT = threading.Event()
 
 

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from types import AsyncGeneratorType, FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
-from ...introspection import coroutines
 from ...introspection.tracebacks import LiveFrame, outwards_from, position_of
 from ...ownership.records import Creation
+from ...recorder.aio import coroutines
 from ...recorder.code_info import CodeInfo
 from ...run import Run
 from ...runtime import cpython, cpython_sync, cpython_waits

@@ -7,6 +7,7 @@ from harness import ASYNCIO, XDIST, needs
 
 from pytest_threadguard.checks.blocked_loop.stopwatch import Spins
 from pytest_threadguard.introspection.stacks import Stacks
+from pytest_threadguard.recorder.code_info import CodeTable
 from pytest_threadguard.runtime import cpython
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -257,7 +258,7 @@ def test_a_fixture_is_named_and_a_baseline_holds(suite):
 def test_only_a_loop_that_ends_by_the_clock_counts_by_wall_time(tmp_path, body, seconds):
     file = tmp_path / "spin.py"
     file.write_text(f"def spin():\n    {body}\nspin()\n")
-    sites, trail = Stacks(str(tmp_path)), []
+    sites, trail = Stacks(CodeTable(str(tmp_path))), []
 
     class Clock:
         def monotonic(self):

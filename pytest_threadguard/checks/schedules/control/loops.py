@@ -341,7 +341,7 @@ class ControlledLoops:
     def _describe_tasks(self, scheduler: Scheduler, loop: Any) -> Sequence[Note]:
         notes = []
         for task in sorted(self._asyncio.all_tasks(loop), key=_name_of):
-            stack = await_stack(scheduler.stacks, task)
+            stack = await_stack(scheduler.stacks.code, task)
             notes.append(Note("awaits", (_name_of(task),), telling(scheduler.stacks.resolve(stack))))
         return notes[:_TASKS_SHOWN]
 
