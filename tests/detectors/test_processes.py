@@ -8,7 +8,7 @@ import psutil
 import pytest
 from harness import ASYNCIO, PATIENT, needs
 
-from pytest_threadguard.detectors.processes import table as process_table
+from pytest_threadguard.runtime import process_table
 
 CHILD = """
         import multiprocessing, os

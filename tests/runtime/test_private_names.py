@@ -25,7 +25,7 @@ from unittest import mock
 
 import pytest
 
-from pytest_threadguard.detectors.lost_errors.judge import warning_filters
+from pytest_threadguard.detectors.lost_errors import warning_filters
 from pytest_threadguard.runtime import cpython, pytest_private
 
 
