@@ -116,13 +116,7 @@ class ThreadGuard:
         from .checks.lifecycles.contract import ThreadedContract
 
         contract = ThreadedContract(
-            self._inventory,
-            self._checker,
-            self._stacks,
-            start,
-            stop,
-            checked("timeout", timeout, parse_duration),
-            _grace(grace),
+            self._config.stash[RUN], start, stop, checked("timeout", timeout, parse_duration), _grace(grace)
         )
         contract.check(_checked_factory(factory))
         raise_or_record(self._config, contract.leaks, contract.broken)
@@ -145,13 +139,7 @@ class ThreadGuard:
         if loops.running_loop() is None:
             raise RuntimeError("threadguard: acheck_lifecycle needs a running asyncio loop.")
         contract = AsyncContract(
-            self._inventory,
-            self._checker,
-            self._stacks,
-            start,
-            stop,
-            checked("timeout", timeout, parse_duration),
-            _grace(grace),
+            self._config.stash[RUN], start, stop, checked("timeout", timeout, parse_duration), _grace(grace)
         )
         await contract.check(
             _checked_factory(factory),

@@ -11,13 +11,12 @@ from typing import Any
 from ...introspection import tracebacks
 from ...introspection.stacks import Stacks
 from ...judging.grace import LeakGroup
-from ...judging.inventory import Inventory
-from ...judging.leak_checker import LeakChecker
 from ...judging.snapshots import LeaksSince, Moment
 from ...model.findings import Finding, Frame
 from ...model.policy import STOP_METHODS
 from ...model.severity import Severity
 from ...ownership.records import Rating
+from ...run import Run
 from ...runtime.names import describe_error
 from ...runtime.real import Real, pause
 
@@ -31,21 +30,12 @@ _USE_THE_ASYNC_FORM = "Use `await threadguard.acheck_lifecycle(...)`."
 class Contract:
     """Each broken clause adds a message, and the frames that show it, to `broken`."""
 
-    def __init__(
-        self,
-        inventory: Inventory,
-        checker: LeakChecker,
-        stacks: Stacks,
-        start: str | None,
-        stop: str | None,
-        timeout: float,
-        grace: float | None,
-    ) -> None:
+    def __init__(self, run: Run, start: str | None, stop: str | None, timeout: float, grace: float | None) -> None:
         self.broken: list[tuple[str, Sequence[Frame]]] = []
         self.leaks: Leaks = []
-        self._inventory = inventory
-        self._checker = checker
-        self._stacks = stacks
+        self._inventory = run.inventory
+        self._checker = run.checker
+        self._stacks = run.stacks
         self._start = start
         self._stop = stop
         self._timeout = timeout
