@@ -6,9 +6,11 @@ hide what has the shape of a secret, and the values of environment variables tha
 
 import dataclasses
 import functools
+import json
 import os
 import re
 from collections.abc import Iterable, Sequence
+from urllib.parse import quote, quote_plus, unquote
 
 from .environment import VARIABLES
 from .findings import Finding, Frame, Note
@@ -16,18 +18,21 @@ from .findings import Finding, Frame, Note
 MASK = "***"
 SECRET_NAME = (
     r"(?:passw(?:or)?d|passphrase|requirepass|masterauth|secret|token(?!s|iz)|credential"
-    r"|(?:api|access|private|license|signing|encryption)[-_]?key|(?<![a-z])(?:pass|pwd|pw|auth)(?![a-z]))"
+    r"|(?:api|access|private|license|signing|encryption)[-_]?key"
+    r"|(?:(?<!by)(?<!com)(?<!ask)(?<!low)(?<!high)(?<!band)pass|pwd|(?<![a-z])(?:pw|auth))(?![a-z]))"
 )
 
 _NAME = rf"(?<![\w.-])(?=[\w.-]{{0,100}}?{SECRET_NAME})[\w.-]++"
 _VALUE = r"""(?:"(?P<double>[^"]+)"|'(?P<single>[^']+)'|(?P<bare>[^\s"'&;]+))"""
 _LITERAL = r"""[bf]?(?:"(?P<double>[^"{]+)"|'(?P<single>[^'{]+)')"""
 _TOKEN_PREFIX = r"(?:gh[pousr]_|github_pat_|glpat-|xox[abprs]-|sk-|sk_live_|pypi-|hf_)"
+# A password may hold a slash or an at sign, but a number before a slash is a port.
+_URL_PASSWORD = r"""://[^\s/:@\[]*:(?!\d{1,5}/)(?P<bare>[^\s{@]{1,500}+(?:@[^\s/{@"']*+(?=@))*)@"""
 # In a source line, `token=token` names a variable and hides nothing. So only a literal counts there.
 _IN_ANY_LINE = (
     rf"""{_NAME}["']?\s*[=:]\s*{_LITERAL}""",
     rf"""["'](?=-){_NAME}["'],\s*(?!["']-){_LITERAL}""",
-    r"://[^\s/:@]*:(?P<bare>[^\s/{]+)@",
+    _URL_PASSWORD,
     rf"\b(?P<bare>{_TOKEN_PREFIX}(?=[\w-]*\d)[\w-]{{16,}})",
     r"\b(?P<bare>(?-i:AKIA[0-9A-Z]{16})|eyJ[\w-]{8,}\.[\w-]+\.[\w-]*)",
 )
@@ -45,8 +50,10 @@ _IN_PROSE = (
     r"""\b(?:sshpass\b[\s"',]+-p|redis-cli\b[^\n]{0,200}?[\s'"]-a)[\s"',]*(?P<bare>[^\s"']+)""",
 )
 _QUOTED = r"""'[^']*'|"[^"]*\""""
-_NO_SECRET = r"(?i)true|false|yes|no|on|off|none|null|\d{0,5}|[/~].*|[a-z]:\\.*"
-"""Values of variables such as AUTH_ENABLED, PWD and SSH_AUTH_SOCK."""
+_SECRET_VARIABLE = rf"(?i){SECRET_NAME}|key$|pw$|passcode|(?<![a-z])(?:dsn|pat|salt|creds)$"
+_SWITCH = r"(?i)true|false|yes|no|on|off|none|null|\d{0,5}"
+"""These are the values of variables such as AUTH_ENABLED."""
+_PATH_VARIABLE = r"(?i)^(?:old)?pwd$|(?:file|path|dir|home|sock|socket)$"
 _SHORTEST_SECRET = 4
 _LONGEST_TEXT = 20_000
 """What lies beyond is dropped, so that searching stays quick."""
@@ -61,6 +68,12 @@ def masked_line(text: str, known: Sequence[str] = ()) -> str:
     """Mask a sentence or a source line, whose paths and ids must stay readable. What is quoted in it is prose."""
     text = re.sub(_QUOTED, lambda quoted: masked_prose(quoted[0]), _masked(text, _IN_ANY_LINE))
     return _without(text, [*known, *filter(_is_unmistakable, _secret_values(len(VARIABLES)))])
+
+
+def masked_test_id(test: str) -> str:
+    """Mask its parameters only, since baselines know a test by the rest."""
+    function, bracket, parameters = test.partition("[")
+    return function + bracket + masked_line(parameters) if bracket else test
 
 
 def masked_finding(finding: Finding, known: Sequence[str]) -> Finding:
@@ -91,10 +104,27 @@ def masked_finding(finding: Finding, known: Sequence[str]) -> Finding:
 def _secret_values(variable_count: int) -> list[str]:
     values = set()
     for name, value in (map(os.fsdecode, variable) for variable in VARIABLES.copy()):
-        if re.search(rf"{SECRET_NAME}|_key$|_dsn$", name, re.IGNORECASE) and not re.fullmatch(_NO_SECRET, value):
-            values.update(value.splitlines())  # A key has many lines, and an error's text is shown line by line.
-        values.update(re.findall(r"://[^\s/:@]*:([^\s/]+)@", value))
-    return [value for value in values if len(value) >= _SHORTEST_SECRET]
+        if re.search(_SECRET_VARIABLE, name) and not re.fullmatch(_SWITCH, value) and not _is_path(name, value):
+            values.update([value, *value.splitlines()])  # A key has many lines, and an error is shown line by line.
+        for password in re.findall(_URL_PASSWORD.replace("{@", "@"), value):
+            values.update([password, unquote(password)])
+    return list({each for value in values if len(value) >= _SHORTEST_SECRET for each in _spellings(value)})
+
+
+def _is_path(name: str, value: str) -> bool:
+    """A key in base64 may begin with a slash too, so that alone does not tell."""
+    if not re.match(r"[/~]|[a-zA-Z]:\\", value):
+        return False
+    return bool(re.search(_PATH_VARIABLE, name)) or os.path.exists(os.path.expanduser(value))
+
+
+def _spellings(secret: str) -> set[str]:
+    """Return it as it is, and as it reads in a repr, in JSON, in a test's id and in a URL."""
+    raw = secret.encode(errors="replace")
+    escaped = {repr(secret)[1:-1], repr(raw)[2:-1], json.dumps(secret)[1:-1], secret.encode("unicode_escape").decode()}
+    escaped.add(repr(f'"{secret}')[2:-1])  # Beside a double quote, its single quotes are escaped.
+    twice = {repr(each)[1:-1] for each in escaped}
+    return {secret, *escaped, *twice, quote(raw), quote(raw, safe=""), quote_plus(raw)}
 
 
 def _is_unmistakable(secret: str) -> bool:

@@ -10,6 +10,7 @@ from ..model.report import Report
 from . import summary
 from .html_timeline import Extent, Timeline, escaped, swatch
 from .offered_rules import offered_setting
+from .publishing import published
 from .text import cause_headline, counted, first_few, rows
 
 _BYTES_FOR_CAUSES = 1_650_000
@@ -28,9 +29,7 @@ _LEVELS = {"error": "error", "warn": "warning", "info": "info or baselined"}
 
 
 def render(report: Report) -> str:
-    return "\n".join(
-        [f"{_HEAD}<style>{_STYLE}</style></head><body>", *_body(report.as_published()), "</body></html>\n"]
-    )
+    return "\n".join([f"{_HEAD}<style>{_STYLE}</style></head><body>", *_body(published(report)), "</body></html>\n"])
 
 
 def _body(report: Report) -> Iterator[str]:

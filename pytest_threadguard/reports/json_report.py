@@ -10,6 +10,7 @@ from ..model.baseline import Entry
 from ..model.findings import Finding, Frame, OwnerName, Unchecked
 from ..model.parsing import BadValue
 from ..model.report import Checked, Lane, LeftOut, Report, SettingsFile, Span
+from .publishing import published
 
 T = TypeVar("T")
 FORMAT = 1
@@ -22,7 +23,7 @@ _MALFORMED = (KeyError, TypeError, ValueError, AttributeError)
 
 def render(report: Report) -> str:
     """One item of a list a line."""
-    report = report.as_published()
+    report = published(report)
     checked = report.checked._asdict()
     checked["entries_in_use"] = [each._asdict() for each in report.checked.entries_in_use]
     checked["left_out"] = report.checked.left_out and [each._asdict() for each in report.checked.left_out]

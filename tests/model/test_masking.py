@@ -1,3 +1,6 @@
+import json
+from urllib.parse import quote
+
 import pytest
 
 from pytest_threadguard.introspection.commands import program_of, shown_command
@@ -66,3 +69,50 @@ def test_the_value_of_a_secret_variable_is_hidden_but_not_in_a_path(monkeypatch)
         "tests/postgres/a.py:3 f(token=token, pw=b'***', '***')"
     )
     masking._secret_values.cache_clear()
+
+
+@pytest.fixture
+def set_variable(monkeypatch):
+    masking._secret_values.cache_clear()
+    yield lambda name, value: monkeypatch.setattr(masking, "VARIABLES", {(name, value)})
+    masking._secret_values.cache_clear()
+
+
+@pytest.mark.parametrize("name", ["AWS_SECRET_ACCESS_KEY", "DBPASS", "DBPWD", "ROOTPW", "MASTERKEY", "GH_PAT"])
+@pytest.mark.parametrize("value", ["/Zqx9/K7MDENG", "~Zqx9K7", "Zqx9\\back", "Zqx9'é\" x"])
+def test_a_variables_value_is_hidden_however_it_is_spelt(set_variable, name, value):
+    set_variable(name, value)
+    for text in value, repr(value), repr(KeyError(repr(value))), repr(value.encode()), json.dumps(value), quote(value):
+        assert "Zqx9" not in masking.masked_prose(f"refused {text}")
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("CREDENTIALS", __file__), ("TOKEN_FILE", "/no/such"), ("PROXY_BYPASS", "db.invalid")]
+)
+def test_a_path_or_a_setting_is_no_secret(set_variable, name, value):
+    set_variable(name, value)
+    assert masking.masked_prose(value) == value
+
+
+@pytest.mark.parametrize("password", ["Zqx9ur/l", "Zqx9@a", "/Zq/x9@a"])
+def test_a_urls_password_may_hold_a_slash_or_an_at_sign(set_variable, password):
+    harmless = "http://db:80/me@x http://[::1]:80/@me"
+    assert masking.masked_prose(f"pg://u:{password}@db/a@b {harmless}") == f"pg://u:***@db/a@b {harmless}"
+    set_variable("DATABASE_URL", f"pg://u:{password}@db/x")
+    masking._secret_values.cache_clear()
+    assert masking.masked_prose(f"refused {password}") == "refused ***"
+
+
+def test_no_report_file_has_a_secret_parameter(suite, monkeypatch):
+    monkeypatch.setenv("API_TOKEN", "Zqx9token")
+    monkeypatch.setenv("OTHER_TOKEN", "Zqx9other")
+    source = """
+        import os
+
+        @pytest.mark.parametrize("value", [os.environ["API_TOKEN"], os.environ["OTHER_TOKEN"]])
+        def test_a(value): leak()
+    """
+    outcome = suite(source, "--threadguard-html=report.html", "-k", "not other")
+    assert outcome.blamed() == [("thread", "test_a[***]")]
+    assert outcome.report["checked"]["left_out"][0]["tests"] == ["test_it.py::test_a[***?]"]
+    assert "Zqx9" not in json.dumps(outcome.report) + (suite.path / "report.html").read_text(encoding="utf-8")
