@@ -22,6 +22,18 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     settings.add_options(parser)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    def after_failed_start() -> None:
+        if not early_config.pluginmanager.has_plugin("threadguard-reporting"):
+            from .session.failed_start import replace_earlier_reports
+
+            replace_earlier_reports(early_config)
+
+    if early_config.known_args_namespace.threadguard_json or early_config.known_args_namespace.threadguard_html:
+        early_config.add_cleanup(after_failed_start)
+
+
 # Last, so that other plugins have registered their detectors and kinds.
 @pytest.hookimpl(trylast=True)
 def pytest_configure(config: pytest.Config) -> None:

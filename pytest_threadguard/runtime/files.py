@@ -10,11 +10,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..model.parsing import BadValue
+from .real import Real, pause
 
 _BYTES_OF_HEAD = 1024
 """Enough to tell each of our files, also in UTF-16."""
 _SECONDS_FOR_LOCK = 30.0
 """The largest baseline is read and written in a few seconds."""
+_LOCK_IS_TAKEN = (FileExistsError, PermissionError) if os.name == "nt" else (FileExistsError,)
+"""Windows denies access to a file that is being deleted."""
+_TEST_FILE = r"(?i).*\.(?:py[iwx]?|rst|md|txt|ipynb|feature|ya?ml|toml|ini|cfg)"
+"""An empty file of such a name is the project's. Others come from mktemp or touch, and are meant for the report."""
 
 
 class Format(NamedTuple):
@@ -31,11 +36,14 @@ GRAPH = Format("a graph", r"digraph held_by \{")
 
 def check_replaceable(path: Path, format: Format) -> None:
     """An option whose value was forgotten takes the next argument for its path, which is often a test file."""
+    if re.search(r"\.py(?:$|::)", path.name) and not path.exists():
+        raise BadValue(f"{path} names a test, not {format.name}. Was the option's value forgotten?")
     if is_stream(path) or not path.exists():
         return
     with path.open("rb") as file:
         head = file.read(_BYTES_OF_HEAD)
-    if head and not re.match(format.beginning, head.decode(json.detect_encoding(head), "replace")):
+    is_placeholder = not head and not re.fullmatch(_TEST_FILE, path.name)
+    if not is_placeholder and not re.match(format.beginning, head.decode(json.detect_encoding(head), "replace")):
         raise BadValue(
             f"{path} exists and is not {format.name} of threadguard's, so it is not replaced. "
             "Was the option's value forgotten? Give another path, or delete the file."
@@ -78,17 +86,27 @@ def write_whole(path: Path, text: str) -> None:
 @contextlib.contextmanager
 def one_writer(path: Path) -> Iterator[None]:
     """Hold this around reading a file and replacing it."""
-    import filelock  # slow to import, and few runs write a baseline
-
     real = path.resolve()
     real.parent.mkdir(parents=True, exist_ok=True)
     lock = real.with_name(f".{real.name}.lock")
+    deadline = Real.monotonic() + _SECONDS_FOR_LOCK
+    while not _has_created(lock):
+        if Real.monotonic() >= deadline:
+            raise BadValue(f"cannot write {path}: it is locked. If no other run is writing it, delete {lock}.")
+        pause(0.02)
     try:
-        # The file of a FileLock would stay in the checkout, since removing it lets two writers in.
-        with filelock.SoftFileLock(lock, timeout=_SECONDS_FOR_LOCK):
-            yield
-    except filelock.Timeout:
-        raise BadValue(f"cannot write {path}: it is locked. If no other run is writing it, delete {lock}.") from None
+        yield
+    finally:
+        lock.unlink(missing_ok=True)
+
+
+def _has_created(lock: Path) -> bool:
+    """No library does this for us, since by now a module of the project's may have taken its name."""
+    try:
+        lock.touch(exist_ok=False)
+    except _LOCK_IS_TAKEN:
+        return False
+    return True
 
 
 def is_stream(path: Path) -> bool:

@@ -64,3 +64,25 @@ def test_a_forgotten_value_or_a_shared_path_is_a_usage_error(suite):
         outcome = suite.run(*args)
         assert (outcome.status, cause in outcome.text) == (pytest.ExitCode.USAGE_ERROR, True)
     assert (suite.path / "test_it.py").read_text() == source
+
+
+def test_an_empty_file_of_the_projects_or_a_tests_id_is_no_place_for_a_report(tmp_path):
+    for name in "__init__.py", "guide.rst", "tmp.Xa81":
+        (tmp_path / name).touch()
+    files.check_writable(tmp_path / "tmp.Xa81", files.JSON_REPORT)
+    for name in "__init__.py", "guide.rst", "test_a.py::test_b":
+        with pytest.raises(BadValue, match="value forgotten"):
+            files.check_writable(tmp_path / name, files.JSON_REPORT)
+
+
+@pytest.mark.parametrize(
+    ("conftest", "option"), [("import nope", "-q"), ("", "--no-such-option"), ("", "--threadguard-grace=soon")]
+)
+def test_a_run_that_cannot_start_leaves_no_earlier_report(suite, conftest, option):
+    suite.file("conftest.py", conftest)
+    (suite.path / "old.json").write_text(OURS[files.JSON_REPORT], encoding="utf-8")
+    (suite.path / "mine.html").write_text("mine")
+    outcome = suite.run("--threadguard-json=old.json", "--threadguard-html=mine.html", option)
+    report = json_report.load(suite.path / "old.json")
+    assert (outcome.status, report.complete, report.findings) == (pytest.ExitCode.USAGE_ERROR, False, [])
+    assert (suite.path / "mine.html").read_text() == "mine"

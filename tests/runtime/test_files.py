@@ -56,3 +56,9 @@ def test_a_writer_that_gets_no_turn_names_the_lock(tmp_path, monkeypatch):
     ):
         pass
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_projects_own_filelock_does_not_keep_the_baseline_from_being_written(suite):
+    suite.file("filelock.py", "")
+    outcome = suite("def test_a(): leak()", "--threadguard-baseline=known.json", "--threadguard-write-baseline")
+    assert "1 added" in outcome.text
