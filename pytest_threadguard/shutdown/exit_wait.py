@@ -6,6 +6,7 @@ Whatever we cannot see into counts as running.
 """
 
 import contextlib
+import math
 import re
 import sys
 import threading
@@ -14,6 +15,7 @@ from collections.abc import Iterator, Sequence
 from ..judging.inventory import Inventory
 from ..judging.rating import Rater
 from ..ownership.records import Record
+from ..recorder.threads import RawThreadNote
 from ..reports.text import first_few, printable
 from ..runtime import cpython, cpython_waits, kernel_waits, thread_clocks
 from ..runtime.known_code import HELPER_COMMANDS
@@ -38,6 +40,8 @@ class ExitWait:
     def is_at_a_standstill(self, seconds: float) -> bool:
         before, self._last_look = self._last_look, None
         if any(self._seconds_asleep(thread) < seconds for thread in self._threads()):
+            return False
+        if self._seconds_raw_threads_are_asleep() < seconds:
             return False
         children = list(self._descendants())
         if any(self._seconds_child_is_asleep(pid) < seconds for pid in children):
@@ -68,6 +72,20 @@ class ExitWait:
         return max(
             cpython_waits.timeout_of_wait(cpython.thread_ident(thread)) - longest_so_far,
             kernel_waits.seconds_asleep(Real.getpid(), thread.native_id or 0, longest_so_far),
+        )
+
+    def _seconds_raw_threads_are_asleep(self) -> float:
+        """Those from `_thread` have no native id that we know, so any thread that `threading` lacks may be one."""
+        notes = (each.creation.note for each in self._inventory.records() if not self._rater.is_by_design(each))
+        idents = [note.ident for note in notes if isinstance(note, RawThreadNote) and not note.is_over()]
+        if not idents:
+            return math.inf
+        pid, longest_so_far = Real.getpid(), Real.monotonic() - self._run_began
+        known = {each.native_id for each in cpython.running_threads().copy().values() if not cpython.is_foreign(each)}
+        others = set(kernel_waits.threads_of(pid)) - known - {threading.main_thread().native_id}
+        return max(
+            min(map(cpython_waits.timeout_of_wait, idents)) - longest_so_far,
+            min((kernel_waits.seconds_asleep(pid, each or 0, longest_so_far) for each in others), default=0),
         )
 
     def _descendants(self) -> Iterator[int]:

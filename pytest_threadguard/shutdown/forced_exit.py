@@ -102,8 +102,9 @@ class Ending:
         while True:
             pause(60)
 
-    def force(self, onlooker: Onlooker) -> None:
-        """Arrange to finish the interpreter's exit if it gets stuck."""
+    def force(self, onlooker: Onlooker, has_failed_late: Callable[[], bool]) -> None:
+        """Arrange to finish the interpreter's exit if it gets stuck, or if the run fails while it waits."""
+        self._has_failed_late = has_failed_late
         # They start now, because 3.12 refuses new threads during shutdown.
         self._watcher = Real.Thread(target=self._watch, args=(onlooker,), name="threadguard-exit", daemon=True)
         deadline = Real.Thread(target=self._enforce_deadline, name="threadguard-exit-deadline", daemon=True)
@@ -116,6 +117,9 @@ class Ending:
     def _first_exit_handler(self) -> None:
         if threading.current_thread() is not self._watcher:
             self._handlers.acquire()  # for good, if the watcher is running the handlers
+            if self._has_failed_late():
+                atexit.unregister(self._first_exit_handler)
+                end_now(self.status(), cpython.run_exit_handlers)
 
     def _watch(self, onlooker: Onlooker) -> None:
         self._exiting.wait()
@@ -158,6 +162,7 @@ class Ending:
         self._taking_over.set()
         _end_multiprocessing_children()
         if runs_handlers:
+            self._has_failed_late()
             end_now(self.status(), cpython.run_exit_handlers)
 
     def _enforce_deadline(self) -> None:

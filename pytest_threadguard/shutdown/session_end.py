@@ -1,5 +1,6 @@
 """The end of a run: the last ratings, the exit status and the exit itself."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
@@ -60,7 +61,7 @@ class SessionEnd:
         self.ending = Ending(inventory, results.is_worker or self._command_line is not None, seconds, self._status)
         self.ending.forces_any = settings.force_exit
         self._postponed: list[Record] = []
-        self.has_reported = self._is_ending = False
+        self.has_reported = self._is_ending = self._has_late_error = False
         self.before_exit: list[Callable[[float | None], None]] = []
         """Told how long our own forced exit may take, or None if the process is not ours to end."""
         self.interrupts = Interrupts(config, policies, loader, results)
@@ -174,7 +175,7 @@ class SessionEnd:
 
     def _status(self) -> int:
         if self._command_line is not None:
-            return pytest_private.status_returned_by(self._command_line)
+            return pytest_private.status_returned_by(self._command_line) or int(self._has_late_error)
         return int(self.session.exitstatus if self.session else 0)
 
     def _report(self, session: pytest.Session) -> None:
@@ -246,14 +247,25 @@ class SessionEnd:
         may_end = ending.is_ours and self.session is not None
         is_doomed = may_end and any(map(failed_the_run, self._inventory.exit_blockers()))
         is_forced = is_doomed or (may_end and ending.forces_any)
-        if not is_doomed:
-            self._recorder.stop()  # otherwise the forced exit must still see a leak replace itself
+        if not is_forced:
+            self._recorder.stop()  # otherwise the forced exit must still see a leak fail or replace itself
         for listener in self.before_exit:
             listener((ending.seconds_at_most if is_forced else 0.0) if may_end else None)
         if is_forced:
             from .exit_wait import ExitWait  # Most runs never need it.
 
-            ending.force(ExitWait(ending, self._inventory, self._rater, self._began))
+            ending.force(ExitWait(ending, self._inventory, self._rater, self._began), self._has_failed_late)
+
+    def _has_failed_late(self) -> bool:
+        """Report what failed while the exit waited, and return whether that turns a green run red."""
+        results, was_green = self._results, not self._status()
+        self._recorder.boundaries.notify("flush", True)
+        findings = results.take_from_queue()
+        self._has_late_error = any(each.severity is Severity.ERROR for each in findings)
+        if findings:
+            with contextlib.suppress(OSError, ValueError):  # Nobody reads the stream any longer.
+                self._reporting.add_after_summary(findings, (), ())
+        return was_green and self._has_late_error
 
 
 def _is_the_sessions(record: Record) -> bool:

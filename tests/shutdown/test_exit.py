@@ -243,3 +243,36 @@ def test_a_daemon_child_that_ignores_sigterm(suite):
     """)
     outcome.assert_blames(("process", "test_leaks"))
     assert "exiting, unless an exit handler stops them; threadguard will end the process" in outcome.text
+
+
+@pytest.mark.parametrize(
+    ("level", "rest", "status"), [("error", "", 1), ("error", "leak(daemon=False)", 1), ("warn", "", 0)]
+)
+def test_what_fails_while_the_exit_waits_is_a_lost_error(suite, level, rest, status):
+    source = f"""
+        import atexit
+
+        def fail():
+            threading.main_thread().join()
+            assert False
+
+        def test_leaks():
+            atexit.register(print, "the handler ran")
+            threading.Thread(target=fail).start()
+            {rest}
+    """
+    outcome = suite(source, "--threadguard-force-exit", "-o", "threadguard_kind_severity=thread=warn", level=level)
+    assert (outcome.status, outcome.text.count("the handler ran")) == (status, 1)
+    assert [each["severity"] for each in outcome.findings if each["kind"] == "lost-error"] == [level]
+
+
+def test_a_raw_thread_may_yet_wake_a_writer(suite):
+    suite("""
+        import _thread, pathlib
+
+        def test_leaks():
+            go, path = threading.Event(), pathlib.Path("written").absolute()
+            _thread.start_new_thread(lambda: (time.sleep(2), go.set()), ())
+            threading.Thread(target=lambda: (go.wait(), path.touch())).start()
+    """)
+    assert (suite.path / "written").exists()
