@@ -120,14 +120,16 @@ class Recorder:
         if policy.must_stop:
             self.boundaries.notify("begin", test.lifetime)
 
-    def end_test(self) -> None:
+    def end_test(self, lives_on: bool = False) -> None:
+        """With `lives_on`, the caller ends the test's lifetime later."""
         self.find_fixture, self.is_tearing_down = None, False
         if self.boundaries.listeners["after_teardown"]:
             self.boundaries.notify("after_teardown")
         self.boundaries.notify("sweep")
         if (test := self.test) is not None:
             self.set_test(None)
-            self.end(test)
+            if not lives_on:
+                self.end(test)
 
     def set_test(self, test: Owner | None) -> None:
         """Either way, no fixture is left in the foreground."""

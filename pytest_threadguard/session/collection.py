@@ -45,6 +45,14 @@ class Collection:
         if uses_fixture:
             self._loader.start()
 
+    def note_run_outside_phases(self, tests: list[str]) -> None:
+        """List them as unchecked, unless they are already."""
+        self._results.take_from_queue()
+        listed = {each.test for each in self._results.unchecked}
+        for test in tests:
+            if test not in listed:
+                self._loader.parts.queue.cannot_check("its body ran outside pytest's phases", test)
+
     def _read_what_collection_loaded(self, settings: Settings) -> None:
         for detector in self._extensions.new_detectors():
             self._policies.add_kind(detector.kind)

@@ -5,6 +5,7 @@ from collections.abc import Generator, Sequence
 import pytest
 
 from ..recorder.recorder import Recorder
+from ..runtime import pytest_private
 from ..runtime.names import code_of
 from ..settings import markers
 from ..settings.extensions import is_extended
@@ -15,6 +16,8 @@ class Edges:
     def __init__(self, recorder: Recorder, settings: Settings) -> None:
         self._recorder = recorder
         self._settings = settings
+        self._items: Sequence[pytest.Item] = ()
+        """A plugin that runs some tests by itself may take them out of the session's list."""
 
     def pytest_report_header(self) -> str:
         return self._settings.header
@@ -29,6 +32,7 @@ class Edges:
         recorder, items = self._recorder, session.items
         recorder.boundaries.notify("sweep")  # What collection started is the session's.
         recorder.code_outside_tests.clear()
+        self._items = items[:]
         # Under a level of off, the fixture asks for checks, and they must start before any wider fixture does.
         is_asked = not recorder.is_watching and any(
             "threadguard" in getattr(each, "fixturenames", ()) for each in items
@@ -72,9 +76,19 @@ class Edges:
             reason = f"other code took our patch off {name}, so findings or their lines may be missing"
             recorder.load_judge().queue.cannot_check(reason)
         # A plugin may run the bodies of tests by itself, and use pytest's phases only to report them.
-        for item in getattr(session, "items", ()) if recorder.code_outside_tests else ():
-            if id(code_of(getattr(item, "function", None))) in recorder.code_outside_tests:
-                recorder.load_judge().queue.cannot_check("its body ran outside pytest's phases", item.nodeid)
+        if recorder.code_outside_tests and (tests := self._run_outside_phases(session)):
+            recorder.load_judge().collection.note_run_outside_phases(tests)
         recorder.boundaries.notify("sweep")
         if recorder.judge or recorder.test or recorder.has_work_for_the_judge():
             recorder.load_judge().session_end.finish(session, has_raised)
+
+    def _run_outside_phases(self, session: pytest.Session) -> list[str]:
+        # After Ctrl-C, pytest itself tears down fixtures outside any test.
+        was_interrupted = session.exitstatus == pytest.ExitCode.INTERRUPTED
+        tests = []
+        for item in self._items:
+            fixtures = () if was_interrupted else pytest_private.fixture_functions(item)
+            functions = (getattr(item, "function", None), *fixtures)
+            if any(id(code_of(each)) in self._recorder.code_outside_tests for each in functions):
+                tests.append(item.nodeid)
+        return tests

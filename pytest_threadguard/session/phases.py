@@ -106,7 +106,7 @@ class Phases:
     def _end_test(self, item: pytest.Item) -> None:
         recorder, test = self._recorder, self._recorder.test
         self._open.pop(item, None)
-        recorder.end_test()
+        recorder.end_test(self._wide_owners is not None and self._wide_owners.prolong(item))
         if recorder.judge is None and not recorder.has_work_for_the_judge():
             while recorder.ended:
                 recorder.settle(recorder.ended.pop())

@@ -19,6 +19,19 @@ class WideOwners:
         self._recorder = recorder
         self._notify = recorder.boundaries.notify
         self._policies = policies
+        self._documents: dict[object, list[Owner]] = {}
+        """By collector that is set up, these are its items whose lifetimes end with its own."""
+
+    def prolong(self, item: pytest.Item) -> bool:
+        """Return whether the running test lives on until its collector's teardown.
+
+        A document's examples or a notebook's cells share what it sets up, so one may stop what another has started.
+        """
+        test = self._recorder.test
+        if test is None or isinstance(item, pytest.Function) or item.parent not in self._documents:
+            return False
+        self._documents[item.parent].append(test)
+        return True
 
     def set_up_fixture(self, fixturedef: Any, request: Any) -> Generator[None, object, object]:
         owner = self._new_owner(fixturedef.argname, request.node, fixturedef.func, request.scope)
@@ -42,6 +55,7 @@ class WideOwners:
         def setup() -> None:
             __tracebackhide__ = True
             owners.append(owner := self._new_owner(f"{type(node).__name__}.setup", node, None, scope))
+            self._documents.setdefault(node, [])
             before = dict(vars(node))
             with self._setting_up(owner, node):
                 real_setup()
@@ -54,6 +68,8 @@ class WideOwners:
             finally:
                 while owners:
                     self._finish(owners.pop())
+                for test in self._documents.pop(node, ()):
+                    self._recorder.end(test)
 
         node.setup, node.teardown = setup, teardown
 

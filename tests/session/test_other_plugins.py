@@ -126,3 +126,62 @@ def test_a_block_waits_out_its_grace_under_trio(suite):
         """,
         PATIENT,
     ).assert_clean()
+
+
+def test_tests_that_a_plugin_takes_out_of_the_session_and_runs_itself_are_unchecked(suite):
+    suite.file(
+        "conftest.py",
+        """
+        def pytest_runtestloop(session):
+            first, second, *session.items = session.items
+            first.obj()
+            second.module.helper.__wrapped__()
+        """,
+    )
+    outcome = suite("""
+        @pytest.fixture
+        def helper(): leak()
+
+        def test_body(): leak()
+        def test_fixture(helper): pass
+        def test_plain(): pass
+    """)
+    assert [name for name, _ in unchecked(outcome)] == ["test_body", "test_fixture"]
+
+
+def test_an_item_of_a_document_may_stop_what_an_earlier_one_started(suite):
+    suite.write(
+        """
+        class Line(pytest.Item):
+            def runtest(self):
+                exec(self.source, self.parent.names)
+
+        class Document(pytest.File):
+            def collect(self):
+                for line in self.path.read_text().splitlines():
+                    name, _, source = line.partition(": ")
+                    item = Line.from_parent(self, name=name)
+                    item.source = source
+                    yield item
+
+            def setup(self):
+                self.names = dict(globals())
+
+        def pytest_collect_file(file_path, parent):
+            return Document.from_parent(parent, path=file_path) if file_path.suffix == ".doc" else None
+        """,
+        "conftest.py",
+    )
+    suite.file(
+        "a.doc",
+        """\
+        starts: done = threading.Event(); thread = leak(until=done)
+        submits: pool = ThreadPoolExecutor(); job = pool.submit(int, "x"); pool.shutdown()
+        leaks: leak()
+        waits: time.sleep(0.3)
+        stops: done.set(); thread.join(); job.exception()
+        """,
+    )
+    outcome = suite("def test_after(): pass")
+    assert (outcome.blamed(), outcome.status) == ([("thread", "leaks")], 1)
+    assert outcome.failed <= {"leaks"}
