@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import MethodType, ModuleType
 from typing import Any
 
@@ -64,6 +64,7 @@ class ThreadWatcher(Watcher):
     def start(self) -> None:
         self.notes: NotesByObject[ThreadNote] = NotesByObject()
         self.raw_notes: dict[int, RawThreadNote] = {}
+        self.wrap_raw_body: Callable[[Function, RawThreadNote], Function] = lambda function, note: function
         self._queues: NotesByObject[StartNote] = NotesByObject()
         self._idents_at_last_sweep: list[int] = []
         self.recorder.running_thread = self._running
@@ -164,6 +165,7 @@ class ThreadWatcher(Watcher):
                     note.ref = weakref.ref(args[2])  # type: ignore[method-assign]
                     note.target = call_name(args[0], args[1])
                     note.name = note.target.rpartition(".")[2]
+                    args = (self.wrap_raw_body(args[0], note), *args[1:])
             ident = original(*args, **kwargs)
             if note is not None:
                 note.ident, self.raw_notes[ident] = ident, note

@@ -262,6 +262,34 @@ def has_queued_callback(future: Any) -> bool:
     return any(argument is future for handle in ready for argument in handle._args or ())
 
 
+def queued_combinators(task: Any) -> list[tuple[str, Any]]:
+    """For a task that has just ended, return "shield" or "gather" and the outer future of each that waits for it."""
+    found = []
+    ready = getattr(task.get_loop(), "_ready", ())
+    # Its callbacks are the last in the queue. Another thread may append meanwhile, which would break an iterator.
+    for index in reversed(range(len(ready))):
+        callback, arguments = ready[index]._callback, ready[index]._args
+        if not arguments or arguments[0] is not task:
+            break
+        if getattr(callback, "__module__", "") == "asyncio.tasks" and "outer" in callback.__code__.co_freevars:
+            cell = callback.__closure__[callback.__code__.co_freevars.index("outer")]
+            found.append((callback.__qualname__.partition(".")[0], cell.cell_contents))
+    return found
+
+
+def is_made_by_gather(task: object) -> bool:
+    """The caller of gather then has no way to ask the task."""
+    return getattr(task, "_log_destroy_pending", True) is False
+
+
+def futures_logger() -> object:
+    return sys.modules["concurrent.futures._base"].LOGGER
+
+
+def asyncio_logger() -> object:
+    return sys.modules["asyncio.base_events"].logger
+
+
 def transport_is_closing(loop: object, descriptor: int | None) -> bool:
     """It was told to close, and its loop will close the socket."""
     transport = getattr(loop, "_transports", {}).get(descriptor)

@@ -71,6 +71,9 @@ RUNNERS_LOOP_HANDLERS = {
 }
 PYTESTS_THREAD_HOOK = "_pytest.threadexception."
 """It lists a thread's exception under whichever test is running."""
+PYTESTS_UNRAISABLE_HOOK = "_pytest.unraisableexception."
+END_OF_PYTEST_WARNS = "_pytest.recwarn:WarningsChecker.__exit__"
+"""It issues again the warnings that its `expected_warning` and `match_expr` do not cover."""
 MOCK_MODULES = {"unittest.mock": "the standard library's", "mock.mock": "its backport"}
 # A stack ends at these: what lies outside them did not make the call.
 RUNNING_FRAMES = {"trio._core._run.unrolled_run": "steps trio's tasks"}

@@ -109,7 +109,7 @@ class LostErrors(BuiltInDetector):
 
     def _report(self, loss: Loss) -> None:
         owner = loss.creation.owner
-        severity = min(owner.lifetime.policy.severity(self.kind), loss.ceiling)
+        severity = min(owner.lifetime.policy.severity(self.kind), loss.limit())
         if owner.type == "session":
             severity = min(severity, Severity.INFO)
         event = Event(self.kind, loss.failure.name, loss.creation, loss.failure.target, severity)

@@ -1,5 +1,6 @@
 """Say whose a failure is, how much it can matter, and what happened."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,9 +12,12 @@ from ...ownership.records import Description
 from ...recorder.aio.tasks import TaskNote
 from ...recorder.failures.coroutines import DroppedCoroutine
 from ...recorder.failures.failure import Failure
+from ...recorder.failures.onlookers import reads_log, reads_stderr
 from ...recorder.failures.threads import ThreadFailure
+from ...recorder.threads import RawThreadNote
 from ...runtime import cpython
-from ...runtime.known_code import MOCK_MODULES, PYTESTS_THREAD_HOOK
+from ...runtime.known_code import MOCK_MODULES, PYTESTS_THREAD_HOOK, PYTESTS_UNRAISABLE_HOOK
+from .hand_overs import is_handed_over
 from .unawaited_calls import find_call
 from .warning_filters import RUNTIME_WARNING, THREAD_WARNING, UNRAISABLE_WARNING, filter_for
 
@@ -27,7 +31,6 @@ _FIXES = {
     "initializer": "fix the error, or ask for the result of a job, which then fails in the test",
 }
 _MOCK_PREFIXES = tuple(f"{module}." for module in MOCK_MODULES)
-_PYTESTS_UNRAISABLE_HOOK = "_pytest.unraisableexception"
 
 
 class Loss:
@@ -42,6 +45,14 @@ class Loss:
             stack = [*failure.shown_at, *stack]
         self.creation = work.copy_for(owner, stack)
         self.is_late = failure.serial > owner.lifetime.ended_before and owner.type != "session"
+        self._item = failure.work.test and failure.work.test.body
+
+    def limit(self) -> Severity:
+        """Return the gravest that its finding may be. This reads the source, so it is for an error that is lost."""
+        test = self.failure.work.test
+        is_output_read = reads_log(test, logging.getLogger()) or reads_stderr(test)
+        is_in_doubt = any(is_handed_over(each.stack, is_output_read) for each in self.failure.errors[:1])
+        return min(self.ceiling, self.failure.ceiling, Severity.WARN if is_in_doubt else Severity.ERROR)
 
     def describe(self) -> Description:
         failure, owner = self.failure, self.creation.owner
@@ -62,14 +73,19 @@ class LossInThread(Loss):
     failure: ThreadFailure
 
     def weigh(self, filters: Sequence[Any]) -> None:
-        found = filter_for(filters, THREAD_WARNING, self._warning_text(), PYTESTS_THREAD_HOOK.rstrip("."))
+        if isinstance(self.failure.work, RawThreadNote):
+            category, hook = UNRAISABLE_WARNING, PYTESTS_UNRAISABLE_HOOK
+            heading = f"Exception ignored in thread started by: <function {self.failure.name} at 0x0>"
+        else:
+            category, hook, heading = THREAD_WARNING, PYTESTS_THREAD_HOOK, f"Exception in thread {self.failure.name}"
+        found = filter_for(filters, self._item, category, self._warning_text(heading), hook.rstrip("."))
         fails_right_test = found.action == "error" and self.failure.is_warned_of and not self.is_late
         self.ceiling = Severity.OFF if fails_right_test else found.ceiling
 
-    def _warning_text(self) -> str:
+    def _warning_text(self, heading: str) -> str:
         """This is close enough to pytest's text for a filter that names the thread, a function or the error."""
         raised = self.failure.errors[0]
-        lines = [f"Exception in thread {self.failure.name}", "", "Traceback (most recent call last):"]
+        lines = [heading, "", "Traceback (most recent call last):"]
         for frame in reversed(self._stacks.resolve(raised.stack)):
             lines += [f'  File "{frame.file}", line {frame.line}, in {frame.function}', f"    {frame.source}"]
         return "\n".join([*lines, raised.text(), ""])
@@ -122,15 +138,17 @@ class LostCoroutine(Loss):
         failure = self.failure
         if failure.warning_recorder != cpython.warning_recorder():
             return Severity.OFF  # the test was recording warnings itself, as pytest.warns does
-        text = f"coroutine '{failure.qualified_name}' was never awaited"
-        found = filter_for(failure.filters, RUNTIME_WARNING, text, failure.dropped_at[0].module, failure.line)
+        text = failure.warning_text
+        found = filter_for(
+            failure.filters, self._item, RUNTIME_WARNING, text, failure.dropped_at[0].module, failure.line
+        )
         if found.action != "error":
             return found.ceiling
         # The warning is then raised in a finalizer, and pytest warns of that when the phase ends.
         about = f"<coroutine object {failure.qualified_name} at 0x0>"
         texts = (f"Exception ignored{words} {about}\n\n{text}" for words in (" in:", " while finalizing coroutine"))
-        filters = cpython.warning_filters()
-        return min(filter_for(filters, UNRAISABLE_WARNING, each, _PYTESTS_UNRAISABLE_HOOK).ceiling for each in texts)
+        filters, hook = cpython.warning_filters(), PYTESTS_UNRAISABLE_HOOK.rstrip(".")
+        return min(filter_for(filters, self._item, UNRAISABLE_WARNING, each, hook).ceiling for each in texts)
 
     def describe(self) -> Description:
         owner = self.creation.owner

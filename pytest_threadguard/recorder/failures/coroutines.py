@@ -4,11 +4,14 @@ Python can track where each coroutine is made, but that costs for every one and 
 only note where one is dropped, and the judge reads the source.
 """
 
+import re
 import warnings
+from collections.abc import Generator
 from types import CoroutineType, FrameType
 from typing import Any
 
 from ...runtime import cpython
+from ...runtime.known_code import END_OF_PYTEST_WARNS
 from ..notes import StartNote
 from ..recorder import Recorder, Watcher
 from .failure import Failure
@@ -20,6 +23,10 @@ class DroppedCoroutine(Failure):
         self.body, self.qualified_name = recorder.code.of(coroutine.cr_frame), coroutine.__qualname__
         self.noun, self.name, self.target = "coroutine", coroutine.__name__, self.body.dotted
         self.dropped_at, self.line = (recorder.code.of(frame), frame.f_lasti), frame.f_lineno
+        self.warning_text = f"coroutine '{self.qualified_name}' was never awaited"
+        self.note_who_is_warned()
+
+    def note_who_is_warned(self) -> None:
         self.filters, self.warning_recorder = tuple(cpython.warning_filters()), cpython.warning_recorder()
 
 
@@ -41,6 +48,17 @@ class CoroutineWatcher(Watcher):
                 return object.__new__(cls)
 
         self.patcher.replace(warnings, cpython.WARN_UNAWAITED, NoteThenWarn)
+        self.observer.observe(END_OF_PYTEST_WARNS, self._on_end_of_warns)
+
+    def _on_end_of_warns(self, block: Any, /, *args: object) -> Generator[None, object]:
+        """`pytest.warns` passes on a warning that it does not expect."""
+        dropped = [each for each in self.recorder.failures[:] if type(each) is DroppedCoroutine]
+        dropped = [each for each in dropped if each.warning_recorder == cpython.warning_recorder()]
+        yield
+        for failure in dropped:
+            fits_text = block.match_expr is None or re.search(block.match_expr, failure.warning_text)
+            if not (fits_text and issubclass(RuntimeWarning, block.expected_warning)):
+                failure.note_who_is_warned()
 
     def _on_unawaited(self, coroutine: object, frame: FrameType | None) -> None:
         with self.guard:

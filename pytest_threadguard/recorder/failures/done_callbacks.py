@@ -52,5 +52,5 @@ class DoneCallbackWatcher(Watcher):
         elif (added := (self._added.get(future) or {}).pop(id(callback), None)) is not None:
             failure = Failure(self.recorder, added, error)
             failure.name_after("callback", dotted_name(callback))
-            failure.ceiling = ceiling_when_logged(self.recorder.test)
+            failure.ceiling = ceiling_when_logged(self.recorder.test, cpython.futures_logger())
             self.recorder.failures.append(failure)

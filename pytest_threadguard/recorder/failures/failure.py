@@ -9,6 +9,7 @@ from ..code_info import CodeInfo, CodeTable, RawStack
 from ..notes import StartNote
 from ..owners import Owner
 from ..recorder import Recorder
+from .onlookers import reads_log
 
 _WAYS_TO_STOP = ("SystemExit", "KeyboardInterrupt", "GeneratorExit", "CancelledError", "GreenletExit")
 _MOST_FRAMES = 40
@@ -22,11 +23,8 @@ def is_error(error: object) -> bool:
     return issubclass(kind, BaseException) and not any(cls.__name__ in _WAYS_TO_STOP for cls in kind.__mro__)
 
 
-def ceiling_when_logged(test: Owner | None) -> Severity:
-    """Some errors can only be seen in the log. A test that reads the log may be checking for just that."""
-    code = None if test is None else test.code
-    reads_log = code is not None and ("caplog" in code.co_varnames or "assertLogs" in code.co_names)
-    return Severity.WARN if reads_log else Severity.ERROR
+def ceiling_when_logged(test: Owner | None, logger: object) -> Severity:
+    return Severity.WARN if reads_log(test, logger) else Severity.ERROR
 
 
 class Raised:

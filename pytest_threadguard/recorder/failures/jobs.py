@@ -9,6 +9,7 @@ from collections.abc import Generator
 from types import FrameType, ModuleType
 from typing import Any
 
+from ...model.severity import Severity
 from ...runtime import cpython
 from ...runtime.identity import IdentityMap
 from ...runtime.real import current_ident
@@ -127,9 +128,13 @@ class JobFailureWatcher(Watcher):
             self._given_up.add(future, True)
             self._dismiss(future)
         elif (failure := self._failures.get(future)) is not None:
-            failure.was_cancelled = True
-            if failure.is_given_up_by(self.code.of(self.code.first_shown(observed_caller()))):
+            canceller = self.code.of(self.code.first_shown(observed_caller()))
+            if canceller.package == "concurrent" and type(sys.exception()) is GeneratorExit:
+                failure.ceiling = Severity.WARN  # The reader of a map has stopped early, and may have had all it needs.
+            elif failure.is_given_up_by(canceller):
                 self._dismiss(future)
+            else:
+                failure.was_cancelled = True
 
     def _dismiss(self, holder: object) -> None:
         if (failure := self._failures.get(holder)) is not None:
@@ -157,7 +162,7 @@ class JobFailureWatcher(Watcher):
                 "initializer", next((info.dotted for info, _ in reversed(stack) if not info.standard), "")
             )
             failure.name = failure.name or type(pool).__name__
-            failure.ceiling = ceiling_when_logged(self.recorder.test)
+            failure.ceiling = ceiling_when_logged(self.recorder.test, cpython.futures_logger())
         self._breaking[current_ident()] = failure
         try:
             yield

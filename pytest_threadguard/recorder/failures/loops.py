@@ -66,13 +66,18 @@ def _failure_in(future: object) -> FutureFailure | None:
     return failure if type(failure) is FutureFailure else None
 
 
+def _can_be_lost(future: Any, error: BaseException) -> bool:
+    handler = future.get_loop().get_exception_handler()
+    return is_error(error) and (handler is None or dotted_name(handler) in RUNNERS_LOOP_HANDLERS)
+
+
 class LoopFailureWatcher(Watcher):
     kind = "lost-error"
 
     def start(self) -> None:
         self._cancels_held_back: list[weakref.ref[Any]] = []
         self._tasks, self._loops = self.recorder.watcher(TaskWatcher), self.recorder.watcher(LoopWatcher)
-        self._tasks.on_failed_task = self._watch_cancel
+        self._tasks.on_failed_task = self._on_failed_task
         self._loops.for_each_loop_class(self._patch_loop)
         jobs = self.recorder.watcher(JobFailureWatcher)
         jobs.note_of_task, jobs.follow_future = self._tasks.note_of, self._follow
@@ -94,14 +99,39 @@ class LoopFailureWatcher(Watcher):
         return failure
 
     def _follow(self, future: Any, error: BaseException, work: StartNote) -> FutureFailure | None:
-        loop = future.get_loop()
-        handler = loop.get_exception_handler()
-        if not is_error(error) or not (handler is None or dotted_name(handler) in RUNNERS_LOOP_HANDLERS):
+        if not _can_be_lost(future, error):
             return None
-        failure = FutureFailure(self.recorder, work, error, future, self._loops.note_of(loop))
+        failure = FutureFailure(self.recorder, work, error, future, self._loops.note_of(future.get_loop()))
         setattr(future, _FAILURE, failure)
         self._watch_cancel(future)
         return failure
+
+    def _on_failed_task(self, task: Any) -> None:
+        """`shield` and `gather` retrieve a task's error even where they have nobody to give it to."""
+        self._watch_cancel(task)
+        with self.guard:
+            for combinator, outer in cpython.queued_combinators(task):
+                note, error = self._tasks.note_of(task), cpython.future_exception(task)
+                if note is None or outer is None or not _can_be_lost(task, error):
+                    continue
+                if combinator == "shield" and not outer.done():
+                    self._follow_shield(outer, error, note)
+                elif combinator == "gather" and cpython.is_made_by_gather(task):
+                    self._note_later_error(outer, error, note)
+
+    def _follow_shield(self, outer: Any, error: BaseException, note: TaskNote) -> None:
+        failure = FutureFailure(self.recorder, note, error, outer, note.loop)
+        failure.ceiling = Severity.WARN  # The task itself may be awaited elsewhere, which we cannot see.
+        setattr(outer, _FAILURE, failure)
+        self.recorder.failures.append(failure)
+
+    def _note_later_error(self, gather: Any, error: BaseException, note: TaskNote) -> None:
+        """The first error speaks for those of its type. The caller may not care about the others either."""
+        first = cpython.future_exception(gather)
+        if is_error(first) and type(first) is not type(error):
+            failure = Failure(self.recorder, note, error)
+            failure.name, failure.ceiling = note.shown_name(note.ref()), Severity.WARN
+            self.recorder.failures.append(failure)
 
     def _find_failed_tasks(self) -> None:
         """We do not see the steps of uvloop's tasks, so we look for those that a teardown may cancel."""
@@ -180,13 +210,17 @@ class LoopFailureWatcher(Watcher):
         )
         stack = failure.shown_at = failure.errors[0].stack
         failure.name_after("callback", stack[-1][0].dotted if stack else dotted_name(cpython.handle_callback(handle)))
-        ceiling = ceiling_when_logged(recorder.test)
-        for done in cpython.handle_arguments(handle)[:1]:
-            # A done callback has let the future's own error through, and whoever awaits the future is next in line.
-            if type(done).__module__ == "_asyncio" and cpython.future_exception(done) is error:
-                ceiling = min(ceiling, Severity.WARN) if cpython.has_queued_callback(done) else ceiling
-        failure.ceiling = ceiling
+        failure.ceiling = ceiling_when_logged(recorder.test, cpython.asyncio_logger())
+        if self._is_held_by_a_future(handle, error):
+            # A done callback has let the future's own error through. A later await of that future leaves no trace.
+            failure.ceiling = Severity.WARN
         recorder.failures.append(failure)
+
+    def _is_held_by_a_future(self, handle: object, error: BaseException) -> bool:
+        futures = [each for each in cpython.handle_arguments(handle) if type(each).__module__ == "_asyncio"]
+        if cpython.handle_callback(handle) is None:  # uvloop's handles do not show their arguments.
+            futures = [note.ref() for note in self._tasks.notes.by_id.copy().values()]
+        return any(cpython.future_exception(each) is error for each in futures)
 
     def _on_unread(self, future: object, error: BaseException) -> None:
         # A gather that nobody awaits has taken over the exception of one of its tasks.
@@ -199,3 +233,6 @@ class LoopFailureWatcher(Watcher):
                 failure.was_collected_unread = True
                 setattr(source, _FAILURE, failure)
                 self.recorder.failures.append(failure)
+            if failure is not None and failure.work.test is self.recorder.test:
+                logged = ceiling_when_logged(self.recorder.test, cpython.asyncio_logger())
+                failure.ceiling = min(failure.ceiling, logged)
