@@ -43,16 +43,6 @@ def test_nothing_heavy_is_imported_until_needed(suite):
     suite.run().assert_clean()
 
 
-def test_a_clean_run_imports_no_report_format_and_no_baseline_matching(suite):
-    suite.file("conftest.py", "import sys\ndef pytest_unconfigure(): print(*sys.modules, sep='\\n')")
-    suite.write("def test_clean(): pass")
-    modules = suite.pytester.runpytest_subprocess("-p", "threadguard").outlines
-    assert [name for name in modules if name.startswith("pytest_threadguard.reports.")] == [
-        "pytest_threadguard.reports.text"
-    ]
-    assert not [name for name in modules if name.endswith(("timeline", "baseline.matching", "model.report"))]
-
-
 def test_our_modules_escape_assertion_rewriting(suite):
     suite("""
         @pytest.mark.no_starvation

@@ -71,7 +71,7 @@ def test_frames_locals_and_memory_are_as_without_the_plugin(suite):
 def test_an_exception_from_a_signal_handler_reaches_the_test(suite):
     suite("""
         import signal
-        from pytest_threadguard.ownership.ownership import Ownership
+        from pytest_threadguard.recorder.recorder import Recorder
 
         def ring(*arguments):
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
@@ -80,7 +80,7 @@ def test_an_exception_from_a_signal_handler_reaches_the_test(suite):
         @pytest.mark.parametrize("start", [leak, lambda: subprocess.run(["true"]), asyncio.new_event_loop])
         def test_interrupted_inside_the_plugin(start):
             def trace(frame, event, argument):
-                if frame.f_code is Ownership.creation.__code__:
+                if frame.f_code is Recorder.fill.__code__:
                     signal.raise_signal(signal.SIGALRM)
 
             signal.signal(signal.SIGALRM, ring)

@@ -58,8 +58,10 @@ def older_holder(record: Record, ages: ObjectAges, with_getters: bool) -> Holder
     if record.subject() is None and record.kind != "process":
         return None  # Only a child runs on when its object has been collected.
     search = _Search(record, callers, ages, with_getters)
-    for position in reversed(range(len(callers))):
-        if not callers[position].info.standard and (holder := search.holder_at(position)):
+    # A condition in the test's own body makes no singleton. It goes by name, since a decorator may have wrapped it.
+    test = getattr(record.creation.owner.code, "co_name", None) if record.creation.owner.type == "test" else None
+    for position, caller in reversed(list(enumerate(callers))):
+        if not caller.info.standard and caller.info.code.co_name != test and (holder := search.holder_at(position)):
             return None if search.was_asked_for(position) else holder
     return None
 

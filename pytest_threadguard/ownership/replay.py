@@ -147,7 +147,7 @@ class Replay:
             found = self._result(scope_of(getter, [obj]))
             return found if is_new else self._note(obj, name, found)
         if found is MISSING:
-            is_computed = any("__getattr__" in vars(each) for each in cls.__mro__)
+            is_computed = is_new or any("__getattr__" in vars(each) for each in cls.__mro__)
         else:
             is_computed = function_in(found) is None and "__get__" in vars(type(found))
         return UNKNOWN if is_computed else self._note(cls if is_new else obj, name, found)
@@ -285,7 +285,7 @@ def _contains(container: Any, key: object) -> Any:
     if _is_plain(key) and issubclass(type(container), set):
         return set.__contains__(container, key)
     # We take an unknown key to be there now. That counts only if this call has also put something in.
-    return UNKNOWN if container is UNKNOWN else _length(container) != 0
+    return UNKNOWN if container is UNKNOWN or container is MISSING else _length(container) != 0
 
 
 def _or_default(found: object, default: list[Any]) -> Any:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from inspect import CO_VARARGS
 from types import CodeType, FrameType
 from typing import Any
 
@@ -40,11 +41,12 @@ class CodeInfo:
         self.runs_body = is_loop_wrapper or module in _TEST_RUNNING_MODULES or self.dotted in _RUNNING_FRAMES
         """It runs a test, thread, task or callback, so the stack of a call ends here."""
         self.class_name = self.receiver_name = ""
+        """The receiver is the `self` of a method. Its name is "*" if it comes among `*args`."""
         holder = code.co_qualname.rpartition(".")[0]
-        if holder and code.co_argcount and not holder.endswith(">"):
+        if holder and (code.co_argcount or code.co_flags & CO_VARARGS) and not holder.endswith(">"):
             self.class_name = holder.rpartition(".")[2]
             if not self.hidden and module not in known_code.PASSING_ON and cpython.can_read_locals(code):
-                self.receiver_name = code.co_varnames[0]
+                self.receiver_name = code.co_varnames[0] if code.co_argcount else "*"
         self._users_code = users_code
 
     @property

@@ -49,7 +49,8 @@ def read_receivers(note: StartNote, frame: Any, fixtures: FixtureValues) -> None
             receiver = cpython.first_argument(frame)
             note.variables = {**note.variables, position: _ids_of_variables(frame)}
         elif info.receiver_name and (fixtures.adopters or not _is_generic(info)):
-            receiver = cpython.local_of(frame, info.receiver_name)
+            name = info.receiver_name
+            receiver = cpython.first_argument(frame) if name == "*" else cpython.local_of(frame, name)
         if receiver is not None:
             cls = type(receiver)
             receivers[position] = (cls, id(receiver), weakref.ref(receiver) if cls.__weakrefoffset__ else None, ())

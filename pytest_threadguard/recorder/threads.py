@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from types import MethodType, ModuleType
 from typing import Any
@@ -17,6 +18,8 @@ from .notes import NotesByObject, StartNote
 from .observing import observed_caller
 from .owners import Owner
 from .recorder import Watcher
+
+_LATEST_KEPT = 16
 
 
 class ThreadNote(StartNote):
@@ -65,6 +68,8 @@ class ThreadWatcher(Watcher):
         self.notes: NotesByObject[ThreadNote] = NotesByObject()
         self.raw_notes: dict[int, RawThreadNote] = {}
         self.wrap_raw_body: Callable[[Function, RawThreadNote], Function] = lambda function, note: function
+        self.latest: deque[ThreadNote] = deque(maxlen=_LATEST_KEPT)
+        """These stay after their threads have ended, since a hang may be a wait for one of them."""
         self._queues: NotesByObject[StartNote] = NotesByObject()
         self._idents_at_last_sweep: list[int] = []
         self.recorder.running_thread = self._running
@@ -123,6 +128,7 @@ class ThreadWatcher(Watcher):
         if (earlier := self.notes.get(thread)) is not None:
             earlier.is_replaced = True
         self.notes.add(thread, note)
+        self.latest.append(note)
         self.recorder.keep(note)
 
     def _follow_jobs(self, first: ThreadNote, jobs: object) -> None:

@@ -181,6 +181,7 @@ way("manager", HELD_BY_OLDER, "class Feeds:", "    def __init__(self): self.on, 
 
 way("key_for_each_test", GROWS, "ALL = {}", "def use(key):", "    if key not in ALL: ALL[key] = make()",
     test="it.use(key)")
+way("cache_for_each_test", GROWS, "@functools.cache", "def use(key): return make()", test="it.use(key)")
 way("replaced_for_each_test", GROWS, "_it = _key = None", "def use(key):", "    global _it", "    global _key",
     "    if _it is None or _key != key: _it, _key = make(), key", test="it.use(key)")
 

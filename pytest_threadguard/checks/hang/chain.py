@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...model.findings import Frame, Note
-from ...ownership.records import State
 from ...recorder.owners import Owner
+from ...recorder.threads import ThreadWatcher
 from ...reports.text import counted
 from ...run import Run
 from ...runtime.thread_clocks import Raw
@@ -46,7 +46,7 @@ class _Step(NamedTuple):
 class Chain:
     def __init__(self, run: Run, owner: Owner, stuck: Actor) -> None:
         self._owner = owner
-        self._inventory = run.inventory
+        self._ownership = run.ownership
         self._stacks = run.stacks
         self._stuck = stuck
         self._actors = Actors(stuck, run)
@@ -165,10 +165,11 @@ class Chain:
         if not any(step.wait.is_unanswered for step in steps):
             return []
         lines = []
-        for record in self._owner.lifetime.resources.copy():
-            origin = self._stacks.origin(record.creation.stack)
-            if record.kind == "thread" and origin and self._inventory.state_of(record) is State.GONE:
-                lines.append(f"thread '{record.name}', started at {origin.file}:{origin.line}")
+        for note in self._ownership.recorder.watcher(ThreadWatcher).latest.copy():
+            creation = self._ownership.decide(note)
+            origin = self._stacks.origin(creation.stack)
+            if origin and creation.owner.lifetime is self._owner.lifetime and note.is_over() and not note.is_replaced:
+                lines.append(f"thread '{note.name}', started at {origin.file}:{origin.line}")
         return [Note("ended", tuple(lines[-2:]))] if lines else []
 
     def _others(self, steps: list[_Step]) -> list[Note]:
