@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import gc
 import itertools
 import linecache
 import warnings
@@ -15,18 +16,24 @@ _FILES_KEPT = 8
 
 def parse(text: str) -> ast.Module | None:
     """Return None if this is not Python, as when the file was edited after its import."""
+    # A finalizer that logs a traceback parses too, and CPython 3.11 and 3.12 fail a parse that another interrupts.
+    was_collecting = gc.isenabled()
+    gc.disable()
     try:
         with warnings.catch_warnings(action="ignore"):  # The user has had these once, and may make them errors.
             return ast.parse(text)
     except (SyntaxError, ValueError, RecursionError):
         return None
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 class SourceFile:
     """The tree of a file that cannot be read is empty."""
 
     def __init__(self, text: str) -> None:
-        self.tree = parse(text) or ast.parse("")
+        self.tree = parse(text) or ast.Module([], [])
 
     @functools.cached_property
     def parents(self) -> dict[ast.AST, ast.AST]:

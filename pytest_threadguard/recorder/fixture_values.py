@@ -69,7 +69,8 @@ def _is_function(value: Any) -> bool:
 
 
 def _is_made_function(value: Any) -> bool:
-    return _is_function(value) and (type(value) is not FunctionType or "<locals>" in value.__code__.co_qualname)
+    """A decorator's wrapper has the name of the function that it wraps, and counts as that."""
+    return _is_function(value) and (type(value) is not FunctionType or "<locals>" in value.__qualname__)
 
 
 def receiver_of(value: Any) -> object:
