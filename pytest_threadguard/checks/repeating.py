@@ -1,25 +1,72 @@
 """Run a test again with fresh function-scoped fixtures, without any report hearing of it."""
 
 import contextlib
+import functools
 import gc
 import logging
 import os
 import sys
 import unittest
 import warnings
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import pytest
 
 from ..model.findings import Finding
+from ..model.test_ids import without_parameters
 from ..recorder.owners import Lifetime, Owner
 from ..run import RUN
 from ..runtime import pytest_private
 from ..runtime.patching import Patcher
+from ..session.commands import command_line, path_as_argument
 
 _REPORTING_HOOKS = ("pytest_runtest_logreport", "pytest_exception_interact")
 _CURRENT_TEST = "PYTEST_CURRENT_TEST"
+
+
+def key_of(item: pytest.Item) -> int:
+    """Return the number by which a replay token names its test. pytest-xdist may append "@group" to the id."""
+    return zlib.crc32(f"{without_parameters(item.nodeid)} {item.name}".encode(errors="replace"))
+
+
+def target_of(item: pytest.Function) -> str:
+    return f"{item.module.__name__}.{'.'.join(without_parameters(item.nodeid).split('::')[1:])}"
+
+
+def replay_command(item: pytest.Item, token: object) -> str:
+    nodeid = item.nodeid if item.nodeid.endswith(item.name) else item.nodeid.rpartition("@")[0] or item.nodeid
+    test = f"{path_as_argument(item.config, item.path)}::{nodeid.partition('::')[2]}"
+    return f"{command_line(['pytest', test])} --threadguard-replay={token}"
+
+
+def cancel_timeout(item: pytest.Item) -> None:
+    """The limit of pytest-timeout was meant for one run, and the extra runs have limits of their own."""
+    if cancel := getattr(item.config.hook, "pytest_timeout_cancel_timer", None):
+        cancel(item=item)
+
+
+def split_teardown(
+    item: pytest.Item, patcher: Patcher, middle: Callable[[Callable[[], None], dict[Any, Any]], None]
+) -> None:
+    """Between the test's own fixtures and the wider ones is the only moment at which it can run again.
+
+    `middle` gets a function that tears down the test's own fixtures, and the stash that a `Repeater` needs.
+    """
+
+    def split(teardown: Callable[[Any], None]) -> Callable[[Any], None]:
+        def teardown_exact(next_item: Any) -> None:
+            __tracebackhide__ = True
+            patcher.undo()
+            try:
+                middle(functools.partial(teardown, item.parent), pytest_private.stash_contents(item).copy())
+            finally:
+                teardown(next_item)
+
+        return teardown_exact
+
+    patcher.wrap(pytest_private.setup_state(item), "teardown_exact", split)
 
 
 class Repeater:

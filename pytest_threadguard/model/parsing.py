@@ -83,6 +83,11 @@ def parse_duration(value: object) -> float:
     raise BadValue(f"{value!r} is not a duration. Allowed: seconds, zero or more, such as 2, 0.5, 2s or 500ms.")
 
 
+def is_stall_token(token: object) -> bool:
+    """Tell whether a value of `--threadguard-replay` is the timing check's. The token of a schedule has no hyphen."""
+    return _word(token).startswith("stall-")
+
+
 def parse_boolean(value: object) -> bool:
     if _word(value) not in _BOOLEANS:
         raise not_one_of("value", value, ["true", "false"])

@@ -36,7 +36,7 @@ class Interruption:
             signal.pthread_kill(self._ident, _SIGNAL)
         else:
             cpython_sync.raise_in_thread(self._ident, self._error)
-            _wake(self._ident)
+            wake(self._ident)
 
     def _on_signal(self, number: int, frame: object) -> None:
         __tracebackhide__ = True
@@ -45,7 +45,7 @@ class Interruption:
             self._handler(number, frame)
 
 
-def _wake(ident: int) -> None:
+def wake(ident: int) -> None:
     """End the waits that may end early: an event loop's, and a Condition's, as in events, queues and futures."""
     frame = cpython.current_frames().get(ident)
     while frame is not None:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from ..model.parsing import is_stall_token
 from ..settings import markers
 from ..settings.extensions import Extensions
 from ..settings.settings import Settings
@@ -36,7 +37,7 @@ class Collection:
             session.items.clear()
         if self._policies.is_dry_run:
             return
-        if session.config.getoption("threadguard_replay"):
+        if (token := session.config.getoption("threadguard_replay")) and not is_stall_token(token):
             self._loader.load("schedules")  # to refuse a bad token, even if no test is marked
         # Start before any wide fixture, or what it owns would look like the asking test's.
         for item, marked in markers.marked_among(session.items):

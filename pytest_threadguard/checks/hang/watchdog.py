@@ -32,7 +32,7 @@ _INTERRUPTS_AFTER = (0.0, 1.5, 2.0, 2.4, 2.7, 3.0)
 _GIVE_UP_AFTER = 3.3
 _SECONDS_TO_EXPLAIN = 10.0
 _PACKAGE = __name__.partition(".")[0]
-_RUNS_A_TEST_MANY_TIMES = f"{_PACKAGE}.checks.schedules.search.explorer"
+_RUNS_A_TEST_MANY_TIMES = (f"{_PACKAGE}.checks.schedules.search.explorer", f"{_PACKAGE}.checks.timing.extra_runs")
 
 
 class Phase:
@@ -206,7 +206,7 @@ class Watchdog:
         frames = (frame for innermost in (threads.values() if is_due else [own]) for frame in outwards_from(innermost))
         return not phase.includes(own) or any(
             (_module_of(frame), frame.f_code.co_name) in DEBUGGER_PROMPTS
-            or _module_of(frame) == _RUNS_A_TEST_MANY_TIMES
+            or _module_of(frame) in _RUNS_A_TEST_MANY_TIMES
             for frame in frames
         )
 

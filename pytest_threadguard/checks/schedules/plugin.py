@@ -1,7 +1,6 @@
 """Serve `explore_schedules` and `--threadguard-explore`: supervise a normal run, then repeat it under the scheduler."""
 
 import contextlib
-import functools
 import math
 import sys
 from collections.abc import Callable, Generator
@@ -10,30 +9,27 @@ from typing import Any
 import pytest
 
 from ...model.findings import Note
-from ...model.parsing import BadValue
+from ...model.parsing import BadValue, is_stall_token
 from ...model.severity import Severity
-from ...model.test_ids import without_parameters
 from ...ownership.records import Description, Event
 from ...recorder.code_info import RawStack
 from ...recorder.owners import Owner
 from ...reports.text import counted
 from ...run import RUN
-from ...runtime import pytest_private
 from ...runtime.cpython import get_frame
 from ...runtime.cpython_sync import CHECK_LOOP_OPEN, why_untested
 from ...runtime.known_code import DEBUGGERS
 from ...runtime.names import code_of
 from ...runtime.patching import Function, Patcher
 from ...runtime.real import Real, uses_green_threads
-from ...session.commands import command_line, path_as_argument
-from ..repeating import Repeater
+from .. import progress
+from ..repeating import Repeater, cancel_timeout, key_of, replay_command, split_teardown, target_of
 from ..sync.hooks import Hooks
 from ..sync.primitives import Instrumentation
-from . import progress
 from .control.interception import StableHashes
 from .control.plans import Token
 from .control.supervisor import Setting, Supervisor
-from .control.switch_points import SwitchPoints, checksum
+from .control.switch_points import SwitchPoints
 from .control.trials import TrialFailure, deadlock_of, thread_failures
 from .options import Options, options_of, options_of_flag
 from .search.explorer import NO_CHOICE, Explorer, NormalRun, Result
@@ -53,11 +49,6 @@ class Interrupted(pytest.fail.Exception):  # type: ignore[name-defined,misc]
 
 def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(Exploring(config), "threadguard-schedules-hooks")
-
-
-def _test_key(item: pytest.Item) -> int:
-    # pytest-xdist appends "@group" under --dist=loadgroup.
-    return checksum(f"{without_parameters(item.nodeid)} {item.name}")
 
 
 def _why_unexplorable(item: pytest.Item) -> str:
@@ -84,7 +75,7 @@ class Exploring:
         if self._for_all is not None:
             config.pluginmanager.register(self._progress, "threadguard-schedules-progress")
         StableHashes(config.stash[RUN].patcher)
-        if text := config.getoption("threadguard_replay"):
+        if (text := config.getoption("threadguard_replay")) and not is_stall_token(text):
             try:
                 self._token = Token.parse(text)
             except BadValue as error:
@@ -96,7 +87,7 @@ class Exploring:
             if not self._results.is_worker:
                 raise pytest.UsageError(self._problem)
             self._results.usage_error = self._problem
-        elif self._token is not None and all(_test_key(item) != self._token.test for item in session.items):
+        elif self._token is not None and all(key_of(item) != self._token.test for item in session.items):
             self._queue.cannot_check("inconclusive: the replay token fits none of the selected tests")
         return (yield)
 
@@ -108,7 +99,7 @@ class Exploring:
         options, owner = marked or self._for_all or (Options() if self._token else None), self._ownership.test
         if options is None or options.severity is Severity.OFF or owner is None or self._problem:
             return
-        if self._token is not None and self._token.test != _test_key(item):
+        if self._token is not None and self._token.test != key_of(item):
             return
         if marked is None and not isinstance(item, pytest.Function):
             return
@@ -145,9 +136,7 @@ class Exploring:
         if self._test is None:
             return (yield)
         patcher = Patcher()
-        patcher.wrap(
-            pytest_private.setup_state(item), "teardown_exact", functools.partial(self._test.around_teardown, patcher)
-        )
+        split_teardown(item, patcher, self._test.end_and_explore)
         try:
             return (yield)
         finally:
@@ -254,24 +243,16 @@ class ExploredTest:
             self._tell(progress.FOUND, "deadlock on its normal run")
             self._report(failure, "on its normal run", (), ())
 
-    def around_teardown(self, patcher: Patcher, teardown: Callable[[Any], None]) -> Callable[[Any], None]:
-        """Between the test's own fixtures and the wider ones is the only moment at which it can run again."""
-
-        def teardown_exact(next_item: Any) -> None:
-            __tracebackhide__ = True
-            patcher.undo()
-            stash = pytest_private.stash_contents(self._item).copy()
-            try:
-                with self._normal_run, self.phase():
-                    teardown(self._item.parent)
-                is_concurrent = self._is_marked or self._first_use is not None or self._token is not None
-                if self.is_worth_exploring and is_concurrent and self.normal.stop_reason is None:
-                    self._explore(stash)
-            finally:
-                self.close()
-                teardown(next_item)
-
-        return teardown_exact
+    def end_and_explore(self, tear_down: Callable[[], None], stash: dict[Any, Any]) -> None:
+        __tracebackhide__ = True
+        try:
+            with self._normal_run, self.phase():
+                tear_down()
+            is_concurrent = self._is_marked or self._first_use is not None or self._token is not None
+            if self.is_worth_exploring and is_concurrent and self.normal.stop_reason is None:
+                self._explore(stash)
+        finally:
+            self.close()
 
     def _explore(self, stash: dict[Any, Any]) -> None:
         __tracebackhide__ = True
@@ -279,8 +260,7 @@ class ExploredTest:
         if self._is_debugged and sys.gettrace() is not None:
             self._conclude(Result(0, doubt="a debugger is attached"), [], 0)
             return
-        if cancel_timeout := getattr(item.config.hook, "pytest_timeout_cancel_timer", None):
-            cancel_timeout(item=item)  # it was meant for one run, and we have limits of our own
+        cancel_timeout(item)
         self.normal.await_stragglers(self._owner.lifetime.policy.grace)
         repeater = Repeater(item, stash, self._owner)
         expected = {failure.what for failure in self._raised}
@@ -313,11 +293,8 @@ class ExploredTest:
                 self._run.results.remarks.append(f"explored: {item.nodeid}: {passed}{result.remark}")
         else:
             self._tell(progress.FOUND, f"{failed.failure.kind} under schedule {result.schedules}")
-            token = Token(_test_key(item), failed.code, failed.plan)
-            nodeid = item.nodeid if item.nodeid.endswith(item.name) else item.nodeid.rpartition("@")[0] or item.nodeid
-            test = f"{path_as_argument(item.config, item.path)}::{nodeid.partition('::')[2]}"
-            command = f"{command_line(['pytest', test])} --threadguard-replay={token}"
-            notes = (Note("schedule", tuple(failed.log)), Note("replay", (command,)))
+            token = Token(key_of(item), failed.code, failed.plan)
+            notes = (Note("schedule", tuple(failed.log)), Note("replay", (replay_command(item, token),)))
             when = "under the replayed schedule" if self._token else f"under schedule {result.schedules}"
             is_cancelled = failed.stall is not None and failed.stall.cancelled is not None
             self._report(failed.failure, when, notes, stack, "cancelled" if is_cancelled else "")
@@ -328,7 +305,7 @@ class ExploredTest:
         item = self._item
         creation = self._run.ownership.creation_for(self._owner)
         creation.stack = stack
-        target = f"{item.module.__name__}.{'.'.join(without_parameters(item.nodeid).split('::')[1:])}"
+        target = target_of(item)
         message = f"{failure.kind} in {item.nodeid}, {when}: {failure.summary}"
         description = Description(message=message, notes=(*failure.notes, *notes), fix=_FIXES[cause or failure.kind])
         self._run.queue.report(Event(failure.kind, item.name, creation, target, self._options.severity), description)

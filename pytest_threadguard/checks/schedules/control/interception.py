@@ -36,7 +36,7 @@ def intercept(patcher: Patcher) -> None:
     makers: list[tuple[object, Callable[[Any], object]]] = [(time.sleep, _Sleep), (Real.start_thread, _StartRaw)]
     makers += [(getattr(time, name + unit), _Clock) for name in _CLOCKS for unit in ("", "_ns")]
     # What is no longer built in has been mocked by a wider fixture, and stays so.
-    stand_ins = {id(real): make(real) for real, make in makers if type(real) is BuiltinFunctionType}
+    stand_ins = {id(real): make(real) for real, make in makers if type(real) in (BuiltinFunctionType, StandIn)}
     stand_ins[id(_thread.start_new_thread)] = _StartRaw(Real.start_thread)  # The leak check has replaced it.
     for module, name, value in _built_ins_in_modules():
         if id(value) in stand_ins and not (module is threading and value is Real.start_thread):

@@ -1,4 +1,4 @@
-"""Print the progress and the summary of `--threadguard-explore`. Under xdist the controller prints them."""
+"""Print the progress and the count of a check that runs tests again. Under xdist the controller prints them."""
 
 from collections import Counter
 from collections.abc import Generator
@@ -6,15 +6,17 @@ from typing import Any
 
 import pytest
 
-from ...reports.text import counted, printable
+from ..reports.text import counted, printable
 
 FOUND, PASSED, INCONCLUSIVE, NO_CHOICE = "found", "passed", "inconclusive", "no choice"
-_ON_REPORT = "threadguard_explored"
 
 
 class Progress:
-    def __init__(self, config: pytest.Config) -> None:
+    def __init__(self, config: pytest.Config, done: str = "explored", passed_over: str = "without a choice") -> None:
+        """The count ends with `done` for the tests that were run again, and `passed_over` for those of NO_CHOICE."""
         self._config = config
+        self._done, self._passed_over = done, passed_over
+        self._on_report = f"threadguard_{done}"
         self._is_worker = hasattr(config, "workerinput")
         self._unsent: list[str] | None = None
         self._counts: Counter[str] = Counter()
@@ -27,13 +29,13 @@ class Progress:
     def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if self._unsent is not None and report.when == "teardown":
-            setattr(report, _ON_REPORT, self._unsent)
+            setattr(report, self._on_report, self._unsent)
             self._unsent = None
         return report
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if self._is_worker or (told := getattr(report, _ON_REPORT, None)) is None:
+        if self._is_worker or (told := getattr(report, self._on_report, None)) is None:
             return
         verdict, text = told
         self._counts[verdict] += 1
@@ -49,7 +51,7 @@ class Progress:
     def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, object, object]:
         result = yield
         counts = self._counts
-        explored = f"{counted(counts[FOUND] + counts[PASSED], 'test')} explored ({counts[FOUND]} with a finding)"
-        rest = f"{counts[INCONCLUSIVE]} inconclusive, {counts[NO_CHOICE]} without a choice"
+        explored = f"{counted(counts[FOUND] + counts[PASSED], 'test')} {self._done} ({counts[FOUND]} with a finding)"
+        rest = f"{counts[INCONCLUSIVE]} inconclusive, {counts[NO_CHOICE]} {self._passed_over}"
         terminalreporter.write_line(f"threadguard: {explored}, {rest}")
         return result
