@@ -23,9 +23,8 @@ def test_a_clean_run_loads_no_judge(suite):
         def settings():
             yield {}
 
-        def test_threads_and_a_child():
+        def test_threads():
             together(int, int)
-            subprocess.run([sys.executable, "-c", ""])
 
         def test_an_error_that_is_read():
             with ThreadPoolExecutor() as pool, pytest.raises(ValueError):

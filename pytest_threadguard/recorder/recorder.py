@@ -116,7 +116,8 @@ class Recorder:
         if len(sys.modules) != self.ages.module_count and policy.strictest is not Severity.OFF:
             with self.guard("the list of older objects"):
                 self.ages.list_new_modules()
-        self.set_test(test := Owner("test", name, Lifetime(policy, name), body))
+        self.test = test = Owner("test", name, Lifetime(policy, name), body)
+        self.foreground[1:] = (test,)
         if policy.must_stop:
             self.boundaries.notify("begin", test.lifetime)
 
@@ -185,7 +186,7 @@ class Recorder:
             note.parent, note.generation = parent, parent.generation + 1
         if frame is None:
             return note
-        if self.collector.runs_in_this_thread():
+        if self.collector.latest.args[0] == "start" and self.collector.runs_in_this_thread():  # The first is cheaper.
             note.in_collection = True
         note.stack = read_stack(self.code, frame)
         if note.may_be_held or self.fixture_values.adopters:

@@ -26,17 +26,17 @@ def read_stack(code: CodeTable, frame: Any) -> list[RawFrame]:
     """Return the stack out to whatever runs the test, thread, task or callback."""
     stack: list[RawFrame] = []
     known = code.known
-    for _ in range(MAX_DEPTH):
-        try:
-            info = known[id(frame.f_code)]
+    while frame is not None:
+        try:  # The inner loop is the hottest code that we have, so all that is rare is an exception to it.
+            while not (info := known[id(frame.f_code)]).runs_body:
+                stack.append((info, frame.f_lasti))
+                frame = frame.f_back
+            break
         except KeyError:
-            info = code.learn(frame)
-        if info.runs_body:
-            break
-        stack.append((info, frame.f_lasti))
-        if (frame := frame.f_back) is None:
-            break
-    return stack
+            code.learn(frame)
+        except AttributeError:
+            break  # There is no further frame.
+    return stack[:MAX_DEPTH] if len(stack) > MAX_DEPTH else stack
 
 
 def read_receivers(note: StartNote, frame: Any, fixtures: FixtureValues) -> None:

@@ -13,10 +13,11 @@ class Collector:
     """
 
     def __init__(self) -> None:
-        self._latest = BaseException("stop", None)  # only because its __init__ keeps any arguments
+        self.latest = BaseException("stop", None)
+        """Its `args` are those of the latest call. It is an exception only because such an `__init__` keeps them."""
         self._of_thread = threading.local()
         in_thread = functools.partial(setattr, self._of_thread)
-        self._callbacks: list[Any] = [in_thread, self._latest.__init__]  # type: ignore[misc]
+        self._callbacks: list[Any] = [in_thread, self.latest.__init__]  # type: ignore[misc]
 
     def start_watching(self) -> None:
         gc.callbacks.extend(self._callbacks)
@@ -25,5 +26,5 @@ class Collector:
         gc.callbacks[:] = [each for each in gc.callbacks if not any(each is ours for ours in self._callbacks)]
 
     def runs_in_this_thread(self) -> bool:
-        phase, details = self._latest.args
+        phase, details = self.latest.args
         return phase == "start" and getattr(self._of_thread, "start", None) is details

@@ -12,8 +12,8 @@ import builtins
 import os
 import sys
 from collections.abc import Sequence
-from importlib.machinery import BuiltinImporter, PathFinder, SourceFileLoader
-from importlib.util import module_from_spec, resolve_name, spec_from_file_location
+from importlib.machinery import BuiltinImporter, ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import module_from_spec
 from threading import RLock
 from types import ModuleType
 from typing import Any
@@ -54,11 +54,15 @@ def _file_of(name: str) -> str | None:
 def _run(name: str) -> ModuleType:
     if (file := _file_of(name)) is None:
         raise ModuleNotFoundError(f"No module named {name!r}", name=name)
-    spec: Any = spec_from_file_location(name, file, loader=SourceFileLoader(name, file))
-    module = sys.modules[name] = module_from_spec(spec)
-    vars(module)["__builtins__"] = _BUILTINS
+    # `module_from_spec` would cost as much as running most of our modules does.
+    is_package, loader = file.endswith("__init__.py"), SourceFileLoader(name, file)
+    module = sys.modules[name] = ModuleType(name)
+    module.__spec__ = spec = ModuleSpec(name, loader, origin=file)
+    if is_package:
+        module.__path__ = spec.submodule_search_locations = [file.rpartition(_Real.separator)[0]]
+    vars(module).update(__file__=file, __loader__=loader, __package__=spec.parent, __builtins__=_BUILTINS)
     try:
-        spec.loader.exec_module(module)
+        loader.exec_module(module)
     except BaseException:
         sys.modules.pop(name, None)
         raise
@@ -79,7 +83,7 @@ def _import(
     name: str, globals: Any = None, locals: Any = None, fromlist: Sequence[str] | None = (), level: int = 0
 ) -> Any:
     if level:
-        module = load(resolve_name("." * level + name, globals["__package__"]))
+        module = load(f"{globals['__package__'].rsplit('.', level - 1)[0]}.{name}".rstrip("."))
         for child in fromlist or ():
             if child not in vars(module):
                 load(f"{module.__name__}.{child}")

@@ -107,7 +107,8 @@ class Phases:
         recorder, test = self._recorder, self._recorder.test
         self._open.pop(item, None)
         recorder.end_test(self._wide_owners is not None and self._wide_owners.prolong(item))
-        if recorder.judge is None and not recorder.has_work_for_the_judge():
+        has_notes = recorder.unjudged or recorder.failures or recorder.crashes
+        if recorder.judge is None and not (has_notes and recorder.has_work_for_the_judge()):
             while recorder.ended:
                 recorder.settle(recorder.ended.pop())
             return

@@ -25,7 +25,7 @@ from ..model.parsing import (
 from ..model.policy import Policy
 from ..model.rules import Rule
 from ..model.severity import Severity
-from ..runtime import files, pytest_private
+from ..runtime import pytest_private
 
 if TYPE_CHECKING:
     from ..model.baseline import Baseline
@@ -141,8 +141,8 @@ def read_settings(config: pytest.Config, kinds: Collection[str]) -> Settings:
     baseline_path = source.path("threadguard_baseline")
     write_baseline = config.getoption("threadguard_write_baseline")
     graphs_path = source.path("threadguard_graphs", lambda path: _check_graphs(path, kinds))
-    json_path = source.path("threadguard_json", lambda path: files.check_writable(path, files.JSON_REPORT))
-    html_path = source.path("threadguard_html", lambda path: files.check_writable(path, files.HTML_REPORT))
+    json_path = source.path("threadguard_json", lambda path: _check_report(path, is_json=True))
+    html_path = source.path("threadguard_html", lambda path: _check_report(path, is_json=False))
     _reject_shared_path(
         source, threadguard_baseline=baseline_path, threadguard_json=json_path, threadguard_html=html_path
     )
@@ -172,6 +172,12 @@ def read_settings(config: pytest.Config, kinds: Collection[str]) -> Settings:
     )
 
 
+def _check_report(path: Path, is_json: bool) -> None:
+    from ..runtime import files
+
+    files.check_writable(path, files.JSON_REPORT if is_json else files.HTML_REPORT)
+
+
 def _check_graphs(folder: Path, kinds: Collection[str]) -> None:
     from ..reports.graphs import check_folder
 
@@ -181,7 +187,11 @@ def _check_graphs(folder: Path, kinds: Collection[str]) -> None:
 def _reject_shared_path(source: "Source", **paths: Path | None) -> None:
     first_to_name: dict[str, str] = {}
     for name, path in paths.items():
-        if path is not None and not files.is_stream(path):
+        if path is None:
+            continue
+        from ..runtime import files
+
+        if not files.is_stream(path):
             first = first_to_name.setdefault(os.path.realpath(path), name)
             if first != name:
                 raise pytest.UsageError(f"{source.where(first)} and {source.where(name)} name the same file, {path}.")
@@ -215,6 +225,7 @@ def _read_baseline(source: "Source", path: Path | None, writing: bool) -> "Basel
             )
         return {}
     from ..model import baseline
+    from ..runtime import files
 
     with blaming(source.where("threadguard_baseline")):
         if writing:
