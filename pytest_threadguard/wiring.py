@@ -7,6 +7,7 @@ from typing import Any
 import pytest
 
 from .model.kinds import KINDS, OPTIONAL
+from .model.parsing import is_stall_token
 from .model.severity import Severity
 from .recorder.recorder import Recorder
 from .runtime import finders, pytest_private
@@ -20,6 +21,7 @@ from .settings.markers import Policies
 from .settings.settings import Settings, read_settings
 
 RECORDER = pytest.StashKey[Recorder]()
+_RUNS_TESTS_AGAIN = ("threadguard_explore", "threadguard_timing", "threadguard_replay")
 
 
 def configure(config: pytest.Config) -> None:
@@ -59,6 +61,8 @@ def configure(config: pytest.Config) -> None:
         run.rater.add_library_rules(extensions.new_rules(kinds))
         if config.getoption("threadguard_explore") is not None:
             run.loader.load("schedules")
+        if config.getoption("threadguard_timing") is not None or is_stall_token(config.getoption("threadguard_replay")):
+            run.loader.load("timing")
 
 
 def _has_work_from_the_start(config: pytest.Config, settings: Settings) -> bool:
@@ -66,7 +70,7 @@ def _has_work_from_the_start(config: pytest.Config, settings: Settings) -> bool:
     policy = settings.policy
     writes = settings.json_path or settings.html_path or settings.baseline_path
     checks_more = settings.must_stop or policy.timeout or any(kind not in policy.disabled for kind in OPTIONAL)
-    explores = any(config.getoption(name) is not None for name in ("threadguard_explore", "threadguard_replay"))
+    explores = any(config.getoption(name) is not None for name in _RUNS_TESTS_AGAIN)
     is_distributed = hasattr(config, "workerinput") or config.getoption("dist", "no") != "no"
     has_company = is_extended(config) or is_distributed or TIMEOUT_PLUGIN in sys.modules
     return bool(writes or checks_more or explores or has_company or settings.rules or settings.force_exit)

@@ -149,7 +149,7 @@ class Repeater:
                 self._races.clear()
                 self._run.checker.abandon(owner)
 
-    def run(self) -> BaseException | None:
+    def run(self, before_teardown: Callable[[], object] = tuple) -> BaseException | None:
         item, state = self._item, pytest_private.setup_state(self._item)
         pytest_private.renew_request(item)
         # A fixture may consume what a plugin's report hook left for it, as tmp_path does.
@@ -161,6 +161,7 @@ class Repeater:
             self._drop_logs()
             errors = _attempt(item.runtest)
         errors = [*self._subtest_failures, *errors, *pytest_private.take_unittest_outcomes(item)]
+        before_teardown()
         errors += _attempt(state.teardown_exact, item.parent)
         item.funcargs = {}
         self._has_failed = self._has_failed or bool(errors)

@@ -33,6 +33,7 @@ BUILT_IN = (
     Kind("race"),
     Kind("starvation"),
     Kind("blocked-loop"),
+    Kind("timing"),
     Kind("interleaving"),
     Kind("deadlock"),
     Kind("hang"),

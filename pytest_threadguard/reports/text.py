@@ -19,7 +19,7 @@ _LABEL_WIDTH = 10
 _FEW = 10
 _USER_FRAMES_SHOWN = 4
 _WHOLE_STACK_KINDS = ("task",)
-_FIRST_LABELS = {"starvation": "put at", "blocked-loop": "running"}
+_FIRST_LABELS = {"starvation": "put at", "blocked-loop": "running", "timing": "relies on"}
 
 
 def printable(text: str) -> str:
@@ -34,13 +34,24 @@ def printable(text: str) -> str:
 
 
 def by_cause(findings: Iterable[Finding]) -> list[list[Finding]]:
-    """The gravest first, then a hang, then the largest, and otherwise as they were found."""
+    """The gravest first, then a hang, then the smallest margin, then the largest, and otherwise as they were found."""
     groups: dict[object, list[Finding]] = {}
-    for finding in findings:
+    for finding in sorted(findings, key=_margin):
         groups.setdefault((finding.severity, finding.baselined, finding.cause), []).append(finding)
     return sorted(
-        groups.values(), key=lambda group: (group[0].severity, group[0].kind == "hang", len(group)), reverse=True
+        groups.values(),
+        key=lambda group: (group[0].severity, group[0].kind == "hang", -_margin(group[0]), len(group)),
+        reverse=True,
     )
+
+
+def _margin(finding: Finding) -> float:
+    """Return the seconds of delay that a `timing` finding's test cannot bear, and zero for any other kind."""
+    lines = [
+        line for note in finding.notes if finding.kind == "timing" and note.label == "margin" for line in note.lines
+    ]
+    match = re.match(r"\d+(\.\d+)?", "".join(lines))
+    return float(match[0]) if match else 0
 
 
 def headline(finding: Finding) -> str:

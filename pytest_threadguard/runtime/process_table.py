@@ -67,6 +67,9 @@ class PsutilTable:
     def command(self, pid: int) -> list[str]:
         return list(self._ask(pid, "cmdline", ()))
 
+    def is_stopped(self, pid: int) -> bool:
+        return bool(self._ask(pid, "status") == "stopped")
+
     def environment(self, pid: int) -> dict[str, str]:
         return dict(self._ask(pid, "environ", ()))
 
@@ -122,6 +125,9 @@ class LinuxTable(PsutilTable):
     def command(self, pid: int) -> list[str]:
         text = (read_file(f"/proc/{pid}/cmdline") or b"").decode(errors="backslashreplace")
         return text.rstrip("\0").split("\0") if text else []
+
+    def is_stopped(self, pid: int) -> bool:
+        return (read_file(f"/proc/{pid}/stat") or b"").rpartition(b")")[2].startswith(b" T")
 
     def parents(self) -> dict[int, int]:
         return {each: info.parent for each in all_pids() if (info := self.info(each)) and not info.is_zombie}

@@ -84,7 +84,14 @@ def add_options(parser: pytest.Parser) -> None:
         const=True,
         help="Run each test that starts a thread or task under COUNT schedules (default 100).",
     )
-    add("--threadguard-replay", metavar="TOKEN", help="Repeat one schedule of an explored test.")
+    add(
+        "--threadguard-timing",
+        metavar="SECONDS",
+        nargs="?",
+        const=True,
+        help="Find the tests that fail if something is up to SECONDS late (default 0.5).",
+    )
+    add("--threadguard-replay", metavar="TOKEN", help="Repeat the schedule or the stall of a finding.")
     for name, text in _INI_VALUES.items():
         parser.addini(name, text)
     for name, text in _INI_LISTS.items():

@@ -1,0 +1,1 @@
+"""Find the tests that pass only because the machine is fast enough."""

@@ -1,0 +1,174 @@
+"""Choose, from the steps of the normal run, the stalls that could make a test fail, the likeliest first."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from types import CodeType
+from typing import NamedTuple
+
+from .stalls import How, Stall
+from .steps import Action, Step, Trace
+
+_SLACK = 1.25
+"""A timeout is short if it had less than this many stalls to spare. The next run may be slower than the normal one."""
+_TRIES_TO_CLEAR = 3
+"""After this many harmless stalls, a library's clock reading is taken for a time stamp."""
+_UNSEEN_CLOCKS = {"now", "utcnow"}
+
+
+class Candidate(NamedTuple):
+    how: How
+    step: Step
+
+    def stall(self, seconds: float) -> Stall:
+        return Stall(self.how, self.step.site, self.step.number, seconds)
+
+
+class TimeStamps:
+    """Most clock readings in a library only date a record. They must not cost every test of a suite an extra run."""
+
+    def __init__(self) -> None:
+        self._harmless: Counter[CodeType] = Counter()
+        self._guilty: set[CodeType] = set()
+
+    def note(self, step: Step, has_failed: bool) -> None:
+        if step.action is Action.CLOCK and has_failed:
+            self._guilty.add(step.caller[0].code)
+        elif step.action is Action.CLOCK:
+            self._harmless[step.caller[0].code] += 1
+
+    def __contains__(self, step: Step) -> bool:
+        code = step.caller[0].code
+        return self._harmless[code] >= _TRIES_TO_CLEAR and code not in self._guilty
+
+
+class Chooser:
+    def __init__(self, trace: Trace, body: CodeType, parameters: Iterable[object], limit: float) -> None:
+        self._trace, self._body, self._limit = trace, body, limit
+        self._steps = trace.steps
+        self._short = [step for step in self._steps if self._is_short(step)]
+        self._readings = [step for step in self._steps if step.action is Action.CLOCK]
+        codes = list(_with_nested(body))
+        constants = [*parameters, *(each for code in codes for each in code.co_consts)]
+        # We cannot see the timeout of a lock or of a library in C, or `datetime.now()`. The test's code hints at them.
+        self._has_hint = any(type(each) is float and 0 < each <= limit * _SLACK for each in constants)
+        self._has_hint |= any(_UNSEEN_CLOCKS.intersection(code.co_names) for code in codes)
+
+    def choose(self, has_children: bool, stamps: TimeStamps) -> list[Candidate]:
+        has_children = has_children or any(step.starts_child for step in self._steps)
+        readings = [
+            step for step in self._telling_readings() if self._is_tests(step) or self._has_hint or step not in stamps
+        ]
+        is_timed = any(step.is_own or self._is_deadline(step) for step in self._short)
+        if not (is_timed or readings or self._has_hint):
+            return []
+        found = [Candidate(How.LATE, step) for step in readings]
+        found += self._at_starts(readings)
+        found += self._at_waits(has_children)
+        found += self._at_hand_overs(has_children)
+        return sorted(found, key=self._rank)
+
+    def _is_short(self, step: Step) -> bool:
+        if step.timeout == math.inf:
+            return False
+        is_over = step.ran_out and step.due <= self._trace.ended + self._limit
+        return is_over or step.due - min(step.ended, self._trace.ended) <= self._limit * _SLACK
+
+    def _is_deadline(self, step: Step) -> bool:
+        return step.action is Action.WAIT and not step.ran_out
+
+    def _is_tests(self, step: Step) -> bool:
+        return step.caller[0].code.co_filename == self._body.co_filename
+
+    def _telling_readings(self) -> list[Step]:
+        """A reading matters only if it is compared with a later one. Of a library's, two for each line will do."""
+        own = [step for step in self._readings if step.is_own]
+        groups: dict[object, list[Step]] = {}
+        for step, following in zip(self._steps, [*self._steps[1:], None], strict=False):
+            if step.action is not Action.CLOCK or not step.is_own:
+                continue
+            lines = step.lines_in(self._body.co_filename)
+            is_last = step is self._readings[-1]
+            if self._is_tests(step):
+                if not is_last or len(own) == 1:
+                    groups.setdefault(step.site, []).append(step)
+            elif not is_last and not self._only_sets_timer(step, following):
+                groups.setdefault((lines or step.stack[-1], step.caller[0].package), []).append(step)
+        return [step for group in groups.values() for step in _first_and_last(group)]
+
+    def _only_sets_timer(self, reading: Step, following: Step | None) -> bool:
+        """A stall at the timer has the same effect."""
+        if following is None or not following.is_on_loop or following.thread != reading.thread:
+            return False
+        return following.stack[-1] == reading.stack[-1]
+
+    def _at_starts(self, readings: Sequence[Step]) -> Iterator[Candidate]:
+        for group in _by_site(step for step in self._steps if step.action is Action.START and step.is_own):
+            first = group[0]
+            later = [step for step in self._short if step.ended > first.began]
+            is_measured = any(step.began < first.began for step in readings)
+            is_measured = is_measured and any(step.began > first.began for step in self._readings)
+            is_polled = any(step.began > first.began for step in readings)
+            if not (later or is_measured or is_polled or self._has_hint):
+                continue
+            yield Candidate(How.START, first)
+            if len(group) > 1:
+                yield from (Candidate(How.ONE, step) for step in _first_and_last(group))
+            has_rival = any(step.thread != first.thread or step.is_on_loop for step in later)
+            has_rival |= any(step.thread != first.thread for step in self._readings)
+            if has_rival or first.starts_child or (self._has_hint and not later):
+                yield Candidate(How.LATE, group[-1])
+
+    def _at_waits(self, has_children: bool) -> Iterator[Candidate]:
+        for group in _by_site(self._short):
+            for step in _first_and_last(group):
+                if step.is_main and step.is_own and self._has_company(step, has_children):
+                    yield Candidate(How.WAKE, step)
+                if step.is_on_loop or step.ran_out:
+                    yield Candidate(How.LATE, step)
+                if step.is_on_loop and step.action is Action.SLEEP and step is group[0] and step.is_own:
+                    yield Candidate(How.FIRE, step)
+                if not step.is_on_loop and step.action is Action.WAIT and step.ran_out and step is group[0]:
+                    yield Candidate(How.BEFORE, step)
+
+    def _at_hand_overs(self, has_children: bool) -> Iterator[Candidate]:
+        """Quick work is over before the wait for it begins, so the stall must begin when the work is handed over."""
+        short, chosen = set(self._short), list[Step]()
+        latest = None
+        for step in self._steps:
+            if step.action is Action.HAND_OVER:
+                latest = step
+            elif latest is not None and step.is_main and step.is_own and step in short:
+                chosen.append(latest)
+                latest = None
+        if latest is not None and self._has_hint:
+            chosen.append(latest)
+        for group in _by_site(step for step in chosen if self._has_company(step, has_children)):
+            yield Candidate(How.WAKE, group[0])
+
+    def _has_company(self, step: Step, has_children: bool) -> bool:
+        return has_children or self._trace.last_wake > step.began
+
+    def _rank(self, candidate: Candidate) -> tuple[object, ...]:
+        how, step = candidate
+        is_in_library = step.action is Action.CLOCK and not self._is_tests(step)
+        is_aside = step.is_clean_up or not step.is_own
+        return is_aside, is_in_library, step.number > 1, list(How).index(how), not step.is_main, step.began
+
+
+def _by_site(steps: Iterable[Step]) -> Iterable[list[Step]]:
+    groups: dict[int, list[Step]] = {}
+    for step in steps:
+        groups.setdefault(step.site, []).append(step)
+    return groups.values()
+
+
+def _first_and_last(steps: Sequence[Step]) -> list[Step]:
+    return [steps[0], steps[-1]] if len(steps) > 1 else [steps[0]]
+
+
+def _with_nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _with_nested(constant)
