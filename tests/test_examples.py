@@ -29,6 +29,7 @@ def test_example(suite, folder):
         "asyncio_default_fixture_loop_scope=function",
         "--threadguard-enable=lost-error,interference,unclosed" + ",lock-order" * (folder == "lock_order"),
     ]
+    options += ["--threadguard-timing"] * (folder == "timing")
     outcome = suite.run(*options, grace="0.5")
     names = {case.get("name") for case in outcome.junit}
     broken = {name for name in names if name.startswith("test_broken")}
