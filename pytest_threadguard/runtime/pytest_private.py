@@ -14,11 +14,6 @@ DIRECT_PARAMETER = "get_direct_param_fixture_func"
 """The function of the fixture that stands for a parametrize argument."""
 
 
-def is_command_line_run() -> bool:
-    """During configure: was this run started by `pytest` itself, rather than by `pytest.main()`?"""
-    return command_line_frame() is not None
-
-
 def command_line_frame() -> FrameType | None:
     """During configure: the frame of the `pytest` command's main function, if that started this run."""
     frame = cpython.get_frame()

@@ -222,7 +222,7 @@ def test_the_junit_writer_and_the_command_line(suite):
         @pytest.hookimpl(trylast=True)
         def pytest_configure(config):
             assert pytest_private.junit_writer(config) is not None
-            assert pytest_private.is_command_line_run()
+            assert pytest_private.command_line_frame() is not None
         """,
     )
     suite("def test_it(): pass").assert_clean()
@@ -264,3 +264,17 @@ def test_which_functions_locals_can_be_read():
 
     assert cpython.can_read_locals(asserts.__code__)
     assert cpython.can_read_locals(keeps_them.__code__) == (sys.version_info >= (3, 13))
+
+
+def test_a_pools_job_shows_its_call_and_its_future_shows_its_state():
+    go, pool = threading.Event(), concurrent.futures.ThreadPoolExecutor(1)
+    with pool:
+        busy = threading.Event()
+        pool.submit(lambda: (busy.set(), go.wait()))
+        busy.wait()
+        future = pool.submit(int, "7", base=8)
+        item = pool._work_queue.get()
+        call, was_pending = cpython.call_of_work_item(item), cpython.future_is_pending(future)
+        go.set()
+    future.cancel()
+    assert (call, was_pending, cpython.future_is_pending(future)) == ((int, ["7", 8]), True, False)
