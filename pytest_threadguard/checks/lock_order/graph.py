@@ -17,6 +17,7 @@ from ..sync.callers import Use, real_caller, use_in
 from ..sync.held_locks import HeldLocks, Holding
 from ..sync.hooks import Hooks, SyncListener
 from ..sync.primitives import Instrumentation
+from .levels import Levels, Ranked
 
 _LONGEST_CYCLE = 4
 """The search runs inside the user's acquire(), and grows exponentially with this."""
@@ -37,15 +38,20 @@ class Order(NamedTuple):
     """These are the serials of all that it held. Two orders that share one cannot happen at once."""
     first_at: RawFrame
     second_at: RawStack
+    regains: bool
+    """It took the first lock under the second, let the second go, and now takes that again."""
 
 
-class Node:
+class Node(Ranked):
     """A node stands for a lock. It dies with the lock, and takes its orders along."""
 
-    __slots__ = ("__weakref__", "before", "is_signal", "reported", "serial")
+    __slots__ = ("before", "is_signal", "reported", "serial", "taken_under")
 
     def __init__(self) -> None:
+        super().__init__()
         self.serial = next(_serials)
+        self.taken_under: tuple[RawFrame | None, frozenset[int]] = (None, frozenset())
+        """This is its latest acquisition under other locks, and the serials of those."""
         self.before: weakref.WeakKeyDictionary[Node, dict[frozenset[int], list[Order]]] | None = None
         """For each lock that was taken under this one, the orders are grouped by what was held."""
         self.is_signal = False
@@ -60,18 +66,33 @@ def _is_news(first: Node, second: Node, thread: object, held: frozenset[int]) ->
     return len(orders) < _THREADS_KEPT and all(order.thread is not thread for order in orders)
 
 
-def _add(first: Node, second: Node, order: Order) -> list[Order]:
+def _add(first: Node, second: Node, order: Order, levels: Levels) -> list[Order]:
     """Add an order. Return the cycle that it completes, unless a cycle of the same locks was returned before."""
     if first.before is None:
         first.before = weakref.WeakKeyDictionary()
     first.before.setdefault(second, {}).setdefault(order.held, []).append(order)
+    if not levels.add(first, second):
+        return []
     for nodes, orders in itertools.islice(_paths([first, second], [order]), _MOST_STEPS):
+        if nodes[-1] is not first or any(node.is_signal for node in nodes) or _is_held_for_a_group(orders):
+            continue
         locks = frozenset(node.serial for node in nodes)
-        if nodes[-1] is first and locks not in first.reported and not any(node.is_signal for node in nodes):
+        if locks not in first.reported:
             for node in nodes:
                 node.reported |= {locks}
             return orders
     return []
+
+
+def _is_held_for_a_group(cycle: list[Order]) -> bool:
+    """The first reader takes a lock under the one that guards their count, and the last releases it under that.
+
+    The count keeps a second reader from waiting for it, so those two orders cannot meet.
+    """
+    return any(
+        order.regains and any(info.code is order.first_at[0].code for info, _ in waiter.second_at[:1])
+        for waiter, order in zip([cycle[-1], *cycle], cycle, strict=False)
+    )
 
 
 def _paths(nodes: list[Node], orders: list[Order]) -> Iterator[tuple[list[Node], list[Order]]]:
@@ -110,6 +131,7 @@ class OrderWatch(SyncListener):
         self._current = _CurrentThread()
         self._locks: HeldLocks[_Thread] = HeldLocks()
         self._nodes: IdentityMap[Node] = IdentityMap()
+        self._levels = Levels()
         self._instrumentation = Instrumentation()
         self._patcher = Patcher()
         for name in ("acquire", "__enter__"):
@@ -131,23 +153,27 @@ class OrderWatch(SyncListener):
             caller, use = real_caller(frame)
             if use is not Use.EXCLUDES or (use_in(frame) is Use.SLEEPS and type(lock) is cpython_sync.Lock):
                 return
-            thread = self._current.thread
+            thread, taken_at = self._current.thread, (self._stacks.of(caller), caller.f_lasti)
             if thread.held and could_block and self._locks.holder_of(lock) is not thread:
-                self._note_orders(thread, self._node(lock), caller)
-            self._locks.take(thread, lock, (self._stacks.of(caller), caller.f_lasti))
+                node = self._node(lock)
+                node.taken_under = (taken_at, self._note_orders(thread, node, caller, use_in(frame) is Use.SLEEPS))
+            self._locks.take(thread, lock, taken_at)
         except Exception as error:
             self._guard.caught(error)
 
-    def _note_orders(self, thread: _Thread, second: Node, caller: FrameType) -> None:
+    def _note_orders(self, thread: _Thread, second: Node, caller: FrameType, ends_a_wait: bool) -> frozenset[int]:
+        """Return the serials of what the thread holds."""
         held = [(self._node(lock), each.taken_at) for each in thread.held.copy() if (lock := each.lock()) is not None]
         serials = frozenset(node.serial for node in (*thread.semaphores, *(node for node, _ in held)))
         for first, taken_at in held[-_INNERMOST_ORDERED:]:
             if _is_news(first, second, thread, serials):
                 running = cpython.running_threads().get(threading.get_ident())
                 name = "an unnamed thread" if running is None else cpython.thread_name(running)
-                order = Order(thread, name, serials, taken_at, self._stacks.capture(caller, _FRAMES_KEPT))
-                if cycle := _add(first, second, order):
+                regains = not ends_a_wait and first.taken_under[0] is taken_at and second.serial in first.taken_under[1]
+                order = Order(thread, name, serials, taken_at, self._stacks.capture(caller, _FRAMES_KEPT), regains)
+                if cycle := _add(first, second, order, self._levels):
                     self._on_cycle(cycle)
+        return serials
 
     def releasing(self, lock: object, frame: FrameType, fully: bool) -> None:
         if self._locks.holder_of(lock) not in (None, self._current.thread):

@@ -1,6 +1,11 @@
 """`lock-order` reports the cycles that can deadlock, and only once it is named."""
 
+import itertools
+import random
+
 from harness import XDIST
+
+from pytest_threadguard.checks.lock_order.levels import Levels, Ranked
 
 SOURCE = """
 import contextlib, queue
@@ -77,6 +82,37 @@ def test_common_guard(pair, make):
     gate = make()
     in_turn((take, gate, *pair), (take, gate, *pair[::-1]))
 
+class Readers:
+    def __init__(self):
+        self.counting, self.writing, self.count = Lock(), Lock(), 0
+
+    def __enter__(self):
+        with self.counting:
+            self.count += 1
+            if self.count == 1:
+                self.writing.acquire()
+
+    def __exit__(self, *error):
+        with self.counting:
+            self.count -= 1
+            if self.count == 0:
+                self.writing.release()
+
+def test_readers_and_a_writer():
+    lock = Readers()
+    in_turn((take, lock), (take, lock.writing), (take, lock), (take, lock, Lock()))
+
+def test_bug_a_reader_and_a_writer_with_another_lock():
+    lock, other = Readers(), Lock()
+    in_turn((take, lock, other), (forward, other, lock.writing))
+
+def test_bug_two_wait_under_an_inner_lock():
+    condition, lock = threading.Condition(), Lock()
+    def wait():
+        with condition, lock:
+            condition.wait(0)
+    in_turn((wait,), (wait,))
+
 def test_one_thread(pair):
     forward(*pair)
     backward(*pair)
@@ -116,7 +152,7 @@ def test_cycles_are_reported_with_both_stacks(suite):
     bugs = sorted(case.get("name") for case in outcome.junit if case.get("name").startswith("test_bug"))
     assert outcome.blamed() == [("lock-order", name) for name in bugs]
     assert outcome.failed == set(bugs)
-    assert len(bugs) == 6
+    assert len(bugs) == 8
     assert outcome.report["unchecked"] == []
     (finding,) = (each for each in outcome.errors if each["test"].endswith("opposite_orders"))
     lines = [note["frames"][0]["source"] for note in finding["notes"]]
@@ -126,3 +162,21 @@ def test_cycles_are_reported_with_both_stacks(suite):
 def test_it_is_not_loaded_until_named(suite):
     last = "def test_not_loaded():\n    assert not [name for name in sys.modules if 'checks.lock_order' in name]"
     suite(SOURCE + last).assert_clean()
+
+
+def test_locks_in_one_order_need_no_search():
+    levels, pairs = Levels(), list(itertools.combinations([Ranked() for _ in range(30)], 2))
+    random.Random(0).shuffle(pairs)
+    assert not any(levels.add(*pair) for pair in pairs)
+
+
+def test_every_order_on_a_cycle_is_searched():
+    dice = random.Random(0)
+    for _ in range(100):
+        levels, reaches = Levels(), {lock: {lock} for lock in (Ranked() for _ in range(7))}
+        for _ in range(14):
+            first, second = dice.sample(list(reaches), 2)
+            assert levels.add(first, second) or first not in reaches[second]
+            for reached in reaches.values():
+                if first in reached:
+                    reached |= reaches[second]
