@@ -8,7 +8,10 @@ import pytest
 from ..model.severity import Severity
 from ..recorder.owners import Owner
 from ..run import RUN
+from ..settings.markers import markers_of
 from .marker_arguments import Parsers, given_to
+
+_LOADED = pytest.StashKey[list["AroundTests"]]()
 
 
 class Check(Protocol):
@@ -32,6 +35,8 @@ class AroundTests:
         self._make = make
         self._guard = run.queue.guard(f"the {marker} check")
         self._check: Check | None = None
+        self._loaded = config.stash.setdefault(_LOADED, [])
+        self._loaded.append(self)
         # A thread that explore_schedules holds back would look starved or blocked.
         run.inventory.listen("before_repeat", self._end_with_test, self._guard)
 
@@ -42,12 +47,18 @@ class AroundTests:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, object]:
-        self._start(item)  # a fixture may have added a marker
+        # A fixture may have added a marker. A check that loads only now is too late for this hook, so we stand in.
+        loaded_before = len(self._loaded)
+        self._run.loader.prepare_for(markers_of(item))
+        plugins = [self, *self._loaded[loaded_before:]]
+        for plugin in plugins:
+            plugin._start(item)
         try:
             return (yield)
         finally:
-            if self._check is not None:
-                self._check.body_ended()
+            for plugin in plugins:
+                if plugin._check is not None:
+                    plugin._check.body_ended()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self) -> Generator[None, object, object]:

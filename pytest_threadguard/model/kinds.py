@@ -24,22 +24,26 @@ BUILT_IN = (
     Kind("job", "pools:Pools", POOL_MODULES),
     Kind("task", "aio.tasks:Tasks", ("asyncio",)),
     Kind("loop-timer", "aio.loop_timers:LoopTimers", ("asyncio",)),
+    Kind("loop-timer", "alarms:Alarms"),
     Kind("process", "processes.detector:Processes"),
     Kind("lost-error", "lost_errors.judge:LostErrors"),
     Kind("interference", "interference:Interference", once_leaked=True),
+    Kind("interference", "crossed_patches:CrossedPatches"),
     Kind("unclosed", "unclosed.detector:Unclosed", is_optional=True),
+    Kind("unclosed", "unclosed.generators:AsyncGenerators", ("asyncio",), is_optional=True),
+    Kind("unclosed", "unclosed.shared_memory:SharedMemory", ("multiprocessing.shared_memory",), is_optional=True),
     Kind("resource"),
     Kind("late-log", "late_logs:LateLogs", once_leaked=True),
     Kind("race"),
     Kind("starvation"),
-    Kind("blocked-loop"),
     Kind("timing"),
+    Kind("blocked-loop", is_optional=True, check="blocked_loop"),
     Kind("interleaving"),
     Kind("deadlock"),
     Kind("hang"),
     Kind("lock-order", is_optional=True, check="lock_order"),
 )
-KINDS = tuple(kind.name for kind in BUILT_IN)
+KINDS = tuple(dict.fromkeys(kind.name for kind in BUILT_IN))
 OPTIONAL = frozenset(kind.name for kind in BUILT_IN if kind.is_optional)
 REPLACEABLE = OPTIONAL | {"lost-error", "interference"}
 """No other kind builds on these, so another plugin's kind of the same name can take their place."""

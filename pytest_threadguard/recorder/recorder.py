@@ -26,6 +26,8 @@ W = TypeVar("W", bound="Watcher")
 _MOST_GENERATIONS = 16
 """A chain of tasks may be endless. Beyond this, each new note takes the place of its grandparent's."""
 _MOST_ROUNDS = 100
+_FRAMES_TRACED = 10
+"""This gets from a loop's close, through asyncio.run and a helper or two, to the user's line."""
 _NOT_ASKED: Any = object()
 
 
@@ -201,6 +203,15 @@ class Recorder:
         """We did not see it start, so it is the given owner's, or else that of the one in the foreground."""
         note.serial, note.test, note.foreground = self.next_serial(), self.test, owner or self.current()
         return note
+
+    def trace(self, frame: FrameType, depth: int = _FRAMES_TRACED) -> StartNote:
+        """Return a light note of a call that starts nothing, for a hint to name."""
+        note = self.fill_unseen(StartNote(), self.foreground[-1])
+        note.stack = self.code.capture(frame, depth)
+        return note
+
+    def is_main_thread(self) -> bool:
+        return Real.native_ident() == self._main_thread[1]
 
     def fill_for_worker(self, note: N, frame: FrameType, subject: object) -> N:
         """Do as `fill` does, for a thread or process, which may be a pool's worker or helper."""

@@ -64,6 +64,8 @@ MAKE_THREAD_HOOK = "_make_invoke_excepthook"
 MAKE_LOOP_SOCKETS = "_make_self_pipe"
 SET_POOL_RESULT = "_set"
 COUNT_MOCK_CALL = "_increment_mock_call"
+GENERATOR_BEGUN, GENERATOR_DROPPED = "_asyncgen_firstiter_hook", "_asyncgen_finalizer_hook"
+BIND_TO_LOOP, BOUND_LOOP = "_get_loop", "_loop"
 FUTURE_READERS = ("_Future__get_result", "_get_snapshot")
 """How result() reads a finished future of concurrent.futures, and how asyncio does from 3.15."""
 RUN_WORK_ITEM = "concurrent.futures.thread._WorkItem.run"
@@ -312,6 +314,31 @@ def mock_parent(mock: object) -> object:
 
 def mock_name(mock: object) -> str:
     return str(vars(mock).get("_mock_name") or "")
+
+
+def name_and_size_of_shared_memory(memory: object) -> tuple[str, int]:
+    return vars(memory)["_name"], vars(memory)["_size"]
+
+
+def open_shared_memory(name: str, flags: int) -> int:
+    """Unlike SharedMemory, this does not register the block with the resource tracker."""
+    return int(sys.modules["_posixshmem"].shm_open(name, flags))
+
+
+def is_known_to_have_exited(process: object) -> bool:
+    """Ask a process of multiprocessing, without reaping it."""
+    return getattr(vars(process).get("_popen"), "returncode", None) is not None
+
+
+def default_loop_policy(asyncio: Any) -> Any:
+    return vars(asyncio.events)[
+        "BaseDefaultEventLoopPolicy" if sys.version_info < (3, 14) else "_BaseDefaultEventLoopPolicy"
+    ]
+
+
+def loop_bound_class(asyncio: Any) -> Any:
+    """Return the base of asyncio's locks and queues."""
+    return asyncio.mixins._LoopBoundMixin
 
 
 def running_loop_getter(asyncio: Any) -> Callable[[], Any]:

@@ -145,3 +145,10 @@ def fixture_frame(frame: FrameType | None) -> FrameType | None:
 
 def is_torn_down(fixturedef: Any) -> bool:
     return fixturedef.cached_result is None
+
+
+def is_making_a_report(frame: Any) -> bool:
+    """Tell whether this caller of ExceptionInfo.from_exc_info has caught a test's error, unlike `pytest.raises`."""
+    while frame.f_globals.get("__name__") == "_pytest._code.code":
+        frame = frame.f_back
+    return frame.f_globals.get("__name__") in ("_pytest.runner", "_pytest.unittest", "_pytest.subtests")

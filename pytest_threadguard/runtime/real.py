@@ -2,6 +2,7 @@
 
 import _thread
 import os
+import signal
 import sys
 import threading
 import time
@@ -24,6 +25,7 @@ class Real:
     getpid = os.getpid
     waitid: Any = getattr(os, "waitid", None)
     any_child = (os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT) if waitid else ()
+    getitimer: Any = getattr(signal, "getitimer", None)
     urandom = os.urandom
     listdir = os.listdir
     access = os.access

@@ -93,7 +93,8 @@ class Hints:
             lines.append(self._line("idle", idle))
         # An idle leak can hold a lock or a port, but among several we cannot choose.
         if suspects := [*active] or (idle if len(set(map(self._cause, idle))) == 1 else []):
-            lines += _command(item, suspects[0])
+            creation = suspects[0].creation
+            lines += running_together(creation.owner.lifetime.test or creation.during, item)
         return (_TITLE, "\n".join(map(printable, lines))) if lines else None
 
     def _what_it_did(self, record: Record, is_alive: bool) -> str:
@@ -116,9 +117,9 @@ class Hints:
         return f"{label}: {first.kind} '{first.name}' left by {first.creation.owner}{started}{more}"
 
 
-def _command(victim: pytest.Item, suspect: Record) -> list[str]:
-    config, creation = victim.config, suspect.creation
-    culprit = creation.owner.lifetime.test or creation.during
+def running_together(culprit: str | None, victim: pytest.Item) -> list[str]:
+    """Return a line with the command that runs the two in order, if they are two."""
+    config = victim.config
     if culprit is None or culprit == victim.nodeid:
         return []
     tests = [as_argument(config, each) for each in (culprit, victim.nodeid)]

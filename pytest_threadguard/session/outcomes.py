@@ -12,6 +12,7 @@ from ..model.severity import Severity
 from ..ownership.records import Rating, Record
 from ..reports.text import render
 from .hints import Hints
+from .reruns import Reruns
 from .results import Results
 
 _NAME = "the explanation of failures"
@@ -82,6 +83,7 @@ class Outcomes:
         self._failed_by_us: pytest.TestReport | None = None
         self._raised: dict[int, Sequence[tuple[LeakGroup, Finding]]] = {}
         self._inventory = inventory
+        config.pluginmanager.register(Reruns(), "threadguard-reruns")
         inventory.listen("leaked", self._on_leak, queue.guard(_NAME))
 
     def _on_leak(self, record: Record) -> None:

@@ -4,20 +4,27 @@ import functools
 import os
 from typing import Any
 
+import pytest
+
 from ..model.environment import VARIABLES
 from ..model.kinds import POOL_MODULES
+from ..recorder.alarms import AlarmWatcher
 from ..recorder.failures.coroutines import CoroutineWatcher
 from ..recorder.failures.threads import ThreadFailureWatcher
-from ..recorder.observing import Observer
+from ..recorder.moments import what_runs
+from ..recorder.observing import Observer, observed_caller
 from ..recorder.processes import ProcessWatcher
 from ..recorder.recorder import Recorder
 from ..recorder.threads import ThreadWatcher
-from ..runtime import cpython, own_modules
+from ..runtime import cpython, own_modules, pytest_private
+from ..runtime.known_code import MOCK_MODULES
 from ..runtime.patching import Function
 from ..runtime.real import Real
 
 _ONCE_IMPORTED = {
     "recorder.aio.callbacks:CallbackWatcher": ("asyncio",),
+    "recorder.aio.loop_changes:LoopChangeWatcher": ("asyncio",),
+    "recorder.patches:PatchWatcher": tuple(MOCK_MODULES),
     "recorder.failures.loops:LoopFailureWatcher": ("asyncio",),
     "recorder.failures.jobs:JobFailureWatcher": POOL_MODULES,
     "recorder.failures.done_callbacks:DoneCallbackWatcher": ("concurrent.futures",),
@@ -36,8 +43,11 @@ def start_watching(recorder: Recorder) -> None:
     recorder.exit_patcher.wrap(os, "_exit", functools.partial(_watch_exit, recorder))
     VARIABLES.update(os.environ.items())
     recorder.patcher.wrap(os, "putenv", _watch_environment)
-    for cls in ThreadWatcher, ProcessWatcher, ThreadFailureWatcher, CoroutineWatcher:
+    for cls in ThreadWatcher, ProcessWatcher, ThreadFailureWatcher, CoroutineWatcher, AlarmWatcher:
         recorder.watcher(cls)
+    # A hook would be called for every phase of every test. This is called only for one that raises.
+    observer = Observer(recorder.patcher, recorder.guard("the explanation of failures"))
+    observer.observe_attribute(pytest.ExceptionInfo, "from_exc_info", functools.partial(_on_error, recorder))
     observer = Observer(recorder.patcher, recorder.guard("the start of a watcher"))
     for watcher, modules in _ONCE_IMPORTED.items():
         for module in modules:
@@ -47,6 +57,16 @@ def start_watching(recorder: Recorder) -> None:
 def _start(recorder: Recorder, watcher: str, imported: object) -> None:
     module, _, name = watcher.partition(":")
     recorder.watcher(getattr(own_modules.load(f"{own_modules.PACKAGE}.{module}"), name))
+
+
+def _on_error(recorder: Recorder, cls: type, /, exc_info: Any, *args: object, **kwargs: object) -> None:
+    item: Any = recorder.test and recorder.test.body
+    is_failure = not issubclass(exc_info[0], pytest.skip.Exception | pytest.xfail.Exception)
+    if item is not None and is_failure and pytest_private.is_making_a_report(observed_caller()):
+        moment = what_runs(recorder)
+        from .failures import Failures  # Only now, since other threads run during an import.
+
+        Failures.expect(item.config, recorder, exc_info[1], moment)
 
 
 def _watch_exit(recorder: Recorder, original: Function) -> Function:

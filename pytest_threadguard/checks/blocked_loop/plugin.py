@@ -27,6 +27,7 @@ from ...runtime.thread_clocks import Raw, ThreadClocks, prepare_cpu_clocks
 from ...runtime.ticker import Ticker
 from .. import marker_arguments
 from ..around_tests import AroundTests
+from .calls import KIND, MARKER, BlockingCalls
 from .stopwatch import Collections, Spins, Stopwatch
 
 _PARSERS: marker_arguments.Parsers = {"threshold": marker_arguments.time_limit, "severity": parse_severity}
@@ -65,7 +66,10 @@ def pytest_configure(config: pytest.Config) -> None:
         running = [record.ref() for record in loops.records() if record.running_in is not None]
         return LoopBlockingCheck(run, test, BlockingLimits(**given), running)
 
-    config.pluginmanager.register(AroundTests(config, "no_loop_blocking", _PARSERS, make), "threadguard-blocking-hooks")
+    config.pluginmanager.register(AroundTests(config, MARKER, _PARSERS, make), "threadguard-blocking-hooks")
+    if KIND not in run.policies.base.disabled:
+        replays_a_stall = str(config.getoption("threadguard_replay")).startswith("stall-")
+        BlockingCalls(run).start(leaves_sleep=config.getoption("threadguard_timing") is not None or replays_a_stall)
 
 
 class LoopBlockingCheck:
@@ -277,7 +281,7 @@ class LoopBlockingCheck:
         )
         creation = self._ownership.creation_for(block.owner)
         creation.stack = block.stack
-        event = Event("blocked-loop", name, creation, target, self._limits.severity)
+        event = Event(KIND, name, creation, target, self._limits.severity)
         self._queue.report(event, Description(message=message, notes=notes, fix=fix))
 
 

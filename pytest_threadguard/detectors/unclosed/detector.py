@@ -160,7 +160,7 @@ class Unclosed(Detector):
         finally:
             self._busy.discard(handle.thread)
         calls = self._monitor.calls(handle.creation)
-        if not _is_the_users(calls) or not counts(calls):
+        if not is_the_users(calls) or not counts(calls):
             return ()
         if obj is not None:
             self._handles.add(obj, handle)
@@ -180,7 +180,7 @@ class Unclosed(Detector):
             self._collected_open.append(handle)
 
 
-def _is_the_users(calls: Sequence[Call]) -> bool:
+def is_the_users(calls: Sequence[Call]) -> bool:
     """Their code asked for it, other than through a testing tool or in one of pytest's hooks."""
     users = [call for call in calls if call.is_users]
     if not users or users[-1].code.co_name.startswith("pytest_"):

@@ -18,6 +18,7 @@ from ..recorder import Watcher
 class LoopNote(StartNote):
     runs_for_others = True
     closed = False
+    closed_by: StartNote | None = None
     runs = 0
     seconds_run = 0.0
     running_in: int | None = None
@@ -137,7 +138,7 @@ class LoopWatcher(Watcher):
                 note = self.notes.by_id.get(id(loop))  # It may be closed by its finalizer.
                 if note is not None and not note.closed and not loop.is_running():
                     self.before_end(loop, cpython.get_frame())
-                    note.closed = True
+                    note.closed, note.closed_by = True, self.recorder.trace(cpython.get_frame(1))
             except Exception as error:
                 self.guard.caught(error)
             return original(loop)

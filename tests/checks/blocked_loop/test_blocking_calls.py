@@ -1,0 +1,106 @@
+"""`--threadguard-enable=blocked-loop` goes by the call, in every test without the marker."""
+
+import pytest
+from harness import ASYNCIO
+
+SOURCE = """
+    import socket
+    import early
+
+    CHILD = [sys.executable, "-c", ""]
+
+    async def test_sleep():
+        for _ in range(3):
+            time.sleep(0.001)  # origin
+
+    async def test_imported_before_the_run():
+        early.pause()
+
+    def test_callback_in_another_thread():
+        async def main():
+            asyncio.get_running_loop().call_soon(lambda: time.sleep(0.001))  # origin
+            await asyncio.sleep(0)
+        together(lambda: asyncio.run(main()))
+
+    async def test_socket():
+        near, far = socket.socketpair()
+        with near, far:
+            far.send(b"x")
+            near.recv(1)  # origin
+
+    async def test_child():
+        subprocess.run(CHILD, timeout=60)  # origin
+
+    async def test_sockets_that_do_not_wait():
+        near, far = socket.socketpair()
+        with near, far, socket.socket(type=socket.SOCK_DGRAM) as datagrams:
+            near.setblocking(False)
+            far.send(b"x")
+            await asyncio.get_running_loop().sock_recv(near, 1)
+            with pytest.raises(BlockingIOError):
+                near.recv(1)
+            datagrams.bind(("127.0.0.1", 0))
+            datagrams.connect(datagrams.getsockname())
+
+    async def test_off_the_loop():
+        await asyncio.to_thread(time.sleep, 0.001)
+        await (await asyncio.create_subprocess_exec(*CHILD)).wait()
+        child = subprocess.Popen(CHILD)
+        await asyncio.to_thread(child.wait)
+        child.wait()
+
+    def test_no_loop():
+        time.sleep(0.001)
+
+    @pytest.mark.no_loop_blocking(threshold=30)
+    async def test_marker_decides():
+        time.sleep(0.001)
+
+    @pytest.mark.no_loop_blocking(severity="off")
+    async def test_exempt():
+        time.sleep(0.001)
+"""
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_blocking_calls(suite, is_enabled):
+    suite.file("early.py", "from time import sleep\ndef pause():\n    sleep(0.001)  # origin")
+    suite.file("conftest.py", "import early")
+    outcome = suite(SOURCE, *ASYNCIO, *["--threadguard-enable=blocked-loop"] * is_enabled)
+    guilty = ("sleep", "imported_before_the_run", "callback_in_another_thread", "socket", "child")
+    outcome.assert_blames(*(("blocked-loop", f"test_{name}") for name in guilty if is_enabled))
+
+
+@pytest.mark.parametrize(
+    ("written", "added"), [("no_starvation", "no_loop_blocking"), ("no_loop_blocking", "no_starvation")]
+)
+def test_a_fixture_may_add_the_one_marker_when_the_run_has_only_the_other(suite, written, added):
+    outcome = suite(f"""
+        @pytest.fixture
+        def marks(request):
+            request.node.add_marker(pytest.mark.{added}(severity="wrong"))
+
+        @pytest.mark.{written}
+        def test_other():
+            pass
+
+        def test_marked_late(marks):
+            pass
+    """)
+    assert outcome.failed == {"test_marked_late"}
+    assert added in outcome.text and "'wrong'" in outcome.text
+
+
+def test_it_does_not_blind_the_timing_check(suite):
+    source = """
+        def test_relies_on_a_sleep():
+            thread = threading.Thread(target=KEPT.append, args=[None])
+            KEPT.clear()
+            thread.start()
+            time.sleep(0.1)
+            assert KEPT
+            thread.join()
+    """
+    outcome = suite(source, "--threadguard-enable=blocked-loop", "--threadguard-timing=0.3")
+    assert outcome.blamed() == [("timing", "test_relies_on_a_sleep")]
+    assert outcome.errors[0]["origin"]["source"] == "time.sleep(0.1)"
