@@ -1,6 +1,6 @@
 """What one process does with the baseline while the tests run. Only a run with a baseline imports this.
 
-- A leak is baselined if an entry covers it or may yet turn out to: model/baseline_matching.py has the rules.
+- A leak is baselined if an entry covers it or may yet turn out to: matching.py has the rules.
 - The run does not wait out a known leak's grace, so a later test may end it first. Its entry is then not stale.
 - To tell that from a thread that was just ending, the run waits a moment for each known leak: longer if it writes the
   baseline or fails on stale entries, and shorter once the cause has outlasted a wait.
@@ -16,6 +16,7 @@ _SECONDS_WHEN_EXACT = (0.1, 0.003)
 _SECONDS_OTHERWISE = (0.003, 0.0005)
 """The longer and the shorter wait."""
 _MOST_LONGER_WAITS = 10
+"""Once this many causes have outlasted the longer wait, all get the shorter, so a large baseline costs little."""
 
 
 class KnownLeaks:

@@ -25,6 +25,7 @@ from .records import Record
 
 _SECONDS_A_CAUSE = 2.0
 _SECONDS_IN_ALL = 20.0
+"""Each search scans the heap, so a cause and the run both have a budget. A finding says when it ran out."""
 _LONGEST_CHAIN = 20
 _LONGEST_CHAIN_FROM_OBJECT = 5
 _OUR_PACKAGE = "pytest_threadguard"

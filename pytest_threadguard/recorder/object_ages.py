@@ -27,8 +27,11 @@ _CONTAINERS = (dict, list, tuple, set, frozenset)
 _SKIP, _CONTAINER, _FOLLOW, _INSTANCE, _CLASS, _CACHE = range(6)
 _closure_of = attrgetter("__closure__")
 _DEEPEST = 8
+"""It counts references from a module's globals. What lies deeper counts as new, and so may be blamed on a test."""
 _LARGEST_CONTAINER = 1000
+"""A larger container is taken for data, and is not entered."""
 _MOST_IN_A_LISTING = 200_000
+"""This bounds what one listing costs a large project. What it does not reach counts as new."""
 _MOST_BEFORE_FIXTURES_ARE_SKIPPED = 1_000_000
 
 

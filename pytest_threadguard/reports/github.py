@@ -9,6 +9,7 @@ from .text import by_cause, details, printable
 
 # GitHub shows ten annotations of each level for a step, and rejects a summary over 1 MiB.
 _ANNOTATIONS_PER_LEVEL = 10
+"""GitHub shows no more than this."""
 _LONGEST_MESSAGE = 4000
 _MOST_ROWS = 100
 _COMMANDS = {Severity.ERROR: "error", Severity.WARN: "warning"}

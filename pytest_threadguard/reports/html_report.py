@@ -14,6 +14,7 @@ from .publishing import published
 from .text import cause_headline, counted, first_few, rows
 
 _BYTES_FOR_CAUSES = 1_650_000
+"""This keeps the page under 2 MB. With very many causes, the last ones are brief or only counted."""
 _BYTES_FOR_A_BRIEF_CAUSE = 900
 _BYTES_FOR_RULES = 120_000
 _CAUSES_OPEN = 12

@@ -15,6 +15,7 @@ from .publishing import published
 T = TypeVar("T")
 FORMAT = 1
 _MOST_MEGABYTES = 1000
+"""A report is read into memory whole, so a larger file is refused."""
 _FRAME_FIELDS = operator.itemgetter(*Frame._fields)
 _FRAME_TYPES = (str, int, str, str, bool)
 _OWN_FIELDS = dict.fromkeys(("name", "message", "test", "during", "created", "owner"))

@@ -24,6 +24,7 @@ from ...runtime.real import Real, pause
 from .losses import Loss, LossInThread, LostCoroutine
 
 _MOST_AN_OWNER = 20
+"""A loop of failing jobs would otherwise fill the report with one owner's errors."""
 _SECONDS_FOR_READERS = 0.25
 """A thread that has just been woken to read the error needs far less, even on a busy machine."""
 
