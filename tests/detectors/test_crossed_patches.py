@@ -1,5 +1,8 @@
 """Two threads or tasks that undo patches of one attribute out of order leave a mock for good."""
 
+from unittest import mock
+
+REFUSES_A_SECOND_START = hasattr(mock.patch("os.sep"), "is_started")
 SOURCE = """
     import contextlib
     from unittest import mock
@@ -89,7 +92,8 @@ SOURCE = """
 
 
 def test_only_a_mock_that_later_tests_would_meet_is_a_finding(suite):
-    outcome = suite(SOURCE)
-    guilty = ("threads", "global_instance", "multiple", "decorated", "foreground", "tasks", "environment", "other_keys")
+    outcome = suite(SOURCE, *["--deselect=test_it.py::test_decorated"] * REFUSES_A_SECOND_START)
+    guilty = ("threads", "global_instance", "multiple", "foreground", "tasks", "environment", "other_keys")
+    guilty += () if REFUSES_A_SECOND_START else ("decorated",)
     outcome.assert_blames(*(("interference", f"test_{name}") for name in guilty))
     assert "test_it.CLIENT.send stays mocked" in outcome.text
