@@ -21,6 +21,7 @@ from ...run import Run
 from ...runtime import cpython
 from ...runtime.attributes import instance_dict
 from ...runtime.known_code import TESTING_PACKAGES, TOOLS, TRACERS
+from ...runtime.patching import StandIn
 from ...settings.markers import markers_of
 
 KIND, MARKER = "blocked-loop", "no_loop_blocking"
@@ -59,6 +60,9 @@ class BlockingCalls:
     def _observe_sleep(self) -> None:
         real = time.sleep
         self._observer.observe_attribute(time, "sleep", lambda *args: self._on_call("time.sleep", _FOR_A_SLEEP))
+        stand_in: Any = time.sleep
+        if type(stand_in) is StandIn:  # A thread that runs it must keep its target, which rules and the baseline name.
+            functools.update_wrapper(stand_in.func, real)
         # The root conftest.py may have imported the project already, with its `from time import sleep`.
         for module in list(sys.modules.values()):
             variables = instance_dict(module)

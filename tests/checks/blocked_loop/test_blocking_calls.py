@@ -104,3 +104,8 @@ def test_it_does_not_blind_the_timing_check(suite):
     outcome = suite(source, "--threadguard-enable=blocked-loop", "--threadguard-timing=0.3")
     assert outcome.blamed() == [("timing", "test_relies_on_a_sleep")]
     assert outcome.errors[0]["origin"]["source"] == "time.sleep(0.1)"
+
+
+def test_a_thread_that_only_sleeps_keeps_its_target(suite):
+    source = "def test_leaks(): threading.Thread(target=time.sleep, args=[99], daemon=True).start()"
+    assert [each["target"] for each in suite(source, "--threadguard-enable=blocked-loop").errors] == ["time.sleep"]
