@@ -114,12 +114,11 @@ class BlockingCalls:
         creation = ownership.creation(caller)
         if creation.owner.type == "session" or creation.owner.lifetime.ended_at is not None:
             return  # It is an import's work, or that of a leak, which has its own finding.
-        outermost = [info for info, _ in stack if info.user][-1]
-        name = outermost.code.co_qualname
+        name = line[0].code.co_qualname  # One helper that many tests call is then one cause.
         inside = [] if stack[0] is line else [Note("inside", frames=self._run.stacks.resolve(stack[:1]))]
         message = f"'{name}' called {function}() on the event loop in {creation.owner}"
         self._run.queue.report(
-            Event(KIND, name, creation, outermost.dotted), Description(message=message, notes=inside, fix=fix)
+            Event(KIND, name, creation, line[0].dotted), Description(message=message, notes=inside, fix=fix)
         )
 
 

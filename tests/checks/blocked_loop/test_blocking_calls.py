@@ -69,6 +69,7 @@ def test_blocking_calls(suite, is_enabled):
     outcome = suite(SOURCE, *ASYNCIO, *["--threadguard-enable=blocked-loop"] * is_enabled)
     guilty = ("sleep", "imported_before_the_run", "callback_in_another_thread", "socket", "child")
     outcome.assert_blames(*(("blocked-loop", f"test_{name}") for name in guilty if is_enabled))
+    assert ("early.pause" in [each["target"] for each in outcome.errors]) == is_enabled
 
 
 @pytest.mark.parametrize(
