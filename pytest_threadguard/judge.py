@@ -52,7 +52,14 @@ def build(config: pytest.Config, recorder: Recorder, beginning: Beginning) -> Ru
     rater.add_library_rules(Rule.parse(line, policies.kinds) for line in known_code.BY_DESIGN)
     queue = FindingQueue(ownership, rater, stacks, _holder_search(settings, stacks))
     inventory = Inventory(ownership, queue)
-    holders = Holders(ownership, queue, inventory, stacks, lambda owner: pytest_private.fixture_functions(owner.body))
+    holders = Holders(
+        ownership,
+        queue,
+        inventory,
+        stacks,
+        fixtures_of=lambda owner: pytest_private.fixture_functions(owner.body),
+        kept_on_config=lambda: pytest_private.kept_on(config),
+    )
     checker = LeakChecker(ownership, queue, inventory, rater, stacks, holders)
     parts = Parts(ownership, queue, inventory, rater, stacks)
     loader, results = Loader(config, policies, parts), Results(config, queue)

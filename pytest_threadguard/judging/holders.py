@@ -8,11 +8,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING
 
+from ..introspection.singletons import cache_on
 from ..introspection.stacks import Stacks
 from ..model.findings import Note
 from ..ownership.ownership import Ownership
 from ..ownership.records import Creation, Description, Record, State
 from ..recorder.owners import Owner
+from ..runtime.references import holds
 from .finding_queue import FindingQueue
 from .inventory import Inventory
 
@@ -33,13 +35,14 @@ class Holders:
         inventory: Inventory,
         stacks: Stacks,
         fixtures_of: Callable[[Owner], Sequence[object]] = lambda owner: (),
+        kept_on_config: Callable[[], Sequence[object]] = tuple,
     ) -> None:
         self.ages = ownership.recorder.ages
         self._session = ownership.session
         self._guard = queue.guard("the search for holders")
         self._inventory = inventory
         self._stacks = stacks
-        self._fixtures_of = fixtures_of
+        self._fixtures_of, self._kept_on_config = fixtures_of, kept_on_config
         self._searches: Counter[object] = Counter()
         self._given: dict[Record, Holder] = {}
 
@@ -65,7 +68,7 @@ class Holders:
             creation = record.creation
             if not creation.kept_by or creation.thread or self._inventory.state_of(record) is State.GONE:
                 continue
-            if record in self._given and not self._older_holder(record):
+            if not self._is_still_kept(record):
                 creation.why_it_leaks = "it was later dropped without being stopped, so each new one adds a leak"
             elif origin := next((each for each in record.starting_calls() if not each.info.standard), None):
                 holder = self._given.get(record, creation.kept_by)
@@ -74,6 +77,16 @@ class Holders:
             if (tests := len({each.during for each in creations})) >= _TESTS_THAT_MAKE_A_LEAK:
                 for creation in creations:
                     creation.why_it_leaks = f"{tests} tests each left one more from this line, so it is no singleton"
+
+    def _is_still_kept(self, record: Record) -> bool:
+        if record in self._given:
+            return self._older_holder(record) is not None
+        if (cache := cache_on(record.creation.note.stack)) is None:
+            return True
+        # What it returned need not lead to the resource, so only a cache that has lost an entry is asked.
+        counts = cache.cache_info()
+        has_lost_one = counts.misses != counts.currsize or not counts.currsize
+        return not has_lost_one or holds(cache, {id(record.subject())})
 
     def explain(self, record: Record, description: Description) -> Description:
         creation = record.creation
@@ -98,9 +111,8 @@ class Holders:
             from ..ownership.older_objects import older_holder
 
             cause = tuple((each.info.dotted, each.offset) for each in record.starting_calls())
-            holder = older_holder(
-                record, self.ages, self._searches[cause] < _FULL_SEARCHES_A_CAUSE or bool(record.creation.kept_by)
-            )
+            is_full = self._searches[cause] < _FULL_SEARCHES_A_CAUSE or bool(record.creation.kept_by)
+            holder = older_holder(record, self.ages, is_full, self._kept_on_config() if is_full else ())
             self._searches[cause] += holder is None
             return holder
         return None

@@ -1,6 +1,6 @@
 """Keep a test from being blamed for what a wider fixture's object starts on first use.
 
-A wider fixture owns what is started in a method of the object that it returned, of an object directly inside that, or
+A wider fixture owns what is started in a method of the object that it returned, of an object inside that, or
 in the function that it returned. So the worker of a module's `client` is the fixture's, although a test's
 `client.send()` started it. Loops and pools only run the work of others, and adopt nothing.
 """
@@ -18,6 +18,7 @@ from ..recorder.notes import Receiver, StartNote
 from ..recorder.owners import Owner
 from ..runtime import cpython
 from ..runtime.names import code_of
+from .callers import callers_of
 
 _WIDEST_FIRST = {"session": 0, "package": 1, "module": 2, "class": 3}
 
@@ -37,7 +38,21 @@ class FixtureObjects:
             if not info.hidden and position not in note.passed_through and (owner := self._claim(position, info)):
                 return owner
         subject = note.ref() if note.may_be_held else None
-        return None if subject is None or id(subject) not in self._objects else self._objects[id(subject)][0]
+        if subject is not None and id(subject) in self._objects:
+            return self._objects[id(subject)][0]
+        return self._owner_of_part()
+
+    def _owner_of_part(self) -> Owner | None:
+        """A part that lies deeper may be shared with others, so what a test starts there by name stays the test's."""
+        calls = callers_of(self._note)
+        for call in calls:
+            obj = call.receiver and call.receiver()
+            if obj is None or call.info.standard or any(each.is_start for each in calls if each.cls is call.cls):
+                continue
+            for adopter in self._adopters:
+                if (part := adopter.parts.get(id(obj))) is not None and part() is obj:
+                    return adopter.owner
+        return None
 
     @functools.cached_property
     def _objects(self) -> dict[int, tuple[Owner, object]]:

@@ -4,8 +4,9 @@ A thread, process, pool or handle (never a job or task) is the session's if, aft
 - The same call would not start another. A guard on its way, such as `if _client is None:`, is closed now, and it was
   this call that closed it.
 - A library ran a method of an older object, such as an engine, and that object still leads to the resource.
+- It is kept on pytest's `Config` or in its stash.
 
-Neither counts if the user asked for the resource, by calling `start()` or the like. What a getter or a
+The first two do not count if the user asked for the resource, by calling `start()` or the like. What a getter or a
 `functools.cache` function keeps counts as older, whichever test made it.
 """
 
@@ -52,18 +53,16 @@ class Holder(NamedTuple):
     """Tells two holders of one name apart, such as two engines. All that one getter keeps has the getter's."""
 
 
-def older_holder(record: Record, ages: ObjectAges, with_getters: bool) -> Holder | None:
+def older_holder(record: Record, ages: ObjectAges, with_getters: bool, on_config: Sequence[object]) -> Holder | None:
     """Name the holder, if there is one. `with_getters` also reads every module's globals, for what getters keep."""
     callers = record.starting_calls()
     if record.subject() is None and record.kind != "process":
         return None  # Only a child runs on when its object has been collected.
     search = _Search(record, callers, ages, with_getters)
-    # A condition in the test's own body makes no singleton. It goes by name, since a decorator may have wrapped it.
-    test = getattr(record.creation.owner.code, "co_name", None) if record.creation.owner.type == "test" else None
     for position, caller in reversed(list(enumerate(callers))):
-        if not caller.info.standard and caller.info.code.co_name != test and (holder := search.holder_at(position)):
+        if not caller.info.standard and (holder := search.holder_at(position)):
             return None if search.was_asked_for(position) else holder
-    return None
+    return Holder("pytest's Config", 0) if search.is_one_of(on_config) else None
 
 
 class _Search:
@@ -71,6 +70,9 @@ class _Search:
         self._callers = callers
         self._ages = ages
         self._serial = record.creation.serial
+        test = record.creation.note.test
+        self._test_name = getattr(test and test.code, "co_name", None)
+        """The test's body is known by its name, since a decorator may have wrapped it."""
         self._with_getters = with_getters
         starters = [obj for caller in callers[:1] if caller.receiver for obj in caller.objects()[:1]]
         helpers = [each for each in (*starters, record.runs_method_of()) if not self._is_listed(each)]
@@ -80,6 +82,12 @@ class _Search:
         self._ids = set(map(id, self._resource))
         self._replay = Replay(self._is_listed, lambda obj: holds(obj, self._ids))
         self._scopes: dict[int, Scope] = {}
+
+    def is_one_of(self, values: Sequence[object]) -> bool:
+        """Whether the resource, or an object through which it was started, is among these. A list of them is not."""
+        receivers = (each.receiver() for each in self._callers if each.receiver and not each.info.standard)
+        objects = [*self._resource, *(each for each in receivers if each is not None)]
+        return any(value is each and holds(each, self._ids) for value in values for each in objects)
 
     def holder_at(self, position: int) -> Holder | None:
         caller = self._callers[position]
@@ -146,6 +154,8 @@ class _Search:
             return is_changed and not issubclass(type(value), CONTAINERS) and holds(value, self._ids)
         if (is_changed or is_tested_itself) and holds(value, self._ids):
             return True
+        if self._callers[position].info.code.co_name == self._test_name:
+            return False  # A test that counts its own runs has made no singleton.
         # The slot may hold only a queue that the worker reads. But if it holds another such worker, ours was replaced.
         kinds = {id(cls) for cls in (*map(type, self._resource), *(each.cls for each in self._callers[:position]))}
         return is_changed and all(id(type(each)) not in kinds for each in (value, *attribute_values(value)))
@@ -200,7 +210,11 @@ class _Search:
             names = {name for name, value in values if any(each is obj for each in _with_values([value]))}
             for function in filter(None, (function_in(value) for _, value in values if names)):
                 if names.intersection(function.__code__.co_names) and self._fills(scope_of(function, [cls]), obj):
-                    return id(function)
+                    return id(function.__code__)
+            # A getter that a decorator made is in no namespace, but it may be on the way.
+            for code in (each.info.code for each in self._callers if each.info.module == namespace.get("__name__")):
+                if names.intersection(code.co_names) and self._fills(Scope(code, namespace, {}), obj):
+                    return id(code)
         return None
 
     def _fills(self, getter: Scope, obj: object) -> bool:

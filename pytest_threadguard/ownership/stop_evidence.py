@@ -1,6 +1,7 @@
 """Read from the source of a class whether one of its methods would end what it started. This decides only advice."""
 
 import ast
+import functools
 from collections.abc import Collection, Iterable, Iterator
 from types import CodeType
 from typing import Any, NamedTuple
@@ -47,6 +48,7 @@ class Statement(NamedTuple):
         return leaves or isinstance(self.node, ast.While)
 
 
+@functools.lru_cache(maxsize=256)  # One line often leaks in many tests.
 def statements_of(code: CodeType) -> list[Statement]:
     """Return those of a function, and of the functions that it defines."""
     function = source_of(code).function_of(code)

@@ -1,6 +1,9 @@
 """Keep the objects that wider fixtures have returned, and tell the recorder which frames may run their code."""
 
 import functools
+import gc
+import logging
+import weakref
 from collections.abc import Iterable
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -8,11 +11,14 @@ from typing import Any
 from ..runtime.attributes import own_attributes
 from ..runtime.known_code import RUNS_WORK_FOR_OTHERS, TESTING_PACKAGES
 from ..runtime.names import code_of
+from ..runtime.references import referents
 from .owners import Owner
 
 _PLAIN_DATA = frozenset({"NoneType", "str", "bytes", "int", "float", "bool"})
 _MOST_ITEMS = 500
 """A larger container is data, and not a set of clients."""
+_DEEPEST_PART = 6
+"""This reaches `app.services.mail`, since an object's attributes may lie in a dict of their own."""
 
 
 class Adopter:
@@ -24,6 +30,26 @@ class Adopter:
         methods = (each for value in values for cls in classes_of(value) for each in list(vars(cls).values()))
         defined_outside = (each for each in methods if type(each) is FunctionType and "." not in each.__qualname__)
         self.code = {id(code_of(each)) for each in (*self.functions, *defined_outside)}
+        self.parts = _parts_of(values)
+        """By id, this has the objects that lay deeper inside the values when the fixture returned them."""
+
+
+def _parts_of(values: list[object]) -> dict[int, weakref.ref[Any]]:
+    parts: dict[int, weakref.ref[Any]] = {}
+    level, seen = values, set(map(id, values))
+    for _ in range(_DEEPEST_PART):
+        inner = (each for obj in level for each in referents(obj)[: _MOST_ITEMS + 1])
+        fresh = {id(each): each for each in inner if gc.is_tracked(each) and id(each) not in seen}
+        if len(seen) + len(fresh) > _MOST_ITEMS:
+            break
+        seen.update(fresh)
+        level = [each for each in fresh.values() if _is_part(each)]
+        parts |= {id(each): weakref.ref(each) for each in level if type(each).__weakrefoffset__}
+    return parts
+
+
+def _is_part(obj: object) -> bool:
+    return not issubclass(type(obj), type | logging.Logger) and may_adopt(obj)
 
 
 class FixtureValues:

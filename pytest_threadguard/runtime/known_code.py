@@ -82,7 +82,7 @@ RUNNING_FRAMES = {"trio._core._run.unrolled_run": "steps trio's tasks"}
 RUNS_WORK_FOR_OTHERS = {
     "asyncio": ("AbstractEventLoop", "AbstractEventLoopPolicy", "_AbstractEventLoopPolicy", "Runner"),
     "backports": ("Runner",),
-    "anyio": ("TestRunner",),
+    "anyio": ("TestRunner", "BlockingPortal"),
     "tornado": ("IOLoop",),
     "concurrent": ("Executor",),
     "multiprocessing": ("Pool",),

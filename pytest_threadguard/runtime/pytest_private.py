@@ -152,3 +152,8 @@ def is_making_a_report(frame: Any) -> bool:
     while frame.f_globals.get("__name__") == "_pytest._code.code":
         frame = frame.f_back
     return frame.f_globals.get("__name__") in ("_pytest.runner", "_pytest.unittest", "_pytest.subtests")
+
+
+def kept_on(config: pytest.Config) -> list[object]:
+    """Return what plugins and conftests have put in the stash, or in attributes of their own."""
+    return [*config.stash._storage.values(), *vars(config).values()]

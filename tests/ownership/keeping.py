@@ -32,6 +32,10 @@ def service(name, *lines):
 
 
 # fmt: off
+way("getter_made_by_a_decorator", SINGLETON, "ALL = {}", "class Runner:", "    it = None", "    def run(self):",
+    "        if self.it is None: self.it = make()", "def decorate(name):", "    def inner():",
+    "        if name not in ALL: ALL[name] = Runner()", "        ALL[name].run()", "    return inner",
+    "use = decorate('main')")
 way("is_none", SINGLETON, "_it = None", "def use():", "    global _it", "    if _it is None: _it = make()")
 way("falsy", SINGLETON, "_it = None", "def use():", "    global _it", "    if not _it: _it = make()")
 way("early_return", SINGLETON, "_it = None", "def use():", "    global _it", "    with LOCK:",

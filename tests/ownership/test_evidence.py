@@ -46,6 +46,15 @@ def test_a_librarys_private_work_is_a_leak_only_if_the_user_could_stop_it(suite)
             library.respond()
             await asyncio.sleep(0)
 
+        @pytest.mark.asyncio(loop_scope="module")
+        async def test_private_task_on_a_shared_loop():
+            library.respond()
+            await asyncio.sleep(0)
+
+        @pytest.mark.asyncio(loop_scope="module")
+        async def test_next_on_that_loop():
+            await asyncio.sleep(0)
+
         async def test_private_deadline():
             library.set_deadline()
 
@@ -148,3 +157,67 @@ def test_a_loop_timer_that_grace_waits_out_is_a_warning(suite):
     """
     outcome = suite(source, PATIENT)
     assert (outcome.blamed(), outcome.blamed("warn")) == ([], [("loop-timer", "test_armed")])
+
+
+CLIENT = """
+        import functools, types
+
+        class Client:
+            def __init__(self):
+                self.closing, self.worker = threading.Event(), None
+            def send(self):
+                self.worker = self.worker or leak(until=self.closing)
+            def start(self):
+                self.worker = leak("started by name")
+"""
+
+
+def test_a_fixture_owns_what_a_deeper_part_of_its_value_starts_on_first_use(suite):
+    source = """
+        @pytest.fixture(scope="module")
+        def app():
+            mail, regional, hidden, other = clients = [Client() for _ in range(4)]
+            services = types.SimpleNamespace(mail=mail, other=other)
+            yield types.SimpleNamespace(services=services, regions={"eu": [regional]}, get=lambda: hidden)
+            for each in clients:
+                each.closing.set()
+
+        def test_attribute(app): app.services.mail.send()
+        def test_containers(app): app.regions["eu"][0].send()
+        def test_getter(app): app.get().send()
+        def test_starts_a_part(app): app.services.other.start()
+        def test_own_client(app):
+            app.regions["eu"].append(client := Client())
+            client.send()
+    """
+    suite(CLIENT + source, grace="1").assert_blames(("thread", "test_starts_a_part"), ("thread", "test_own_client"))
+
+
+def test_what_is_kept_on_the_config_is_the_sessions(suite):
+    source = """
+        KEY = pytest.StashKey()
+
+        def test_stash(pytestconfig):
+            pytestconfig.stash.setdefault(KEY, Client()).send()
+
+        def test_attribute(pytestconfig):
+            pytestconfig.worker = leak()
+
+        def test_list_of_leaks(pytestconfig):
+            pytestconfig.workers = [leak("listed")]
+    """
+    suite(CLIENT + source).assert_blames(("thread", "test_list_of_leaks"))
+
+
+def test_what_a_cache_has_dropped_is_a_warning(suite):
+    outcome = suite("""
+        import functools
+
+        @functools.lru_cache(maxsize=1)
+        def get(name):
+            return leak(name)
+
+        def test_first(): get("evicted")
+        def test_second(): get("kept")
+    """)
+    assert (outcome.status, [each["name"] for each in outcome.at("warn")]) == (0, ["evicted"])

@@ -112,11 +112,12 @@ class TaskRecord(NotedRecord[TaskNote]):
     def is_harmless(self) -> bool:
         """A library's private task that ends with its loop, and that no method could have stopped, is no leak."""
         note, body = self.note, self.note.body
-        if body is None or body.user or body.standard or not (note.fate and self.loop.closed):
+        ends_with_loop = self.loop.closed or self.loop.is_managed
+        if body is None or body.user or body.standard or not ends_with_loop:
             return False
         is_private = body.code.co_name.startswith("_") or "<locals>" in body.code.co_qualname
         starters = library_calls(note.stack)
-        runs_users_code = any(info.user for info, _ in note.stack_at_end)
+        runs_users_code = any(info.user for info, _ in self.stack())
         return is_private and bool(starters) and not runs_users_code and not can_be_stopped([body, *starters])
 
     def can_interfere(self) -> bool:
