@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from . import hookspecs
+from .model.parsing import is_stall_token
 from .settings import markers, settings
 
 if TYPE_CHECKING:
@@ -32,6 +33,11 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
     if early_config.known_args_namespace.threadguard_json or early_config.known_args_namespace.threadguard_html:
         early_config.add_cleanup(after_failed_start)
+    given = early_config.known_args_namespace
+    if given.threadguard_timing is not None or is_stall_token(given.threadguard_replay):
+        from .checks.timing.plugin import probes_of
+
+        probes_of(early_config)
 
 
 # Last, so that other plugins have registered their detectors and kinds.

@@ -158,6 +158,13 @@ def running_threads() -> dict[int, threading.Thread]:
     return table
 
 
+def is_idle_pool_worker(innermost: FrameType | None) -> bool:
+    """Tell whether this is the frame of a thread pool executor's worker that waits for a job."""
+    if innermost is None or innermost.f_code.co_name != "_worker":
+        return False
+    return innermost.f_globals.get("__name__") == "concurrent.futures.thread"
+
+
 def is_starting(thread: threading.Thread) -> bool:
     return any(starting is thread for starting in _threading._limbo.copy().values())
 

@@ -13,7 +13,7 @@ _SLACK = 1.25
 """A timeout is short if it had less than this many stalls to spare. The next run may be slower than the normal one."""
 _TRIES_TO_CLEAR = 3
 """After this many harmless stalls, a library's clock reading is taken for a time stamp."""
-_UNSEEN_CLOCKS = {"now", "utcnow"}
+_UNSEEN_CLOCKS = {"now", "utcnow", "timedelta"}
 
 
 class Candidate(NamedTuple):
@@ -43,30 +43,39 @@ class TimeStamps:
 
 
 class Chooser:
-    def __init__(self, trace: Trace, body: CodeType, parameters: Iterable[object], limit: float) -> None:
+    def __init__(
+        self, trace: Trace, body: CodeType, parameters: Iterable[object], limit: float, has_children: bool
+    ) -> None:
         self._trace, self._body, self._limit = trace, body, limit
+        self._has_children = has_children
         self._steps = trace.steps
         self._short = [step for step in self._steps if self._is_short(step)]
-        self._readings = [step for step in self._steps if step.action is Action.CLOCK]
+        # A library's function that reads the clock and has a timeout only works out how long is left of that.
+        waiting = {step.caller[0].code for step in self._steps if step.action is Action.WAIT and step.ran_out}
+        readings = [step for step in self._steps if step.action is Action.CLOCK]
+        self._readings = [step for step in readings if self._is_tests(step) or step.caller[0].code not in waiting]
         codes = list(_with_nested(body))
         constants = [*parameters, *(each for code in codes for each in code.co_consts)]
         # We cannot see the timeout of a lock or of a library in C, or `datetime.now()`. The test's code hints at them.
-        self._has_hint = any(type(each) is float and 0 < each <= limit * _SLACK for each in constants)
+        seen = {round(step.timeout, 2) for step in self._short}
+        numbers = [each for each in constants if type(each) is float and 0 < each <= limit * _SLACK]
+        self._has_hint = any(round(number, 2) not in seen for number in numbers)
         self._has_hint |= any(_UNSEEN_CLOCKS.intersection(code.co_names) for code in codes)
 
-    def choose(self, has_children: bool, stamps: TimeStamps) -> list[Candidate]:
-        has_children = has_children or any(step.starts_child for step in self._steps)
-        readings = [
-            step for step in self._telling_readings() if self._is_tests(step) or self._has_hint or step not in stamps
-        ]
-        is_timed = any(step.is_own or self._is_deadline(step) for step in self._short)
-        if not (is_timed or readings or self._has_hint):
+    def choose(self, stamps: TimeStamps) -> list[Candidate]:
+        is_timed = self._has_hint or any(step.is_own or self._is_deadline(step) for step in self._short)
+        readings = [step for step in self._telling_readings() if is_timed or self._is_tests(step) or step not in stamps]
+        if not (is_timed or readings):
             return []
         found = [Candidate(How.LATE, step) for step in readings]
-        found += self._at_starts(readings)
-        found += self._at_waits(has_children)
-        found += self._at_hand_overs(has_children)
+        found += [*self._at_starts(readings), *self._at_waits(), *self._at_hand_overs()]
         return sorted(found, key=self._rank)
+
+    def sites_that_tell_time(self) -> set[int] | None:
+        """Return the sites of the short waits, or None if the test can also notice a stall in some other way."""
+        if self._readings or self._has_hint or self._has_children:
+            return None
+        return {step.site for step in self._short}
 
     def _is_short(self, step: Step) -> bool:
         if step.timeout == math.inf:
@@ -82,10 +91,10 @@ class Chooser:
 
     def _telling_readings(self) -> list[Step]:
         """A reading matters only if it is compared with a later one. Of a library's, two for each line will do."""
-        own = [step for step in self._readings if step.is_own]
+        own = {step for step in self._readings if step.is_own}
         groups: dict[object, list[Step]] = {}
         for step, following in zip(self._steps, [*self._steps[1:], None], strict=False):
-            if step.action is not Action.CLOCK or not step.is_own:
+            if step not in own:
                 continue
             lines = step.lines_in(self._body.co_filename)
             is_last = step is self._readings[-1]
@@ -112,26 +121,39 @@ class Chooser:
             if not (later or is_measured or is_polled or self._has_hint):
                 continue
             yield Candidate(How.START, first)
-            if len(group) > 1:
+            if any(first.began < step.began < group[-1].began for step in self._short):
                 yield from (Candidate(How.ONE, step) for step in _first_and_last(group))
             has_rival = any(step.thread != first.thread or step.is_on_loop for step in later)
             has_rival |= any(step.thread != first.thread for step in self._readings)
             if has_rival or first.starts_child or (self._has_hint and not later):
                 yield Candidate(How.LATE, group[-1])
 
-    def _at_waits(self, has_children: bool) -> Iterator[Candidate]:
+    def _at_waits(self) -> Iterator[Candidate]:
         for group in _by_site(self._short):
             for step in _first_and_last(group):
-                if step.is_main and step.is_own and self._has_company(step, has_children):
+                is_first, is_watched = step is group[0], self._could_be_noticed(step)
+                if step.is_main and step.is_own and self._has_company(step):
                     yield Candidate(How.WAKE, step)
-                if step.is_on_loop or step.ran_out:
+                if step.is_on_loop or (step.ran_out and is_watched):
                     yield Candidate(How.LATE, step)
-                if step.is_on_loop and step.action is Action.SLEEP and step is group[0] and step.is_own:
+                if not (is_first and is_watched and step.ran_out):
+                    continue
+                if step.is_on_loop and step.action is Action.SLEEP and step.is_own:
                     yield Candidate(How.FIRE, step)
-                if not step.is_on_loop and step.action is Action.WAIT and step.ran_out and step is group[0]:
+                elif not step.is_on_loop and step.action is Action.WAIT:
                     yield Candidate(How.BEFORE, step)
 
-    def _at_hand_overs(self, has_children: bool) -> Iterator[Candidate]:
+    def _could_be_noticed(self, wait: Step) -> bool:
+        """Tell whether anything else goes on, or measures time, while `wait` takes longer."""
+        if self._has_children or self._has_hint or any(step.began > wait.began for step in self._readings):
+            return True
+        if any(step.began < wait.ended < step.ended for step in self._short):
+            return True
+        if not wait.is_on_loop and not any(step.action is Action.START for step in self._steps):
+            return wait.action is Action.SLEEP or wait.has_company  # It must sleep for a clock that we cannot see.
+        return wait.has_company
+
+    def _at_hand_overs(self) -> Iterator[Candidate]:
         """Quick work is over before the wait for it begins, so the stall must begin when the work is handed over."""
         short, chosen = set(self._short), list[Step]()
         latest = None
@@ -143,11 +165,11 @@ class Chooser:
                 latest = None
         if latest is not None and self._has_hint:
             chosen.append(latest)
-        for group in _by_site(step for step in chosen if self._has_company(step, has_children)):
+        for group in _by_site(step for step in chosen if self._has_company(step)):
             yield Candidate(How.WAKE, group[0])
 
-    def _has_company(self, step: Step, has_children: bool) -> bool:
-        return has_children or self._trace.last_wake > step.began
+    def _has_company(self, step: Step) -> bool:
+        return self._has_children or (step.has_company and self._trace.last_wake > step.began)
 
     def _rank(self, candidate: Candidate) -> tuple[object, ...]:
         how, step = candidate

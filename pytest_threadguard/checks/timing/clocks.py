@@ -1,5 +1,6 @@
 """Put stand-ins in the place of the built-in clocks and sleep, also where a module has imported them by name."""
 
+import importlib.util
 import sys
 import time
 from collections.abc import Callable
@@ -17,6 +18,8 @@ _LEFT_ALONE = {*TESTING_PACKAGES, "coverage", "execnet"}
 
 def replace_built_ins(patcher: Patcher, makers: dict[str, Callable[[Function], Function]]) -> None:
     """`makers` go by the function's name in `time`. What is imported later gets the stand-ins by itself."""
+    # Its C module takes what it finds in `time` for C functions, also as it is imported, and would crash on ours.
+    time_machine = importlib.util.find_spec("_time_machine") and importlib.import_module("_time_machine")
     built_ins = {name: real for name in makers if type(real := getattr(time, name)) is BuiltinFunctionType}
     stand_ins = {id(real): StandIn.of(time, name, makers[name](real)) for name, real in built_ins.items()}
     for module_name, module in list(sys.modules.items()):
@@ -30,7 +33,6 @@ def replace_built_ins(patcher: Patcher, makers: dict[str, Callable[[Function], F
 
     def with_built_ins(original: Function) -> Function:
         def rewrite_built_ins() -> Any:
-            """time-machine writes into whatever it finds in `time`, which must then be a C function."""
             restored = Patcher()
             for name, real in built_ins.items():
                 if getattr(time, name) is stand_ins[id(real)]:
@@ -43,4 +45,4 @@ def replace_built_ins(patcher: Patcher, makers: dict[str, Callable[[Function], F
         return rewrite_built_ins
 
     for name in "patch", "unpatch":
-        patcher.when_imported("_time_machine", lambda module, name=name: patcher.wrap(module, name, with_built_ins))  # type: ignore[misc]
+        patcher.wrap(time_machine, name, with_built_ins)

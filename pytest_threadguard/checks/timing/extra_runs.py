@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import threading
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 from ...ownership.records import Record
@@ -18,6 +18,7 @@ from ...runtime.ticker import Ticker
 from ..repeating import Repeater
 from .children import Children
 from .leftovers import Leftovers
+from .lulls import Lull
 from .probes import Probes
 from .stalls import Stall, Staller
 from .steps import Trace
@@ -45,18 +46,19 @@ class Outcome(NamedTuple):
 
 
 @contextlib.contextmanager
-def stalling(probes: Probes, trace: Trace, staller: Staller | None, limit: "TimeLimit | None" = None) -> Iterator[None]:
+def stalling(probes: Probes, trace: Trace, staller: Staller | None, *others: "TimeLimit | Lull") -> Iterator[None]:
     """However the block ends, no thread is still held and no child is still stopped."""
 
+    ticking = [each for each in (staller, *others) if each is not None]
+
     def tick() -> None:
-        for each in staller, limit:
-            if each is not None:
-                each.tick()
+        for each in ticking:
+            each.tick()
 
     ticker = Ticker(tick, _TICK)
     try:
         probes.watch(trace, staller)
-        if staller is not None or limit is not None:
+        if ticking:
             ticker.start()
         yield
     finally:
@@ -66,6 +68,7 @@ def stalling(probes: Probes, trace: Trace, staller: Staller | None, limit: "Time
             ticker.stop(for_good=True)
         finally:
             if staller is not None:
+                staller.was_cut_off = staller.is_holding()
                 staller.release()
 
 
@@ -99,6 +102,8 @@ class ExtraRuns:
         self.count = 0
         self.left: list[Record] = []
         """This has what could not be ended."""
+        self.short_sites: Container[int] | None = None
+        """If only the waits at these sites can tell the time, a stall may end early."""
         self._run, self._repeater, self._probes, self._children = run, repeater, probes, children
         self._normal = normal
         self._normal_seconds = normal.ended - normal.began
@@ -138,7 +143,7 @@ class ExtraRuns:
             patience = min(self._normal_seconds + 0.1, _LONGEST_SETTLING)
             try:
                 outcome = self._attempt(trace, staller)
-                if staller is not None and staller.held and trace.ended < staller.closes:
+                if staller is not None and staller.was_cut_off:
                     Real.sleep(patience)  # A wider fixture's server must catch up before the next run, or test, begins.
                 return outcome
             finally:
@@ -147,7 +152,10 @@ class ExtraRuns:
     def _attempt(self, trace: Trace, staller: Staller | None) -> Outcome:
         limit = TimeLimit(3 * self._normal_seconds + (staller.stall.seconds if staller else 0) + _SECONDS_TO_HANG)
         error: BaseException | None = None
-        with contextlib.suppress(Hung), contextlib.closing(limit), stalling(self._probes, trace, staller, limit):
+        ticking: list[TimeLimit | Lull] = [limit]
+        if staller is not None and self.short_sites is not None:
+            ticking.append(Lull(trace, staller, self._probes.inside, self.short_sites))
+        with contextlib.suppress(Hung), contextlib.closing(limit), stalling(self._probes, trace, staller, *ticking):
             error = self._repeater.run(before_teardown=trace.begin_teardown)
         if error is None or self._repeater.is_skip(error):
             return Outcome(None, (), False, trace, staller)

@@ -30,7 +30,7 @@ class Leftovers:
     def __init__(self, run: Run, probes: Probes, children: Children, owner: Owner, kept: list[Record]) -> None:
         """`kept` has what earlier runs of the test were allowed to leave, and this adds to it."""
         self._inventory, self._probes, self._children = run.inventory, probes, children
-        self._owner, self._kept = owner, kept
+        self._rater, self._owner, self._kept = run.rater, owner, kept
         self._family = Family(run.ownership.recorder.watcher(ProcessWatcher), run.inventory, lambda reason: None)
         self._older = self._running([*run.inventory.records(), *kept])
 
@@ -67,7 +67,11 @@ class Leftovers:
 
     def _left(self) -> list[Record]:
         records = self._inventory.resources_of(self._owner.lifetime)
-        return self._running([each for each in records if each not in self._kept])
+        return [each for each in self._running(records) if each not in self._kept and not self._lives_on(each)]
+
+    def _lives_on(self, record: Record) -> bool:
+        """A library's own helper may serve later tests."""
+        return record.is_harmless() or self._rater.is_by_design(record)
 
     def _has_only_idle_pools(self) -> bool:
         return all(isinstance(each, PoolRecord) or each.kind not in _ENDS_BY_ITSELF for each in self._left())

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from types import CodeType
 
 from .stalls import How, Staller
-from .steps import Action, Step, Trace
+from .steps import Action, Step, Trace, line_of
 
 _LAG = 0.05
 """A wait that ends this soon after the stall still ended because of it."""
@@ -25,7 +25,7 @@ def relied_on(failed: Trace, staller: Staller, stalled: Step, normal: Trace, bod
     stands_still = staller.stall.how in (How.LATE, How.BEFORE, How.FIRE)
     if staller.stall.how is How.BEFORE or (stands_still and stalled.is_main and stalled.action is Action.CLOCK):
         return stalled
-    if (reading := _start_of_measurement(steps, staller.opens)) is not None:
+    if (reading := _start_of_measurement(steps, staller)) is not None:
         return reading
     if stands_still and stalled.is_main:
         others = [step for step in meanwhile if step.thread != stalled.thread and step.is_own]
@@ -39,17 +39,20 @@ def _most_like_the_test(waits: Sequence[Step], body: CodeType) -> Step:
     return max(reversed(waits), key=lambda step: (any(info.code is body for info, _ in step.stack), step.is_main))
 
 
-def _start_of_measurement(steps: Sequence[Step], stall_began: float) -> Step | None:
+def _start_of_measurement(steps: Sequence[Step], staller: Staller) -> Step | None:
     """If the last thing that the test did was to read a clock, return the reading with which it compared that."""
     own = [step for step in steps if step.is_main and step.is_own and step.action is not Action.HAND_OVER]
     readings = [step for step in own if step.action is Action.CLOCK and _is_written_by_user(step)]
-    if not readings or readings[-1].began < stall_began:
+    if not readings or readings[-1].began < staller.opens:
         return None
     last = readings[-1]
     if any(step.action is Action.SLEEP and step.began > last.began for step in own):
         return None
-    earlier = [step for step in readings if step.site != last.site and _reader(step) is _reader(last)]
-    before = [step for step in earlier if step.began <= stall_began]
+    # Two readings on one line are two time stamps, and one that follows the stall cannot have measured it.
+    code, line = _reader(last)
+    earlier = [step for step in readings if _reader(step)[0] is code and _reader(step)[1] != line]
+    earlier = [step for step in earlier if step.began < staller.closes]
+    before = [step for step in earlier if step.began <= staller.opens]
     return before[-1] if before else next(iter(earlier), None)
 
 
@@ -58,5 +61,5 @@ def _is_written_by_user(reading: Step) -> bool:
     return any(info.user for info, _ in reading.stack[:_DEEPEST_CLOCK])
 
 
-def _reader(reading: Step) -> CodeType:
-    return next(info.code for info, _ in reading.stack if info.user)
+def _reader(reading: Step) -> tuple[CodeType, int]:
+    return next((info.code, line_of(info.code, offset)) for info, offset in reading.stack if info.user)

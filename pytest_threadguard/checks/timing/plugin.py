@@ -16,7 +16,6 @@ from ...recorder.owners import Owner
 from ...recorder.processes import ProcessWatcher
 from ...reports.text import counted
 from ...run import RUN
-from ...runtime import forks
 from ...runtime.known_code import DEBUGGERS
 from ...runtime.names import code_of
 from ...runtime.patching import Patcher
@@ -33,6 +32,7 @@ from .search import Verdict, search
 from .stalls import How, Stall, Staller, Token
 from .steps import Action, Step, Trace
 
+_PROBES = pytest.StashKey[Probes]()
 _CHECK_NAME = "the timing check"
 _MOST_STALLS = 30
 """The real flaky tests that we know needed ten at most."""
@@ -46,6 +46,14 @@ _FIXES = {
 _FIX_OF_WORK = "keep the work waiting on an event until the test has looked, and not for a set time"
 
 
+def probes_of(config: pytest.Config) -> Probes:
+    """The first call should come before the first conftest.py is loaded."""
+    if _PROBES not in config.stash:
+        config.stash[_PROBES] = probes = Probes()
+        config.add_cleanup(probes.remove)
+    return config.stash[_PROBES]
+
+
 def pytest_configure(config: pytest.Config) -> None:
     limit, token = options.limit_of(config), options.token_of(config)
     if not config.stash[RUN].policies.is_dry_run:
@@ -57,16 +65,15 @@ class Timing:
         self.run = run = config.stash[RUN]
         self.limit, self.token = limit or options.DEFAULT_LIMIT, token
         self.guard = run.queue.guard(_CHECK_NAME)
-        self.probes = Probes(run.patcher, self.guard)
+        self.probes = probes_of(config)
         self.children = Children(run.ownership.recorder.watcher(ProcessWatcher).table)
         self.stamps = TimeStamps()
         self.progress = progress.Progress(config, "stalled", "with nothing to stall")
         self._test: TimedTest | None = None
         if token is None:
             config.pluginmanager.register(self.progress, "threadguard-timing-progress")
-        self.probes.install()
-        forks.add(self.probes.fork_listener)
-        config.add_cleanup(lambda: forks.remove(self.probes.fork_listener))
+        self.probes.install(self.guard)
+        config.add_cleanup(self.probes.remove)  # Cleanups run backwards, so this comes before the recorder's.
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if self.token is not None and all(key_of(item) != self.token.test for item in session.items):
@@ -129,6 +136,7 @@ class TimedTest:
         self.patcher = Patcher()
         self._check, self._run, self._item, self._owner = check, check.run, item, owner
         self._normal = Trace(check.run.ownership.recorder, owner)
+        self._short_sites: set[int] | None = None
         self._failures: dict[Stall, Outcome] = {}
         # A replay stalls the normal run, so that the failure is the test's own, with its traceback and --pdb.
         staller = None if check.token is None else Staller(check.token.stall, self._normal, check.children)
@@ -169,6 +177,7 @@ class TimedTest:
         cancel_timeout(self._item)
         repeater = Repeater(self._item, stash, self._owner)
         runs = ExtraRuns(self._run, repeater, check.probes, check.children, self._normal)
+        runs.short_sites = self._short_sites
 
         def run(stall: Stall | None) -> Outcome:
             outcome = runs.run(stall)
@@ -190,8 +199,10 @@ class TimedTest:
             queue.cannot_check(f"timing: fixture {name!r} sleeps in its set-up, which is not run again to be stalled")
         has_children = any(record.kind == "process" for record in self._run.inventory.records())
         parameters = getattr(getattr(self._item, "callspec", None), "params", {}).values()
-        chosen = Chooser(normal, self._body, parameters, check.limit).choose(has_children, check.stamps)
-        if chosen and not CAN_STOP and (has_children or any(step.starts_child for step in normal.steps)):
+        has_children |= any(step.starts_child for step in normal.steps)
+        chooser = Chooser(normal, self._body, parameters, check.limit, has_children)
+        chosen, self._short_sites = chooser.choose(check.stamps), chooser.sites_that_tell_time()
+        if chosen and not CAN_STOP and has_children:
             queue.cannot_check("timing: child processes cannot be stalled on this platform")
         return {candidate.stall(check.limit): candidate.step for candidate in chosen}
 

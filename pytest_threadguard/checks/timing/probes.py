@@ -49,22 +49,28 @@ TimeoutOf = Callable[[tuple[Any, ...], dict[str, Any], FrameType], object]
 class Probes:
     """The patches last for the session, so that they also see a wider fixture's threads and `from time import`."""
 
-    def __init__(self, patcher: Patcher, guard: CrashGuard) -> None:
+    _guard: CrashGuard
+
+    def __init__(self) -> None:
+        """The clocks are replaced at once, before a conftest.py can keep one in a default argument or an object."""
         self.trace: Trace | None = None
         self.staller: Staller | None = None
         self.is_extra_run = False
         self.sockets: dict[int, Any] = {}
         """By thread, this has the socket on which it is blocked."""
-        self._patcher, self._guard = patcher, guard
-        self._inside: set[int] = set()
+        self._patcher = Patcher()
+        self.inside: set[int] = set()
         """These threads are in a call that we see. The calls that it makes in turn are no steps."""
         self._late_until: dict[int, float] = {}
         """By thread, this says when what it is starting may begin."""
         self._timers: dict[int, tuple[weakref.ref[Any], Step]] = {}
-        self.fork_listener = forks.ForkListener(after_in_child=self._in_forked_child)
-
-    def install(self) -> None:
+        self._fork_listener = forks.ForkListener(after_in_child=self._in_forked_child)
         clocks.replace_built_ins(self._patcher, {"sleep": self._sleep} | dict.fromkeys(clocks.CLOCKS, self._clock))
+
+    def install(self, guard: CrashGuard) -> None:
+        """Call this after the recorder has made its patches, and `remove` before it undoes them."""
+        self._guard = guard
+        forks.add(self._fork_listener)
         self._patch(TIMED_WAITS, self._timed_wait)
         self._patch(HAND_OVERS, lambda real: self._call(real, Action.HAND_OVER, lambda *_: None))
         self._patch(SOCKET_WAITS, self._socket_wait)
@@ -79,8 +85,14 @@ class Probes:
         launches = {"subprocess": "Popen.__init__", "multiprocessing.process": "BaseProcess.start"}
         self._patch(launches, functools.partial(self._start, self._delay_child))
         self._patch({"asyncio": "BaseEventLoop.call_at"}, functools.partial(self._timer, True))
-        self._patch({"uvloop": "Loop.call_later"}, functools.partial(self._timer, False))
+        self._patch(
+            {"asyncio": "BaseEventLoop.call_later", "uvloop": "Loop.call_later"}, functools.partial(self._timer, False)
+        )
         self._patch({"asyncio": "TimerHandle.cancel"}, self._cancel)
+
+    def remove(self) -> None:
+        forks.remove(self._fork_listener)
+        self._patcher.undo()
 
     def watch(self, trace: Trace | None, staller: Staller | None = None) -> None:
         self.trace, self.staller = trace, staller
@@ -90,7 +102,8 @@ class Probes:
         def patch(paths: str, module: ModuleType) -> None:
             for path in paths.split():
                 cls, _, name = path.rpartition(".")
-                self._patcher.wrap(getattr(module, cls, None) if cls else module, name, make_wrapper)
+                with self._guard:
+                    self._patcher.wrap(getattr(module, cls, None) if cls else module, name, make_wrapper)
 
         for module_name, paths in table.items():
             self._patcher.when_imported(module_name, functools.partial(patch, paths))
@@ -120,16 +133,16 @@ class Probes:
         def probed(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
             ident, step = Real.get_ident(), None
-            is_outermost = ident not in self._inside
+            is_outermost = ident not in self.inside
             try:
                 if is_outermost:
-                    self._inside.add(ident)
+                    self.inside.add(ident)
                     step = self._enter(action, timeout_of(args, kwargs, get_frame(1)), hands_over, get_frame(1))
                 return real(*args, **kwargs)
             finally:
                 del args, kwargs  # A traceback reaches this frame, and would close a cycle.
                 if is_outermost:
-                    self._inside.discard(ident)
+                    self.inside.discard(ident)
                     self._leave(step, get_frame(1))
 
         return probed
@@ -201,11 +214,11 @@ class Probes:
         def start(subject: Any, /, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
             ident, staller, step = Real.get_ident(), self.staller, None
-            is_outermost = self.trace is not None and ident not in self._inside
+            is_outermost = self.trace is not None and ident not in self.inside
             try:
                 if not is_outermost:
                     return real(subject, *args, **kwargs)
-                self._inside.add(ident)
+                self.inside.add(ident)
                 step = self._step(Action.START, get_frame(1))
                 if staller is not None and (until := staller.late_until(step)) is not None:
                     self._late_until[ident] = until
@@ -219,7 +232,7 @@ class Probes:
                 del subject, args, kwargs
                 if is_outermost:
                     self._late_until.pop(ident, None)
-                    self._inside.discard(ident)
+                    self.inside.discard(ident)
                     self._leave(step, get_frame(1))
 
         return start
@@ -282,8 +295,7 @@ class Probes:
             __tracebackhide__ = True
             staller, step = self.staller, None
             if self.trace is not None and len(args) > 1 and _is_timeout(args[0]):
-                action = Action.SLEEP if _is_in_asyncio_sleep(get_frame(1)) else Action.WAIT
-                step = self._step(action, get_frame(1), args[0] - loop.time() if is_absolute else args[0])
+                step = self._timer_step(args[0] - Real.monotonic() if is_absolute else args[0], get_frame(1))
             if step is None:
                 return real(loop, *args, **kwargs)
             step.is_on_loop = True
@@ -298,6 +310,11 @@ class Probes:
             return handle
 
         return add_timer
+
+    def _timer_step(self, delay: float, caller: FrameType) -> Step | None:
+        if caller.f_code.co_qualname == "BaseEventLoop.call_later":
+            return None  # We have seen that call already.
+        return self._step(Action.SLEEP if caller.f_code.co_name == "sleep" else Action.WAIT, caller, delay)
 
     def _cancel(self, real: Function) -> Function:
         def cancel(handle: object, /) -> Any:
@@ -327,12 +344,6 @@ def _reader(frame: FrameType | None) -> FrameType | None:
     if frame is None or is_standard_frame(frame):
         return None
     return None if str(frame.f_globals.get("__name__")).partition(".")[0] in TESTING_PACKAGES else frame
-
-
-def _is_in_asyncio_sleep(frame: FrameType | None) -> bool:
-    while frame is not None and frame.f_code.co_name in ("call_later", "call_at"):
-        frame = frame.f_back
-    return frame is not None and frame.f_code.co_name == "sleep"
 
 
 def _fire_late(staller: Staller, step: Step, callback: Function, *args: object) -> None:

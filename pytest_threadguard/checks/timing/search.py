@@ -7,8 +7,12 @@ from .stalls import Stall
 
 _HALVINGS = 4
 _PLAIN_TRIES = 4
-"""A fragile test may fail by itself on a busy machine, so it gets this many runs to pass twice in a row."""
+"""A fragile test may fail by itself on a busy machine, so it gets this many runs to pass twice in a row.
+
+Once would not do, since a test may pass every other time.
+"""
 _FAILURES_NEEDED = 3
+"""So many in a row are rare in a test that fails by chance. Twice as many are asked of one that was seen to do so."""
 
 
 class Tried(Protocol):
@@ -33,9 +37,10 @@ def search(stalls: Sequence[Stall], run: Callable[[Stall | None], Tried]) -> Ver
     for stall in stalls:
         if (first := run(stall)).failure is None:
             continue
-        if not _passes_twice_in_a_row(run):
+        if (plain_runs := _runs_until(2, lambda: run(None).failure is None, _PLAIN_TRIES)) is None:
             return Verdict(doubt=f"it fails when it is run again, also with no stall: {first.failure}")
-        margin = _margin(stall, run, first.has_hung) if first.was_stalled else None
+        needed = _FAILURES_NEEDED if plain_runs == 2 else 2 * _FAILURES_NEEDED
+        margin = _margin(stall, run, needed, first.has_hung) if first.was_stalled else None
         # A test that has a limited number of passes in it would have used them up by now.
         if margin is not None and any(run(None).failure is None for _ in range(2)):
             return Verdict(stall, margin)
@@ -43,25 +48,26 @@ def search(stalls: Sequence[Stall], run: Callable[[Stall | None], Tried]) -> Ver
     return Verdict(doubt=doubt)
 
 
-def _passes_twice_in_a_row(run: Callable[[Stall | None], Tried]) -> bool:
-    """A test that passes every other time would pass once."""
-    passes = 0
-    for _ in range(_PLAIN_TRIES):
-        passes = passes + 1 if run(None).failure is None else 0
-        if passes == 2:
-            return True
-    return False
+def _runs_until(in_a_row: int, succeeds: Callable[[], bool], tries: int) -> int | None:
+    """Return how many runs it took to get so many successes in a row, or None once that is out of reach."""
+    streak = 0
+    for count in range(1, tries + 1):
+        streak = streak + 1 if succeeds() else 0
+        if streak == in_a_row:
+            return count
+        if streak + tries - count < in_a_row:
+            break
+    return None
 
 
-def _margin(stall: Stall, run: Callable[[Stall | None], Tried], hangs: bool) -> float | None:
+def _margin(stall: Stall, run: Callable[[Stall | None], Tried], needed: int, hangs: bool) -> float | None:
     """Return None unless the stall makes it fail every time. A hang is too slow to be measured."""
 
     def fails(seconds: float) -> bool:
         outcome = run(stall._replace(seconds=seconds))
         return outcome.failure is not None and outcome.was_stalled
 
-    # Two failures in a row are what a test that fails every third time cannot show.
-    if not all(fails(stall.seconds) for _ in range(_FAILURES_NEEDED - 1)):
+    if _runs_until(needed, lambda: fails(stall.seconds), needed + 1) is None:
         return None
     passing, failing = 0.0, stall.seconds
     for _ in range(0 if hangs else _HALVINGS):

@@ -79,6 +79,10 @@ class Staller:
         """This is the step at which the stall was made, once the run has reached it."""
         self.opens = self.closes = math.inf
         self.held: list[Held] = []
+        self.holding: set[int] = set()
+        """These threads are being held now."""
+        self.was_cut_off = False
+        """It is true if the run ended while something was still held."""
         self._trace, self._children = trace, children
         self._is_released = False
         self._has_stopped_children = False
@@ -124,8 +128,10 @@ class Staller:
 
     def hold(self, until: float, held: Held) -> None:
         self.held.append(held)
+        self.holding.add(Real.get_ident())
         while not self._is_released and (left := until - Real.monotonic()) > 0:
             Real.sleep(min(left, _SLICE))
+        self.holding.discard(Real.get_ident())
 
     def hold_child(self, pid: int, until: float) -> None:
         if not self._is_released and self._children.stop(pid):
@@ -142,6 +148,9 @@ class Staller:
         for pid, until in self._children_due.copy().items():
             if until <= now and self._children_due.pop(pid, None) is not None:
                 self._children.resume(pid)
+
+    def is_holding(self) -> bool:
+        return bool(self.holding or self._children_due)
 
     def release(self) -> None:
         self._is_released = True

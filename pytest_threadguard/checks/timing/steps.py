@@ -13,6 +13,7 @@ from ...recorder.notes import StartNote
 from ...recorder.owners import Owner
 from ...recorder.recorder import Recorder
 from ...recorder.stack_reading import read_stack
+from ...runtime import cpython
 from ...runtime.project import INSTALLED
 from ...runtime.real import Real
 
@@ -49,6 +50,7 @@ class Step:
         self.action, self.stack, self.is_main = action, stack, is_main
         self.thread = Real.get_ident()
         self.began = Real.monotonic()
+        self.has_company = len(cpython.running_threads()) > 1
 
     @property
     def due(self) -> float:

@@ -42,9 +42,9 @@ def test_threads_pools_and_clocks(suite):
                 return self.clock() < self.until
         """,
     )
+    suite.file("conftest.py", "import time\n\ndef nap(seconds, sleep=time.sleep):\n    sleep(seconds)  # origin")
     source = """
-        import datetime, queue
-        from time import sleep
+        import conftest, datetime, queue
         sys.path.append("site-packages")
         import ttl
 
@@ -53,7 +53,7 @@ def test_threads_pools_and_clocks(suite):
             ready = []
             thread = threading.Thread(target=ready.append, args=(1,))
             thread.start()
-            sleep(0.15)  # origin
+            conftest.nap(0.15)
             yield ready
             thread.join()
 
@@ -98,6 +98,26 @@ def test_threads_pools_and_clocks(suite):
             for thread in threads:
                 thread.join()
             assert order == [0, 1]
+
+        def stamp():
+            return time.time()
+
+        def test_fragile_between_time_stamps():
+            sent = [stamp()]
+            thread = threading.Thread(target=sent.clear)
+            thread.start()
+            time.sleep(0.1)  # origin
+            stamp()
+            assert not sent
+
+        def test_fragile_poll_that_gives_up():
+            done = []
+            threading.Thread(target=done.append, args=(1,)).start()
+            for _ in range(20):
+                time.sleep(0.01)  # origin
+                if done:
+                    break
+            assert done
 
         def test_stalls_do_not_add_up():
             began = time.monotonic()
@@ -324,6 +344,7 @@ def test_fake_clocks_still_work(suite, library):
             assert time.time() > 1.1e9
     """
     suite(source, "--threadguard-timing=0.02").assert_clean()
+    suite.run("--threadguard-timing=0.02", "-p", library).assert_clean()  # As a plugin it is imported before us.
 
 
 @pytest.mark.parametrize("option", ["timing=soon", "timing=0", "timing=500", "replay=stall-start-500ms-1-2-1-00"])

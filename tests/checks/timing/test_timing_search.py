@@ -4,6 +4,9 @@ import functools
 import importlib
 import inspect
 import itertools
+import threading
+import traceback
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +14,7 @@ import pytest
 from pytest_threadguard.checks.timing import probes
 from pytest_threadguard.checks.timing.search import search
 from pytest_threadguard.checks.timing.stalls import How, Stall, Token
+from pytest_threadguard.runtime import cpython
 
 STALLS = [Stall(How.START, site, 1, 0.5) for site in (1, 2, 3)]
 
@@ -43,6 +47,14 @@ def test_a_test_that_fails_in_a_cycle_is_not_blamed(period):
 def test_a_token_names_its_stall():
     token = Token(0xABC, Stall(How.WAKE, 0xDEF, 3, 0.25))
     assert Token.parse(str(token)) == token
+
+
+def test_an_idle_worker_of_a_pool_is_known_by_its_frame():
+    with ThreadPoolExecutor(1) as pool:
+        busy = pool.submit(lambda: cpython.current_frames()[threading.get_ident()]).result()
+    frames = [frame for frame, _ in traceback.walk_stack(busy)]
+    assert not cpython.is_idle_pool_worker(busy)
+    assert any(map(cpython.is_idle_pool_worker, frames))
 
 
 def test_each_patched_name_exists():
