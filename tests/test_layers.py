@@ -59,9 +59,9 @@ def test_only_the_plugin_imports_the_wiring():
     assert [module for module, others in OWN.items() if "wiring" in others] == ["plugin"]
 
 
-def test_only_two_modules_use_ctypes():
+def test_only_three_modules_use_ctypes():
     users = {module for module, names in IMPORTS.items() if "ctypes" in names}
-    assert users == {"runtime.cpython_sync", "runtime.thread_clocks"}
+    assert users == {"runtime.countdown", "runtime.cpython_sync", "runtime.thread_clocks"}
 
 
 def test_a_folder_imports_nothing_by_itself():

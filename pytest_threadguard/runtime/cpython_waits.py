@@ -79,6 +79,12 @@ def condition_of_future(future: object) -> object:
     return instance_dict(future).get("_condition")
 
 
+def is_empty_queue(queue: object) -> bool:
+    """This takes no lock, and serves threading's queues and asyncio's."""
+    fields = instance_dict(queue)
+    return not (fields.get("queue") or fields.get("_queue"))
+
+
 def tasks_of_group(group: object) -> list[Any]:
     return list(instance_dict(group).get("_tasks") or ())
 

@@ -6,6 +6,9 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import NamedTuple
 
+FIRST_PID = os.getpid()
+"""A process with another id is a fork."""
+
 
 class ForkListener(NamedTuple):
     """Its functions are called in the thread that forks, one frame below the caller of `os.fork`. None may raise."""

@@ -8,6 +8,7 @@ from typing import Any
 from . import cpython, cpython_sync
 from .raw_locks import force_release
 from .real import Real
+from .signal_calls import Signals
 
 _SIGNAL = getattr(signal, "SIGURG", None)
 """This signal is ignored by default, and pytest-timeout does not use it, as it does SIGALRM."""
@@ -23,17 +24,21 @@ class Interruption:
         self._handler: Any = None
         if _SIGNAL is not None:
             with contextlib.suppress(ValueError):  # only the main thread can handle signals
-                self._handler = signal.signal(_SIGNAL, self._on_signal) or signal.SIG_DFL
+                self._handler = Signals.set_handler(_SIGNAL, self._on_signal) or Signals.DEFAULT
 
     def close(self) -> None:
-        if _SIGNAL is not None and self._handler is not None and signal.getsignal(_SIGNAL) == self._on_signal:
+        if self._has_the_signal():
             with contextlib.suppress(ValueError):
-                signal.signal(_SIGNAL, self._handler)
+                Signals.set_handler(_SIGNAL, self._handler)
+
+    def _has_the_signal(self) -> bool:
+        """A test may have set a handler of its own."""
+        return self._handler is not None and bool(Signals.handler_of(_SIGNAL) == self._on_signal)
 
     def send(self) -> None:
         """A signal also ends a sleep or a read. Without one, the error waits for the thread's next Python code."""
-        if _SIGNAL is not None and self._handler is not None:
-            signal.pthread_kill(self._ident, _SIGNAL)
+        if self._has_the_signal():
+            Signals.send_to_thread(self._ident, _SIGNAL)
         else:
             cpython_sync.raise_in_thread(self._ident, self._error)
             wake(self._ident)

@@ -46,6 +46,12 @@ def seconds_asleep(pid: int, thread: int, longest_so_far: float) -> float:
         return 0
 
 
+def is_at_work(pid: int, thread: int) -> bool:
+    """Return whether it is known to be doing something other than waiting for a lock."""
+    fields = (read_file(f"/proc/{pid}/task/{thread}/syscall") or b"").split()
+    return bool(fields and _CALLS) and (len(fields) < 5 or _CALLS.get(int(fields[0])) != "futex")
+
+
 def _in_call(pid: int, call: str, arguments: list[int], longest_so_far: float) -> float:
     first, second, third, fourth = arguments
     if call == "peer":

@@ -8,6 +8,7 @@ from typing import Any
 from . import cpython
 from .raw_locks import Gate, Mutex
 from .real import Real
+from .signal_calls import signals_blocked
 from .thread_clocks import ThreadClocks
 
 _PATIENCE = 10.0
@@ -36,8 +37,9 @@ class Ticker:
         try:
             if not self.is_running and not self._retired:
                 self._alarm, self._begun, self._ended = gates = Gate(), Gate(), Gate()
-                Real.start_thread(self._run, gates)
-                self.is_running = True
+                with signals_blocked():
+                    Real.start_thread(self._run, gates)
+                    self.is_running = True
         finally:
             self._changing.release()
 

@@ -25,6 +25,7 @@ from ...runtime.real import Real
 from .source import FrameSource, may_hold_a_lock, value_of
 
 _DEEPEST_STACK = 200
+_LOCK_STAND_INS = "pytest_threadguard.checks.sync.primitives"
 
 
 @dataclass(eq=False)
@@ -52,7 +53,9 @@ class Actor:
 
 
 def places_from(frame: FrameType | None) -> list[LiveFrame]:
-    return [position_of(each) for each in outwards_from(frame)[:_DEEPEST_STACK]]
+    """Our stand-ins for the methods of locks are left out, so that a wait looks the same with and without them."""
+    frames = outwards_from(frame)[:_DEEPEST_STACK]
+    return [position_of(each) for each in frames if each.f_globals.get("__name__") != _LOCK_STAND_INS]
 
 
 def lock_of(obj: object) -> Any:
@@ -73,6 +76,8 @@ class Actors:
         self.source = FrameSource()
         self._inventory = run.inventory
         self._stacks = run.stacks
+        self.foreign: list[Actor] = []
+        """These are the tasks of a runtime other than asyncio."""
         self.threads = {stuck.ident: stuck}
         running = cpython.running_threads().copy()
         for ident, frame in cpython.current_frames().items():
@@ -124,14 +129,18 @@ class Actors:
         return tasks
 
     def all(self) -> list[Actor]:
-        return [*self.threads.values(), *self.tasks.values()]
+        return [*self.threads.values(), *self.tasks.values(), *self.foreign]
 
     def of_thread(self, thread: threading.Thread) -> Actor | None:
         return self.threads.get(cpython.thread_ident(thread)) if cpython.is_running(thread) else None
 
     def name_of_ended_thread(self, ident: int) -> str | None:
         """Return None unless we know of exactly one thread that had this ident."""
-        ended = [each for each in self._objects[Real.Thread] if cpython.thread_ident(each) == ident]
+        ended = [
+            each
+            for each in self._objects[Real.Thread]
+            if cpython.thread_ident(each) == ident and not cpython.is_running(each)
+        ]
         return cpython.thread_name(ended[0]) if len(ended) == 1 else None
 
     def future_with(self, condition: object) -> object:

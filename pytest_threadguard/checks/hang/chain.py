@@ -4,7 +4,7 @@ A wait for several is followed to the first few that stand at different lines. A
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ...model.findings import Frame, Note
@@ -14,7 +14,9 @@ from ...reports.text import counted
 from ...run import Run
 from ...runtime.thread_clocks import Raw
 from .actors import Actor, Actors
+from .fork_notes import ForkNotes
 from .processes import ProcessActors
+from .runtimes import ErrorIfStuck, Runtimes
 from .waits import SeenWait, Waits
 
 _BRANCHES_FOLLOWED = 3
@@ -35,6 +37,7 @@ class Explanation(NamedTuple):
     secrets: Sequence[str] = ()
     task: Actor | None = None
     """This task runs the stuck async test or fixture."""
+    end: Callable[[ErrorIfStuck], bool] | None = None
 
 
 class _Step(NamedTuple):
@@ -44,27 +47,30 @@ class _Step(NamedTuple):
 
 
 class Chain:
-    def __init__(self, run: Run, owner: Owner, stuck: Actor) -> None:
+    def __init__(self, run: Run, owner: Owner, stuck: Actor, fork_notes: ForkNotes) -> None:
         self._owner = owner
         self._ownership = run.ownership
         self._stacks = run.stacks
         self._stuck = stuck
         self._actors = Actors(stuck, run)
-        self._waits = Waits(self._actors, ProcessActors(run.inventory), run.stacks)
+        self._runtimes = Runtimes(self._actors, stuck, owner.code)
+        self._waits = Waits(self._actors, ProcessActors(run, fork_notes), run.stacks, self._runtimes)
         self._cycle: list[Actor] = []
 
     def explain(self) -> Explanation:
         own_task = self._own_task()
-        if own_task is not None:
-            own_task.label = self._stuck.label
-        steps = self._follow(own_task or self._stuck)
+        first = own_task or self._runtimes.own
+        first.label = self._stuck.label
+        steps = self._follow(first)
         root, fix = self._root(steps)
         notes = [*self._rows(steps), *self._ended_threads(steps), *self._others(steps)]
         origins = [frame for step in steps for frame in self._frames(step.actor) if frame.user]
         last = next((frames[0] for step in reversed(steps) if (frames := self._own_frames(step.actor))), None)
         target = f"{last.file}:{last.function}" if last else ""
         secrets = [secret for step in steps for secret in step.actor.secrets]
-        return Explanation(root, tuple(notes), next(iter(origins), None), target, fix, secrets, own_task)
+        return Explanation(
+            root, tuple(notes), next(iter(origins), None), target, fix, secrets, own_task, self._runtimes.end
+        )
 
     def _own_task(self) -> Actor | None:
         """Each runner has its own way from the loop to an async test, so look for the test's code."""
@@ -110,6 +116,8 @@ class Chain:
             names = [str(each) for each in self._cycle]
             who = " and ".join(names) if len(names) == 2 else f"{names[0]} and {len(names) - 1} others"
             root = f"{who} wait for each other" if len(names) > 1 else f"{names[0]} waits for itself"
+            if not all(step.wait.is_for_lock for step in steps if step.actor in self._cycle):
+                return root, "break the cycle: let one of them act before it waits"
             return root, "break the cycle: take locks in one order, or let one of them act before it waits"
         waits = [step.wait for step in certain if step.wait.root]
         best = max(waits, key=lambda wait: bool(wait.fix or wait.is_unanswered), default=SeenWait("", root="it waits"))

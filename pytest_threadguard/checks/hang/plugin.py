@@ -1,8 +1,7 @@
 """Put each phase under its limit, and explain a stuck test when we, another plugin or a signal ends it."""
 
 import functools
-import sys
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
@@ -10,28 +9,48 @@ import pytest
 from ...introspection.tracebacks import frames_of, outwards_from
 from ...model.findings import Finding
 from ...model.severity import Severity
+from ...recorder.owners import Lifetime, Owner
+from ...reports.text import render
 from ...run import RUN
 from ...runtime import cpython, pytest_private
-from ...runtime.known_code import TRACING_DEBUGGERS
-from ...runtime.names import dotted_name
 from ...runtime.real import Real
+from ...session.outcomes import replace_outcome
 from ...shutdown.early_end import EarlyEnd, HangsInReports
 from ...shutdown.forced_exit import end_now
 from .last_resort import ExitTimer
-from .watchdog import Phase, Watchdog
+from .watchdog import BETWEEN_PHASES, BodyPhase, Phase, Watchdog, is_debugged
 
 if TYPE_CHECKING:
     from .explainer import Explainer
 
 _SECONDS_TO_BE_STUCK = 1.0
 """Ctrl-C and SIGTERM also end healthy tests."""
+_REQUESTS = 3
+"""A runtime that has ignored this many requests to end a wait is held up itself, so the signal takes over."""
 
 
-class Stuck(pytest.fail.Exception):  # type: ignore[name-defined,misc]
-    """This interrupts a stuck test. No `except Exception` catches it, and pytest goes on to the next finalizer."""
+class OverTimeLimit(BaseException):
+    """This interrupts a stuck test. Neither `except Exception` nor Hypothesis catches it."""
 
     def __init__(self) -> None:
         super().__init__("threadguard: over the time limit")
+
+
+class Stuck(OverTimeLimit, pytest.fail.Exception):  # type: ignore[name-defined,misc]
+    """After this one, pytest goes on to the next finalizer."""
+
+
+class _LateHangs:
+    """A plugin may run a test again while it makes the report, after our hook for that report has had its turn."""
+
+    def __init__(self, take: Callable[[str], list[Finding]]) -> None:
+        self._take = take
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None, object, object]:
+        if findings := self._take(report.nodeid):
+            replace_outcome(report, render(findings))
+        return (yield)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -49,29 +68,45 @@ class Hangs:
         self._queue, self._results = run.queue, run.results
         self._guard = self._queue.guard("the check for hangs")
         self._early_end = EarlyEnd(config, self._results, run.checker, self._session_end)
-        self._in_reports = HangsInReports(config, Stuck, self._take_hangs)
-        self._timer = ExitTimer(self._early_end.stderr)
+        self._in_reports = HangsInReports(config, OverTimeLimit, self._take_hangs)
+        self._stuck: list[Phase] = []
+        """These have reached their limits, and no report has told of it yet."""
+        self._dump_after = self._dump_at = 0.0
+        if config.pluginmanager.has_plugin("faulthandler"):
+            self._dump_after = float(config.getini("faulthandler_timeout") or 0)
+        self._timer = ExitTimer(self._early_end.stderr, shares_faulthandler=bool(self._dump_after))
         self._watchdog = Watchdog(self, run, self._timer, self._guard, Stuck)
         self._limit, self._exit_limit = 0.0, self._base.timeout
         self._level = self._base.kind_levels.get("hang", Severity.ERROR)
         self._level_of_others = max(min(self._base.severity("hang"), Severity.WARN), Severity.INFO)
         """Where the limit is not ours, we explain and do not judge."""
         self._ended_by_others: dict[object, list[Finding]] = {}
-        self._dump_after = self._dump_at = 0.0
-        if config.pluginmanager.has_plugin("faulthandler"):
-            self._dump_after = float(config.getini("faulthandler_timeout") or 0)
         self._session_end.before_exit.append(self._limit_exit)
 
     @functools.cached_property
     def _explainer(self) -> "Explainer":
         from .explainer import Explainer  # most of this check, which a run without a hang never needs
 
-        return Explainer(self._config.stash[RUN], self._guard)
+        return Explainer(self._config.stash[RUN], self._guard, self._watchdog.fork_notes)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        self._watchdog.bodies.items = session.items
+        if self._base.timeout and session.items and not is_debugged():
+            self._watchdog.begin(BETWEEN_PHASES, session, self._base.timeout)
+        try:
+            return (yield)
+        except BaseException as error:
+            is_ours = BaseExceptionGroup("", [error]).subgroup(OverTimeLimit) is not None
+            if is_ours and self._stuck:
+                self.on_giving_up(self._stuck[-1], "a hang in a plugin's own way of running tests")
+            raise
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        test, trace = self._ownership.test, sys.gettrace()
-        is_debugged = trace is not None and dotted_name(trace).startswith(TRACING_DEBUGGERS)
-        self._limit = limit = 0.0 if test is None or is_debugged else test.lifetime.policy.timeout
+        test = self._ownership.test
+        # A test that runs beside others has no owner, and so only the run's limit.
+        limit = self._base.timeout if test is None else test.lifetime.policy.timeout
+        self._limit = limit = 0.0 if is_debugged() else limit
         if self._dump_after:
             self._take_over_faulthandler_timeout()
         if limit:
@@ -86,7 +121,7 @@ class Hangs:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> None:
-        if self._limit or (self._base.timeout and sys.gettrace() is None):  # a wider fixture has its own
+        if self._limit or (self._base.timeout and not is_debugged()):  # a wider fixture has its own
             self._watchdog.begin("teardown", item, self._limit)
 
     # pytest tears down here what Ctrl-C has left.
@@ -114,6 +149,8 @@ class Hangs:
 
     def _take_over_faulthandler_timeout(self) -> None:
         """faulthandler has one timer. We need it, so we do what pytest had set it for."""
+        if self._limit:
+            self._timer.cancel_faulthandlers()
         self._watchdog.prepare_again()
         self._dump_at = Real.monotonic() + self._dump_after
         self._watchdog.also_on_tick = self._dump_if_due if self._limit else None
@@ -133,25 +170,55 @@ class Hangs:
         self._watchdog.prepare_again()
 
     def _explain(self, phase: Phase, state: str, level: Severity) -> None:
-        phase.hangs.append(self._explainer.of_thread(self._watchdog.ident, phase.name, state, level))
+        owner = None
+        if isinstance(phase, BodyPhase):
+            owner = Owner("test", phase.item.nodeid, Lifetime(self._base, phase.item.nodeid), phase.item)
+        phase.hangs.append(self._explainer.of_thread(self._watchdog.ident, phase.name, state, level, owner))
 
     def on_limit(self, phase: Phase) -> None:
+        if not self._config.pluginmanager.has_plugin("threadguard-late-hangs"):
+            self._config.pluginmanager.register(_LateHangs(self._take_late_hangs), "threadguard-late-hangs")
         self._in_reports.register()
+        self._stuck += [] if phase in self._stuck else [phase]
         self._explain(phase, f"has been stuck for {phase.limit:g} s", self._level)
         self._exit_limit = self._exit_limit or phase.limit  # what it waited for may hold up the exit as well
 
+    def error_for(self, phase: Phase) -> BaseException:
+        """A test's call has no finalizers to spare, and Hypothesis would try again after pytest's own failure."""
+        is_insisting = phase.name == "call" and phase.interrupts > 1
+        return OverTimeLimit() if is_insisting else Stuck()
+
+    def end_wait(self, phase: Phase) -> bool:
+        def error_if_still_stuck() -> BaseException | None:
+            is_stuck = self._watchdog.phase is phase and phase.hangs and phase.owner is owner
+            return self.error_for(phase) if is_stuck else None
+
+        owner = phase.owner
+        if not phase.hangs:
+            return False
+        hang = phase.hangs[-1]
+        if isinstance(phase, BodyPhase) and phase.interrupts == 1 and hang.fail_task(error_if_still_stuck):
+            return True  # the loop runs other tests too
+        return hang.end is not None and phase.interrupts <= _REQUESTS and hang.end(error_if_still_stuck)
+
     def _take_hangs(self, item: pytest.Item, when: str) -> tuple[Sequence[Finding], bool]:
-        phase = self._watchdog.phase
-        # A subtest is reported in the middle of its phase.
-        if (
-            phase
-            and phase.hangs
-            and (phase.item, phase.name) == (item, when)
-            and not phase.includes(cpython.get_frame())
-        ):
-            phase.hangs[0].end_task(Stuck())
-            return self._record_hangs(phase), True
+        __tracebackhide__ = True
+        phases = [each for each in self._stuck if each.hangs and (each.item, each.name) == (item, when)]
+        if any(each is self._watchdog.phase and each.includes(cpython.get_frame()) for each in phases):
+            raise Stuck  # A subtest has caught the interruption, and is being reported. The next would hang too.
+        if phases:
+            return self._take(phases), True
         return self._ended_by_others.pop(item, ()), False
+
+    def _take_late_hangs(self, test_id: str) -> list[Finding]:
+        phases = [each for each in self._stuck if each.item is not None and each.item.nodeid == test_id]
+        return self._take([each for each in phases if each.hangs and not each.includes(cpython.get_frame())])
+
+    def _take(self, phases: list[Phase]) -> list[Finding]:
+        for phase in phases:
+            self._stuck.remove(phase)
+            phase.hangs[0].end_task(Stuck())
+        return [finding for phase in phases for finding in self._record_hangs(phase)]
 
     def on_giving_up(self, phase: Phase, reason: str = "a hang that could not be interrupted") -> NoReturn:
         def write_reports() -> int | None:

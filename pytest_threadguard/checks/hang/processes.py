@@ -7,17 +7,21 @@ from collections.abc import Iterable
 from typing import Any
 
 from ...introspection.commands import shown_command
-from ...judging.inventory import Inventory
+from ...recorder.code_info import CodeInfo
+from ...run import Run
+from ...runtime import kernel_waits
 from ...runtime.process_table import LinuxTable, all_pids, open_table
 from ...runtime.real import Real, read_file
 from .actors import Actor
+from .fork_notes import ForkNotes
+from .source import locks_named_at
 
 _LONGEST_COMMAND = 120
 
 
 class ProcessActors:
-    def __init__(self, inventory: Inventory) -> None:
-        self._inventory = inventory
+    def __init__(self, run: Run, fork_notes: ForkNotes) -> None:
+        self._inventory, self._ownership, self._fork_notes = run.inventory, run.ownership, fork_notes
         self._table = open_table()
 
     def is_running(self, pid: int) -> bool:
@@ -30,6 +34,19 @@ class ProcessActors:
         records = (record for record in self._inventory.records() if getattr(record, "pid", None) == pid)
         creation = next((record.creation for record in records), None)
         return Actor("process", name[:_LONGEST_COMMAND], subject=pid, creation=creation, secrets=secrets)
+
+    def holder_at_fork(self, child: Actor) -> tuple[Actor, CodeInfo, int] | None:
+        """Return a thread that held a lock when this child was forked, with the code and line that took it."""
+        pid = child.subject
+        if child.creation is None or self._table.command(pid) != self._table.command(Real.getpid()):
+            return None
+        if any(kernel_waits.is_at_work(pid, thread) for thread in kernel_waits.threads_of(pid)):
+            return None
+        for name, note, stack in self._fork_notes.threads_beside(child.creation.serial):
+            for info, offset in stack:
+                for item in () if info.hidden or info.standard else locks_named_at(info.code, offset):
+                    return Actor("thread", name, creation=note and self._ownership.decide(note)), info, item.lineno
+        return None
 
     def writers(self, descriptors: Iterable[int]) -> list[int]:
         """Return the processes that keep these pipes open for writing, this one included."""

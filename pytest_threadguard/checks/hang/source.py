@@ -6,6 +6,7 @@ Names are looked up without running any of the user's code, so a property or a c
 import ast
 import inspect
 import itertools
+import re
 from collections.abc import Iterator
 from types import CodeType, FrameType, MemberDescriptorType
 from typing import Any, NamedTuple
@@ -14,6 +15,8 @@ from ...introspection.source import line_at, nodes_around, paths_in, source_of
 from ...introspection.tracebacks import LiveFrame
 from ...runtime import cpython, cpython_sync
 from ...runtime.attributes import instance_dict
+
+_LOCK_NAME = re.compile(r"(?<![bc])lock|mutex|semaphore", re.IGNORECASE)
 
 
 class MethodCall(NamedTuple):
@@ -108,6 +111,11 @@ def _read_position(code: CodeType, offset: int) -> _Position:
     called = innermost.value if isinstance(innermost, ast.Await) else innermost
     call = called if isinstance(called, ast.Call) else None
     return _Position(line_at(code, offset) or code.co_firstlineno, call, iterated, entering, inside)
+
+
+def locks_named_at(code: CodeType, offset: int) -> list[ast.expr]:
+    """Return the `with` items around a place whose frame is gone. Only their names can tell that they are locks."""
+    return [item for item in _read_position(code, offset).inside if _LOCK_NAME.search(ast.unparse(item))]
 
 
 def may_hold_a_lock(code: CodeType) -> bool:

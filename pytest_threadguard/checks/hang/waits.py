@@ -13,9 +13,10 @@ from ...recorder.code_info import LOOP_WRAPPER
 from ...runtime import cpython, cpython_sync, cpython_waits
 from ...runtime.names import dotted_name
 from ...runtime.real import Real
-from ..sync.signals import FUTURE, ITEM, ROOM, SEMAPHORE, SIGNALS, Signal
+from ..sync.signals import DONE, FUTURE, ITEM, ROOM, SEMAPHORE, SIGNALS, Signal
 from .actors import Actor, Actors, lock_of
 from .processes import ProcessActors, descriptor_of, is_full
+from .runtimes import Runtimes
 from .source import value_of
 
 
@@ -27,6 +28,7 @@ class SeenWait(NamedTuple):
     fix: str = ""
     is_unanswered: bool = False
     """Nobody is sure to end the wait, and those in `on` are only guesses."""
+    is_for_lock: bool = False
 
 
 _CHILD_WAITS = (
@@ -49,7 +51,8 @@ _UNFOLLOWED = "the chain cannot be followed from here"
 
 
 class Waits:
-    def __init__(self, actors: Actors, processes: ProcessActors, stacks: Stacks) -> None:
+    def __init__(self, actors: Actors, processes: ProcessActors, stacks: Stacks, runtimes: Runtimes) -> None:
+        self._runtimes = runtimes
         self._actors = actors
         self._source = actors.source
         self._processes = processes
@@ -58,7 +61,14 @@ class Waits:
     def of(self, actor: Actor, earlier: Sequence[Actor]) -> SeenWait:
         """`earlier` are those that wait for `actor`."""
         if actor.kind == "process":
-            return SeenWait(f"(pid {actor.subject}) is still running", root=f"{actor} goes on")
+            return self._of_process(actor)
+        if (awaited := self._runtimes.awaited_by(actor)) is not None:
+            if awaited.signal is not None:
+                return self._for_signal(actor, awaited.subject, awaited.signal, earlier)
+            if awaited.actors:
+                return _waits_for(awaited.actors)
+            if awaited.what:
+                return SeenWait(f"waits for {awaited.what}", root=f"{actor} waits for {awaited.what}")
         if actor.kind == "generator":
             return SeenWait("is paused at its yield", root=f"{actor} holds a lock across its yield")
         wait = self._of_frames(actor, earlier) if actor.places else None
@@ -69,6 +79,18 @@ class Waits:
             fix = "let CancelledError end the task: do not catch it, or raise it again"
             return SeenWait(f"was cancelled, yet it {wait.text}", (), f"{actor} goes on after its cancellation", fix)
         return wait
+
+    def _of_process(self, child: Actor) -> SeenWait:
+        if (held := self._processes.holder_at_fork(child)) is None:
+            return SeenWait(f"(pid {child.subject}) is still running", root=f"{child} goes on")
+        thread, info, line = held
+        whose = f" of {thread.creation.owner}" if thread.creation else ""
+        taken_at = self._stacks.frame_at(info.code, line)
+        return SeenWait(
+            f"(pid {child.subject}) was forked while {thread} held the lock that it took at {taken_at.file}:{line}",
+            root=f"a child was forked while {thread}{whose} held a lock, which nobody releases in the child",
+            fix="stop that thread before the fork, or start the child with spawn or forkserver",
+        )
 
     def runs_idle_loop(self, actor: Actor) -> bool:
         places = self._standard_places(actor)
@@ -240,13 +262,15 @@ class Waits:
         if issubclass(type(lock), cpython_sync.RLock) and (ident := cpython_waits.rlock_owner(lock)) is not None:
             holdings = [each for each in holdings if each[0].ident in (ident, None)]
             owner = self._actors.threads.get(ident)
-            if owner is None:
-                name = self._actors.name_of_ended_thread(ident)
+            name = None if holdings else self._actors.name_of_ended_thread(ident)
+            if owner is None or name:  # a later thread may have been given the ident
                 holder = f"thread '{name}'" if name else "a thread"
                 text = f"waits for a lock that {holder} still held when it ended{self._bare_acquires(actor)}"
-                return SeenWait(text, (), "the holder of a lock has ended", "take the lock in a with block")
+                return SeenWait(text, (), "the holder of a lock has ended", "take the lock in a with block", not name)
             if not holdings and owner is not actor:
-                return SeenWait(f"waits for a lock that {owner} owns{self._bare_acquires(actor)}", [owner])
+                return SeenWait(
+                    f"waits for a lock that {owner} owns{self._bare_acquires(actor)}", [owner], is_for_lock=True
+                )
         if not holdings:
             text = f"waits for a lock that no live thread or task is seen to hold{self._bare_acquires(actor)}"
             return SeenWait(text, (), "a lock was taken and not released", "take the lock in a with block", True)
@@ -254,7 +278,11 @@ class Waits:
         if holder_of_lock is actor:
             text = f"waits for the {noun} that it took itself at {self._at(place, line)}"
             return SeenWait(text, (), f"{actor} waits for itself", "release the lock first, or use an RLock")
-        return SeenWait(f"waits for the {noun} that {holder_of_lock} took at {self._at(place, line)}", [holder_of_lock])
+        return SeenWait(
+            f"waits for the {noun} that {holder_of_lock} took at {self._at(place, line)}",
+            [holder_of_lock],
+            is_for_lock=True,
+        )
 
     def _bare_acquires(self, actor: Actor) -> str:
         """Name the lines of the waiter's file that may have left the lock taken."""
@@ -276,6 +304,15 @@ class Waits:
             return other is not actor
 
         callers = [each for each in self._actors.callers(obj, signal.ended_by) if can_help(each[0])]
+        if (
+            signal is DONE
+            and cpython_waits.is_empty_queue(obj)
+            and all(self._is_taking(each[0], obj) for each in callers)
+        ):
+            lines = "".join(f"; {other} skipped {self._at(place, line)}" for other, place, line in callers[:1])
+            root = "an item was taken from a queue with no task_done() for it"
+            fix = "call task_done() in a finally block, once for each get()"
+            return SeenWait(f"waits for the task_done() of an item that has left the queue{lines}", (), root, fix)
         if callers:
             other, place, line = callers[0]
             text = f"waits for {signal.what}; {other} would {signal.verb} at {self._at(place, line)}"
@@ -300,6 +337,11 @@ class Waits:
             f"{actor} waits for {signal.what}, and nobody is seen to {signal.verb}",
             is_unanswered=True,
         )
+
+    def _is_taking(self, actor: Actor, queue: object) -> bool:
+        place = self._known_call(actor)
+        is_in_get = place is not None and SIGNALS.get(self._actors.info(place).dotted) is ITEM
+        return is_in_get and place is not None and cpython.first_argument(place.frame) is queue
 
     def _for_child(self, child: Any, reads: bool) -> SeenWait | None:
         pipes = [child.stdout, child.stderr] if hasattr(child, "stdout") else []

@@ -5,7 +5,8 @@
 3. If that does not end it either, the reports are written and the process ends.
 4. If this thread cannot run, for want of the GIL, the `ExitTimer` ends the process.
 
-A wider fixture's teardown has a clock of its own. No clock runs during grace, under a debugger or between phases.
+A wider fixture's teardown has a clock of its own. No clock runs during grace, under a debugger or while the process
+is suspended. Between phases, only a test's body that some plugin runs there has one.
 To be cheap, a phase only notes that it begins. Whether it still runs is read from the stack, once it has lasted a tick.
 """
 
@@ -20,13 +21,20 @@ from ...recorder.owners import Owner
 from ...run import Run
 from ...runtime import cpython, forks
 from ...runtime.interrupter import Interruption
-from ...runtime.known_code import DEBUGGER_PROMPTS
+from ...runtime.known_code import DEBUGGER_PROMPTS, DEBUGGERS, TRACING_DEBUGGERS
+from ...runtime.names import dotted_name
 from ...runtime.raw_locks import Mutex
 from ...runtime.real import Real
+from ...runtime.thread_clocks import Raw
 from ...runtime.ticker import Ticker, excuse_in_fork_warning
+from .bodies import Bodies, Body
+from .fork_notes import ForkNotes
 from .last_resort import ExitTimer, SigtermTrap
 
 _TICK = 0.1
+_LONGEST_IDLE_TICK = 1.0
+"""A tick that is later than this, with no CPU time to show for it, means that the process was suspended."""
+BETWEEN_PHASES = "between"
 _INTERRUPTS_AFTER = (0.0, 1.5, 2.0, 2.4, 2.7, 3.0)
 """The first gap is the longest, to give the test's own cleanup its time."""
 _GIVE_UP_AFTER = 3.3
@@ -55,6 +63,8 @@ class Phase:
     def includes(self, innermost: FrameType | None) -> bool:
         """Return whether this stack is inside another plugin's hook for the phase, as pytest's own runs the test."""
         hook, frames = f"pytest_runtest_{self.name}", outwards_from(innermost)
+        if self.name == BETWEEN_PHASES:
+            return False
         if self.item is None or not any(_module_of(frame).startswith("pluggy") for frame in frames):
             return True  # a greenlet's stack does not show who switched to it
         return any(
@@ -65,7 +75,22 @@ class Phase:
         )
 
 
+class BodyPhase(Phase):
+    """A test's body has reached its limit outside its call phase."""
+
+    def __init__(self, body: Body, bodies: Bodies, now: float) -> None:
+        super().__init__("call", body.item, body.limit, now - body.limit)
+        self._key, self._bodies = body.key, bodies
+
+    def includes(self, innermost: FrameType | None) -> bool:
+        return any(body.key == self._key for body in self._bodies.running(outwards_from(innermost)))
+
+
 class WatchdogListener(Protocol):
+    def end_wait(self, phase: Phase) -> bool:
+        """Ask the runtime in which the test waits to end that wait. Return whether that takes the signal's place."""
+
+    def error_for(self, phase: Phase) -> BaseException: ...
     def on_limit(self, phase: Phase) -> None: ...
     def on_giving_up(self, phase: Phase) -> NoReturn: ...
     def on_sigterm(self, phase: Phase | None) -> None: ...
@@ -82,6 +107,8 @@ class Watchdog:
         Either thread replaces it only under the lock, or with the ticker stopped.
         """
         self.also_on_tick: Callable[[Phase], None] | None = None
+        self.bodies = Bodies(run.policies)
+        self.fork_notes = ForkNotes(run)
         self._listener = listener
         self._ownership = run.ownership
         self._inventory = run.inventory
@@ -96,7 +123,10 @@ class Watchdog:
         self._timed: object = None
         self._is_interrupting = False
         self._grace_pauses = 0
-        self._last_tick = self._limit = self._ready_until = 0.0
+        self._looked_for_bodies_at = 0.0
+        self._clock = self._cpu = self._seen_at = 0.0
+        """The clock counts the seconds for which the process has not been suspended."""
+        self._ticked_at = self._last_tick = self._limit = self._ready_until = 0.0
 
     def begin(self, name: str, item: Any, limit: float) -> None:
         now = Real.monotonic()
@@ -119,7 +149,7 @@ class Watchdog:
             self._limit, self._ready_until = limit, now + self._timer.spare_seconds(now + limit)
 
     def _follow(self, limit_at: float) -> None:
-        if limit_at:
+        if limit_at and not is_debugger_attached():
             self._timer.follow(limit_at)
         else:
             self._timer.cancel()
@@ -128,7 +158,7 @@ class Watchdog:
         self.ident = Real.get_ident()
         self._interruption = Interruption(self._on_interrupt, self._error)
         self._trap = SigtermTrap()
-        self.is_running = True
+        self.is_running, self._ticked_at, self._cpu = True, Real.monotonic(), Raw.process_cpu()
         self._ticker.start()
         forks.add(self._on_forks)
 
@@ -148,8 +178,13 @@ class Watchdog:
         self._interruption.close()
 
     def _on_tick(self) -> None:
-        begun, seen = self._begun, self._seen
-        self._seen = begun
+        begun, seen, suspended = self._begun, self._seen, self._advance_clock()
+        if begun is not seen:
+            self._seen, self._seen_at = begun, self._clock
+        elif suspended and (phase := self.phase) is not None:
+            phase.began += suspended
+            phase.stuck_at += suspended if phase.stuck_at else 0
+            self._last_tick += suspended
         if self._trap.was_set:
             self._obey_sigterm()
         # Not sooner than its second tick: with the trap set, SIGTERM cannot end a phase that keeps the GIL.
@@ -159,13 +194,24 @@ class Watchdog:
                 if begun is self._begun:
                     self._time(begun)
 
+    def _advance_clock(self) -> float:
+        """Return the seconds since the last tick for which the process was suspended."""
+        now, cpu = Real.monotonic(), Raw.process_cpu()
+        passed, worked = now - self._ticked_at, cpu - self._cpu
+        suspended = passed - worked if passed - worked > _LONGEST_IDLE_TICK else 0.0
+        self._ticked_at, self._cpu, self._clock = now, cpu, self._clock + passed - suspended
+        return suspended
+
     def _time(self, begun: tuple[str, Any, float, float]) -> None:
         now, phase = Real.monotonic(), self.phase
         if phase is None or begun is not self._timed:
             self.phase = phase = Phase(*begun)
+            phase.began = max(phase.began, now - (self._clock - self._seen_at) - _LONGEST_IDLE_TICK / 4)
+            self.bodies.forget()
             self._timed, self._last_tick, self._grace_pauses = begun, now, self._inventory.grace_pauses
         previous, self._last_tick = self._last_tick, now
         self._trap.set()
+        self.phase = phase = self._overdue_body(phase, now) or phase
         self._follow_owner(phase, now)
         is_due = bool(phase.limit) and now - phase.began >= phase.limit
         if self._stands_still(phase, is_due):
@@ -177,11 +223,26 @@ class Watchdog:
             self._timer.follow(now + _SECONDS_TO_EXPLAIN)
             with self._guard:
                 self._listener.on_limit(phase)
-            phase.stuck_at = self._last_tick = Real.monotonic()
+            phase.stuck_at = self._last_tick = self._ticked_at = Real.monotonic()
             self._insist(phase, phase.stuck_at)
         elif self.also_on_tick is not None:
             self.also_on_tick(phase)
         self._follow(phase.limit and (Real.monotonic() if phase.stuck_at else phase.began + phase.limit))
+
+    def _overdue_body(self, phase: Phase, now: float) -> Phase | None:
+        if not cpython.has_gil() and now < self._looked_for_bodies_at + _LONGEST_IDLE_TICK:
+            return None  # it is not safe to follow the frames of a running thread, so do it seldom
+        self._looked_for_bodies_at, innermost = now, self._innermost()
+        if phase.includes(innermost) or is_debugger_attached():
+            return None
+        frames = outwards_from(innermost)
+        if any(map(_stops_the_clock, frames)):
+            self.bodies.forget()
+        body = self.bodies.overdue(frames, self._clock)
+        return None if body is None else BodyPhase(body, self.bodies, now)
+
+    def _innermost(self) -> FrameType | None:
+        return cpython.current_frames().get(self.ident)
 
     def _follow_owner(self, phase: Phase, now: float) -> None:
         """Restart the clock for a wider fixture's teardown, and for the fixture that comes after a stuck one."""
@@ -196,19 +257,16 @@ class Watchdog:
 
     def _stands_still(self, phase: Phase, is_due: bool) -> bool:
         pauses, self._grace_pauses = self._grace_pauses, self._inventory.grace_pauses
-        if pauses != self._grace_pauses:
+        if pauses != self._grace_pauses or is_debugger_attached():
             return True
         if not is_due and not cpython.has_gil():
             return False  # it is not safe to follow the frames of a running thread
         threads = cpython.current_frames()
+        del threads[Real.get_ident()]  # our frames would hold this dict, and so all others until a collection
         own = threads.get(self.ident)
         # A breakpoint may be in any thread, but looking at them all is too slow for every tick.
         frames = (frame for innermost in (threads.values() if is_due else [own]) for frame in outwards_from(innermost))
-        return not phase.includes(own) or any(
-            (_module_of(frame), frame.f_code.co_name) in DEBUGGER_PROMPTS
-            or _module_of(frame) in _RUNS_A_TEST_MANY_TIMES
-            for frame in frames
-        )
+        return not phase.includes(own) or any(map(_stops_the_clock, frames))
 
     def _insist(self, phase: Phase, now: float) -> None:
         waited = now - phase.stuck_at
@@ -217,9 +275,12 @@ class Watchdog:
             self._listener.on_giving_up(phase)
         if phase.interrupts < len(_INTERRUPTS_AFTER) and waited >= _INTERRUPTS_AFTER[phase.interrupts]:
             phase.interrupts += 1
+            with self._guard:
+                if self._listener.end_wait(phase):
+                    return
             self._is_interrupting = True
             # Explaining took time, and without a signal nothing in the test's thread looks again.
-            if phase.includes(cpython.current_frames().get(self.ident)):
+            if phase.includes(self._innermost()):
                 self._interruption.send()
 
     def _on_interrupt(self) -> None:
@@ -230,7 +291,7 @@ class Watchdog:
             asyncio = sys.modules.get("asyncio")
             if phase.interrupts > 1 and asyncio and (loop := cpython.running_loop(asyncio)):
                 loop.stop()  # uvloop only logs what a signal handler raises
-            raise self._error
+            raise self._listener.error_for(phase)
 
     def _obey_sigterm(self) -> None:
         if self._trap.has_caught():
@@ -238,7 +299,7 @@ class Watchdog:
             self._timer.follow(Real.monotonic())
             phase = self.phase if self._begun is self._timed else None
             try:
-                is_current = phase is not None and phase.includes(cpython.current_frames().get(self.ident))
+                is_current = phase is not None and phase.includes(self._innermost())
                 self._listener.on_sigterm(phase if is_current else None)
             finally:
                 self._trap.end_process()
@@ -250,6 +311,8 @@ class Watchdog:
         self._ticker.stop(for_good=False)
         self._timer.cancel()
         self._trap.unset()
+        with self._guard:
+            self.fork_notes.take()
 
     def _after_fork_in_parent(self) -> None:
         excuse_in_fork_warning()
@@ -260,6 +323,24 @@ class Watchdog:
         """It starts again only if the child goes on to run a test."""
         self._lock, self._ticker = Mutex(), Ticker(self._on_tick, _TICK)
         self._release()
+
+
+def is_debugged() -> bool:
+    """Return whether a debugger follows the calling thread."""
+    trace = sys.gettrace()
+    return (trace is not None and dotted_name(trace).startswith(TRACING_DEBUGGERS)) or is_debugger_attached()
+
+
+def is_debugger_attached() -> bool:
+    """From 3.12 an editor's debugger sets no trace function, and a breakpoint stops every thread, ours included."""
+    if sys.version_info >= (3, 12):
+        return sys.monitoring.get_tool(sys.monitoring.DEBUGGER_ID) in DEBUGGERS
+    return False
+
+
+def _stops_the_clock(frame: FrameType) -> bool:
+    module = _module_of(frame)
+    return (module, frame.f_code.co_name) in DEBUGGER_PROMPTS or module in _RUNS_A_TEST_MANY_TIMES
 
 
 def _module_of(frame: FrameType) -> str:

@@ -11,7 +11,7 @@ from ..owners import Owner
 from ..recorder import Recorder
 from .onlookers import reads_log
 
-_WAYS_TO_STOP = ("SystemExit", "KeyboardInterrupt", "GeneratorExit", "CancelledError", "GreenletExit")
+_WAYS_TO_STOP = ("SystemExit", "KeyboardInterrupt", "GeneratorExit", "CancelledError", "GreenletExit", "OverTimeLimit")
 _MOST_FRAMES = 40
 _CANCELS_FOR_ITS_CALLER = ("asyncio.", "concurrent.futures.")
 """A timeout, or a map that has raised, cancels the jobs that are left. Their outcomes no longer matter."""
@@ -20,6 +20,8 @@ _CANCELS_FOR_ITS_CALLER = ("asyncio.", "concurrent.futures.")
 def is_error(error: object) -> bool:
     """A way to stop is no error. What `pytest.fail` raises is one, though it is no Exception."""
     kind = type(error)
+    if kind is BaseExceptionGroup:
+        return any(map(is_error, error.exceptions))  # type: ignore[attr-defined]
     return issubclass(kind, BaseException) and not any(cls.__name__ in _WAYS_TO_STOP for cls in kind.__mro__)
 
 
