@@ -268,3 +268,35 @@ def test_the_exit_has_the_limit(suite):
     assert [case.get("name") for case in outcome.junit if case.find("failure") is not None] == [
         "threadguard-1[hang of the session]"
     ]
+
+
+@posix
+def test_an_unreached_limit_changes_nothing(suite):
+    source = """
+        import os, signal, weakref
+        from unittest import mock
+
+        def test_locals_are_freed():
+            def use():
+                kept = threading.Event()
+                time.sleep(0.4)
+                return weakref.ref(kept)
+            assert use()() is None
+
+        def test_mocks_are_not_called():
+            with mock.patch("signal.getsignal") as one, mock.patch("faulthandler.register") as other:
+                time.sleep(0.4)
+            assert not one.called and not other.called
+
+        def test_a_blocked_signal_stays_pending():
+            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR1})
+            os.kill(os.getpid(), signal.SIGUSR1)
+            time.sleep(0.1)
+            assert signal.sigwait({signal.SIGUSR1})
+
+        @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the last resort is faulthandler's timer")
+        def test_suspended():
+            subprocess.run(f"kill -STOP {os.getpid()}; sleep 7; kill -CONT {os.getpid()}", shell=True)
+            time.sleep(0.3)
+    """
+    suite(source, "--threadguard-timeout=2").assert_clean()

@@ -1,0 +1,101 @@
+"""A hang under another runtime, or in what catches the interruption, costs one test and shows where it waits."""
+
+import os
+
+import pytest
+from harness import needs
+
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="it needs signals")
+
+
+def messages(outcome):
+    assert (outcome.report["complete"], outcome.report["unchecked"]) == (True, [])
+    hangs = {each["test"].split("::")[-1]: str(each) for each in outcome.errors if each["kind"] == "hang"}
+    assert outcome.failed == set(hangs)
+    return hangs
+
+
+def test_trio_gevent_and_hypothesis(suite):
+    for library in ("trio", "gevent", "hypothesis"):
+        needs(library)
+    source = """
+        import gevent, hypothesis, hypothesis.strategies, trio
+
+        async def child(lock):
+            async with lock:
+                await trio.Event().wait()  # root
+
+        def test_nursery():
+            async def main():
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(child, trio.Lock())
+            trio.run(main)
+
+        def test_polls():
+            async def main():
+                while True:
+                    await trio.sleep(0.001)
+            trio.run(main)
+
+        def test_greenlet():
+            def work():
+                gevent.sleep(100)  # root
+            workers = [gevent.spawn(work)]
+            gevent.joinall(workers)
+
+        @hypothesis.settings(deadline=None, database=None)
+        @hypothesis.given(hypothesis.strategies.integers())
+        def test_examples(number):
+            NEVER.wait()
+
+        def test_afterwards():
+            trio.run(trio.sleep, 0)
+            gevent.sleep(0)
+    """
+    hangs = messages(suite(source, "--threadguard-timeout=1", level="info"))
+    assert set(hangs) == {"test_nursery", "test_polls", "test_greenlet", "test_examples"}
+    assert "# root" in hangs["test_nursery"]
+    assert "# root" in hangs["test_greenlet"]
+
+
+def test_twisted(suite):
+    needs("pytest_twisted")
+    source = """
+        import pytest_twisted
+        from twisted.internet import defer, reactor, task
+
+        @pytest_twisted.inlineCallbacks
+        def test_yields():
+            yield defer.Deferred()  # root
+
+        def test_returns():
+            return defer.Deferred()
+
+        def test_afterwards():
+            return task.deferLater(reactor, 0)
+    """
+    hangs = messages(suite(source, "-p", "twisted", "--threadguard-timeout=1", level="info"))
+    assert set(hangs) == {"test_yields", "test_returns"}
+    assert "# root" in hangs["test_yields"]
+
+
+def test_qt(suite, monkeypatch):
+    needs("PySide6")
+    monkeypatch.setenv("QT_QPA_PLATFORM", "offscreen")
+    source = """
+        from PySide6 import QtCore, QtWidgets
+        APPLICATION = QtWidgets.QApplication([])
+
+        def test_dialog():
+            QtWidgets.QDialog().exec()
+
+        def test_loop():
+            loop = QtCore.QEventLoop()
+            loop.exec()
+
+        def test_afterwards():
+            APPLICATION.processEvents()
+    """
+    hangs = messages(suite(source, "--threadguard-timeout=1", level="info"))
+    assert set(hangs) == {"test_dialog", "test_loop"}
+    assert "a modal window that nobody closes" in hangs["test_dialog"]
