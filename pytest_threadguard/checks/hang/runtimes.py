@@ -85,7 +85,7 @@ class Runtimes:
         own = [each for each in live if self._runs_the_test(each.places)]
         if found := own or [each for each in live if each.subject is each.subject._runner.main_task]:
             self.own, task = found[0], found[0].subject
-            self.end = _through(task._runner.trio_token.run_sync_soon, lambda error: _abort_trio_task(task, error))
+            self.end = _through(task._runner.entry_queue.run_sync_soon, lambda error: _abort_trio_task(task, error))
 
     def _find_twisted(self) -> None:
         """A coroutine that waits is an argument of a callback of the Deferred that it waits for."""
@@ -162,7 +162,7 @@ def _instances(module: str, name: str, parent: object = None) -> Iterator[Any]:
 def _main_greenlet() -> Any:
     """Return the greenlet in which pytest runs, if it has switched to another."""
     for each in _instances("greenlet", "greenlet"):
-        if any(frame.f_globals.get("__name__") == "pluggy._callers" for frame, _ in places_from(each.gr_frame)):
+        if any(str(frame.f_globals.get("__name__")).startswith("pluggy.") for frame, _ in places_from(each.gr_frame)):
             return each
     return None
 

@@ -242,7 +242,7 @@ class Watchdog:
         return None if body is None else BodyPhase(body, self.bodies, now)
 
     def _innermost(self) -> FrameType | None:
-        return cpython.current_frames().get(self.ident)
+        return _frames_of_others().get(self.ident) if Real.get_ident() != self.ident else cpython.get_frame(1)
 
     def _follow_owner(self, phase: Phase, now: float) -> None:
         """Restart the clock for a wider fixture's teardown, and for the fixture that comes after a stuck one."""
@@ -261,8 +261,7 @@ class Watchdog:
             return True
         if not is_due and not cpython.has_gil():
             return False  # it is not safe to follow the frames of a running thread
-        threads = cpython.current_frames()
-        del threads[Real.get_ident()]  # our frames would hold this dict, and so all others until a collection
+        threads = _frames_of_others()
         own = threads.get(self.ident)
         # A breakpoint may be in any thread, but looking at them all is too slow for every tick.
         frames = (frame for innermost in (threads.values() if is_due else [own]) for frame in outwards_from(innermost))
@@ -336,6 +335,12 @@ def is_debugger_attached() -> bool:
     if sys.version_info >= (3, 12):
         return sys.monitoring.get_tool(sys.monitoring.DEBUGGER_ID) in DEBUGGERS
     return False
+
+
+def _frames_of_others() -> dict[int, FrameType]:
+    threads = cpython.current_frames()
+    del threads[Real.get_ident()]  # our frames would hold this dict, and so all the others until a collection
+    return threads
 
 
 def _stops_the_clock(frame: FrameType) -> bool:
