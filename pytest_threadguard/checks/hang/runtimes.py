@@ -5,6 +5,7 @@ All private names of these libraries that a hang needs are here, and tests/check
 """
 
 import ast
+import contextlib
 import gc
 import sys
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 from ...introspection.tracebacks import LiveFrame, position_of
 from ...recorder.aio import coroutines
 from ...runtime import cpython
+from ...runtime.attributes import instance_dict
 from ..sync.signals import EVENT, Signal
 from .actors import Actor, Actors, places_from
 from .source import value_of
@@ -92,7 +94,8 @@ class Runtimes:
         waits = (each.frame for each in self.own.places if self._actors.info(each).dotted in _TWISTED_WAITS)
         awaited: Any = next((cpython.frame_values(frame, ("d",))[0] for frame in waits), None)
         for deferred in _instances("twisted.internet.defer", "Deferred"):
-            for (_, arguments, _), _ in list(getattr(deferred, "callbacks", ())):
+            fields = instance_dict(deferred)  # Twisted 25.5 renamed the list, and warns of its old name
+            for (_, arguments, _), _ in list(fields.get("_callbacks") or fields.get("callbacks") or ()):
                 for each in arguments or ():
                     if type(each) in (CoroutineType, GeneratorType) and self._runs_the_test(_awaiting_in(each)):
                         self.own, awaited = Actor("coroutine", each.__name__, _awaiting_in(each), deferred), deferred
@@ -101,18 +104,16 @@ class Runtimes:
             self.end = _through(reactor.callFromThread, lambda _: awaited.cancel())
 
     def _find_qt(self, stuck: Actor) -> bool:
-        call = self._actors.source.current_call(stuck.places[0]) if stuck.places else None
         for package in (each for each in _QT_PACKAGES if f"{each}.QtCore" in sys.modules):
             core, widgets = sys.modules[f"{package}.QtCore"], sys.modules.get(f"{package}.QtWidgets")
-            receiver = None
-            if call is not None and isinstance(call.func, ast.Attribute):
-                receiver = value_of(call.func.value, stuck.places[0].frame)
+            if not stuck.places or not _runs_qt_loop(core):
+                continue
             window = widgets and (widgets.QApplication.activePopupWidget() or widgets.QApplication.activeModalWidget())
-            if issubclass(type(receiver), core.QEventLoop):
-                self.end = _queued_in_qt(core, receiver, "quit")
-            elif window is not None and widgets is not None:
-                self._modal = self._actors.info(stuck.places[0]).package not in sys.stdlib_module_names
+            if window is not None and widgets is not None:
+                self._modal = not self._actors.is_standard(stuck.places[0])
                 self.end = _queued_in_qt(core, window, "reject" if isinstance(window, widgets.QDialog) else "close")
+            elif (loop := _running_qt_loop(core)) is not None:
+                self.end = _queued_in_qt(core, loop, "quit")
         return self.end is not None
 
     def awaited_by(self, actor: Actor) -> Awaited | None:
@@ -194,6 +195,19 @@ def _abort_trio_task(task: Any, error: BaseException) -> None:
         task._attempt_abort(throw)
     elif task._next_send_fn is not None:  # it polls, so it is never seen to wait
         task._next_send_fn, task._next_send = task.coro.throw, error
+
+
+def _runs_qt_loop(core: Any) -> bool:
+    application = core.QCoreApplication.instance()
+    return application is not None and bool(application.thread().loopLevel())
+
+
+def _running_qt_loop(core: Any) -> object:
+    for loop in _instances(core.__name__, "QEventLoop"):
+        with contextlib.suppress(RuntimeError):  # Qt has deleted it
+            if loop.isRunning() and loop.thread() is core.QCoreApplication.instance().thread():
+                return loop
+    return None
 
 
 def _queued_in_qt(core: Any, receiver: object, slot: str) -> Callable[[ErrorIfStuck], bool]:

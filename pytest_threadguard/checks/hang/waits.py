@@ -312,7 +312,9 @@ class Waits:
             lines = "".join(f"; {other} skipped {self._at(place, line)}" for other, place, line in callers[:1])
             root = "an item was taken from a queue with no task_done() for it"
             fix = "call task_done() in a finally block, once for each get()"
-            return SeenWait(f"waits for the task_done() of an item that has left the queue{lines}", (), root, fix)
+            lines = lines or f", and no live thread or task is seen to {signal.verb}"
+            text = f"waits for the task_done() of an item that has left the queue{lines}"
+            return SeenWait(text, (), root, fix, is_unanswered=not callers)
         if callers:
             other, place, line = callers[0]
             text = f"waits for {signal.what}; {other} would {signal.verb} at {self._at(place, line)}"

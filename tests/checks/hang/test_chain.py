@@ -69,6 +69,16 @@ def test_holder_has_ended():  # says: a lock that thread 'quitter' still held wh
     with lock:
         pass
 
+def test_task_done_is_skipped():  # says: thread 'worker' skipped
+    def work(jobs):
+        while True:
+            if jobs.get():
+                jobs.task_done()
+    jobs = queue.Queue()
+    start(work, jobs)
+    jobs.put(None)
+    jobs.join()
+
 def test_lock_never_released():  # says: no live thread or task is seen to hold
     lock = threading.Lock()
     def forget():

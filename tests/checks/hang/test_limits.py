@@ -300,3 +300,41 @@ def test_an_unreached_limit_changes_nothing(suite):
             time.sleep(0.3)
     """
     suite(source, "--threadguard-timeout=2").assert_clean()
+
+
+def test_a_body_outside_its_phase_fails_alone(suite):
+    plugin = """
+        import asyncio, pytest
+
+        async def together(items):
+            return await asyncio.gather(*(item.obj(**item.callspec.params) for item in items), return_exceptions=True)
+
+        @pytest.hookimpl(tryfirst=True)
+        def pytest_runtestloop(session):
+            asyncio.run(together(session.items))
+            for item in session.items:
+                item.runtest = tuple
+    """
+    suite.file("conftest.py", plugin)
+    source = "@pytest.mark.parametrize('seconds', [0, 600])\nasync def test_it(seconds): await asyncio.sleep(seconds)"
+    outcome = suite(source, "--threadguard-timeout=0.5")
+    assert (outcome.blamed(), outcome.failed) == ([("hang", "test_it[600]")], {"test_it[600]"})
+    assert outcome.report["complete"]
+
+
+@posix
+def test_a_c_librarys_sigterm_handler_is_kept(suite):
+    source = """
+        import ctypes, signal
+        libc = ctypes.CDLL(None)
+
+        def test_sets_it_over_our_trap():
+            time.sleep(0.4)
+            libc.signal(signal.SIGTERM, libc.getpid)
+
+        def test_survives_the_signal():
+            time.sleep(0.4)
+            signal.raise_signal(signal.SIGTERM)
+            time.sleep(0.3)
+    """
+    suite(source, "--threadguard-timeout=30").assert_clean()
