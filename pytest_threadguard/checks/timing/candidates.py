@@ -14,6 +14,7 @@ _SLACK = 1.25
 _TRIES_TO_CLEAR = 3
 """After this many harmless stalls, a library's clock reading is taken for a time stamp."""
 _UNSEEN_CLOCKS = {"now", "utcnow", "timedelta"}
+_STILL_RUNNING = {"poll", "is_alive", "is_running"}
 
 
 class Candidate(NamedTuple):
@@ -61,6 +62,9 @@ class Chooser:
         numbers = [each for each in constants if type(each) is float and 0 < each <= limit * _SLACK]
         self._has_hint = any(round(number, 2) not in seen for number in numbers)
         self._has_hint |= any(_UNSEEN_CLOCKS.intersection(code.co_names) for code in codes)
+        # Nor can we see a child's sleep, on which a test that asks whether it still runs may rely.
+        asks_after_child = any(_STILL_RUNNING.intersection(code.co_names) for code in codes)
+        self._has_hint |= asks_after_child and any(step.starts_child for step in self._steps)
 
     def choose(self, stamps: TimeStamps) -> list[Candidate]:
         is_timed = self._has_hint or any(step.is_own or self._is_deadline(step) for step in self._short)

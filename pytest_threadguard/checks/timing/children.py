@@ -38,9 +38,9 @@ class Children:
         program = program_of(self._table.command(pid), False)
         return f"child process '{program}'" if program else "a child process"
 
-    def stop(self, pid: int) -> bool:
+    def stop(self, pid: int, is_new: bool) -> bool:
         """One that the test has stopped itself is left alone, since we would continue it."""
-        if not CAN_STOP or self._table.is_stopped(pid):
+        if not CAN_STOP or (not is_new and self._table.is_stopped(pid)):
             return False
         self._stopped[pid] = None
         return self._signal(pid, signal.SIGSTOP)

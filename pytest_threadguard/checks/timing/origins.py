@@ -29,7 +29,7 @@ def relied_on(failed: Trace, staller: Staller, stalled: Step, normal: Trace, bod
         return reading
     if stands_still and stalled.is_main:
         others = [step for step in meanwhile if step.thread != stalled.thread and step.is_own]
-        return others[0] if others and stalled.action is Action.START else stalled
+        return max(others, key=lambda step: step.timeout) if others and not stalled.is_on_loop else stalled
     waits = [step for step in meanwhile if step.is_own and not (stands_still and step.thread == stalled.thread)]
     return _most_like_the_test(waits, body) if waits else stalled
 

@@ -30,6 +30,7 @@ from .origins import relied_on
 from .probes import Probes
 from .search import Verdict, search
 from .stalls import How, Stall, Staller, Token
+from .starts import Starts
 from .steps import Action, Step, Trace
 
 _PROBES = pytest.StashKey[Probes]()
@@ -73,6 +74,7 @@ class Timing:
         if token is None:
             config.pluginmanager.register(self.progress, "threadguard-timing-progress")
         self.probes.install(self.guard)
+        config.add_cleanup(Starts(self.probes).remove)
         config.add_cleanup(self.probes.remove)  # Cleanups run backwards, so this comes before the recorder's.
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:

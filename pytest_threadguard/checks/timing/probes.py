@@ -1,4 +1,4 @@
-"""See the calls that sleep, wait, read a clock, start work or hand it over, and let a stall be made at them."""
+"""See the calls that sleep, wait, read a clock or hand work over, and let a stall be made at them."""
 
 import functools
 import inspect
@@ -9,14 +9,13 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from ...recorder.guard import CrashGuard
-from ...runtime import cpython, forks
+from ...runtime import cpython
 from ...runtime.cpython import get_frame
 from ...runtime.known_code import TESTING_PACKAGES
-from ...runtime.names import dotted_name
 from ...runtime.patching import Function, Patcher
 from ...runtime.real import Real
 from . import clocks
-from .stalls import Held, How, Staller
+from .stalls import How, Staller
 from .steps import Action, Step, Trace, is_standard_frame
 
 TIMED_WAITS = {
@@ -42,7 +41,6 @@ SOCKET_WAITS = {"socket": "socket.accept socket.recv socket.recv_into socket.rec
 SELECTS = {"selectors": "DefaultSelector.select PollSelector.select"}
 _LONGEST_SLEEP = 0.25
 """In an extra run a thread sleeps in parts of this length, so that it can be ended if it is left behind."""
-_LATE_JOB = "threadguard_late_until"
 TimeoutOf = Callable[[tuple[Any, ...], dict[str, Any], FrameType], object]
 
 
@@ -61,44 +59,33 @@ class Probes:
         self._patcher = Patcher()
         self.inside: set[int] = set()
         """These threads are in a call that we see. The calls that it makes in turn are no steps."""
-        self._late_until: dict[int, float] = {}
-        """By thread, this says when what it is starting may begin."""
         self._timers: dict[int, tuple[weakref.ref[Any], Step]] = {}
-        self._fork_listener = forks.ForkListener(after_in_child=self._in_forked_child)
         clocks.replace_built_ins(self._patcher, {"sleep": self._sleep} | dict.fromkeys(clocks.CLOCKS, self._clock))
 
     def install(self, guard: CrashGuard) -> None:
         """Call this after the recorder has made its patches, and `remove` before it undoes them."""
         self._guard = guard
-        forks.add(self._fork_listener)
-        self._patch(TIMED_WAITS, self._timed_wait)
-        self._patch(HAND_OVERS, lambda real: self._call(real, Action.HAND_OVER, lambda *_: None))
-        self._patch(SOCKET_WAITS, self._socket_wait)
-        self._patch(SELECTS, lambda real: self._call(real, Action.WAIT, functools.partial(_timeout_of_select, 1)))
-        self._patch(
+        self.patch(TIMED_WAITS, self._timed_wait)
+        self.patch(HAND_OVERS, lambda real: self._call(real, Action.HAND_OVER, lambda *_: None))
+        self.patch(SOCKET_WAITS, self._socket_wait)
+        self.patch(SELECTS, lambda real: self._call(real, Action.WAIT, functools.partial(_timeout_of_select, 1)))
+        self.patch(
             {"select": "select"}, lambda real: self._call(real, Action.WAIT, functools.partial(_timeout_of_select, 3))
         )
-        self._patch({"threading": "Thread.start"}, functools.partial(self._start, self._delay_thread))
-        self._patch({"concurrent.futures.thread": "ThreadPoolExecutor.submit"}, functools.partial(self._start, None))
-        self._patch({"concurrent.futures.thread": f"{cpython.WORK_ITEM}.__init__"}, self._new_job)
-        self._patch({"concurrent.futures.thread": f"{cpython.WORK_ITEM}.run"}, self._run_job)
-        launches = {"subprocess": "Popen.__init__", "multiprocessing.process": "BaseProcess.start"}
-        self._patch(launches, functools.partial(self._start, self._delay_child))
-        self._patch({"asyncio": "BaseEventLoop.call_at"}, functools.partial(self._timer, True))
-        self._patch(
+        self.patch({"asyncio": "BaseEventLoop.call_at"}, functools.partial(self._timer, True))
+        self.patch(
             {"asyncio": "BaseEventLoop.call_later", "uvloop": "Loop.call_later"}, functools.partial(self._timer, False)
         )
-        self._patch({"asyncio": "TimerHandle.cancel"}, self._cancel)
+        self.patch({"asyncio": "TimerHandle.cancel"}, self._cancel)
 
     def remove(self) -> None:
-        forks.remove(self._fork_listener)
         self._patcher.undo()
 
     def watch(self, trace: Trace | None, staller: Staller | None = None) -> None:
         self.trace, self.staller = trace, staller
         self._timers.clear()
 
-    def _patch(self, table: dict[str, str], make_wrapper: Callable[[Function], Function]) -> None:
+    def patch(self, table: dict[str, str], make_wrapper: Callable[[Function], Function]) -> None:
         def patch(paths: str, module: ModuleType) -> None:
             for path in paths.split():
                 cls, _, name = path.rpartition(".")
@@ -108,7 +95,7 @@ class Probes:
         for module_name, paths in table.items():
             self._patcher.when_imported(module_name, functools.partial(patch, paths))
 
-    def _step(self, action: Action, frame: FrameType, timeout: object = None) -> Step | None:
+    def step(self, action: Action, frame: FrameType, timeout: object = None) -> Step | None:
         trace = self.trace
         if trace is None or (action in (Action.SLEEP, Action.WAIT) and not _is_timeout(timeout)):
             return None
@@ -121,7 +108,7 @@ class Probes:
             return None
         return step
 
-    def _woke(self, frame: FrameType) -> None:
+    def woke(self, frame: FrameType) -> None:
         """A thread that `threading` does not list yet is still holding up the one that starts it."""
         trace, staller, ident = self.trace, self.staller, Real.get_ident()
         if trace is not None and ident != trace.main and ident in cpython.running_threads():
@@ -143,7 +130,7 @@ class Probes:
                 del args, kwargs  # A traceback reaches this frame, and would close a cycle.
                 if is_outermost:
                     self.inside.discard(ident)
-                    self._leave(step, get_frame(1))
+                    self.leave(step, get_frame(1))
 
         return probed
 
@@ -152,19 +139,19 @@ class Probes:
             return None
         action = Action.HAND_OVER if hands_over and timeout is None else action
         if action is Action.HAND_OVER and Real.get_ident() != trace.main:
-            self._woke(frame)  # We may not have seen the wait from which this thread woke.
+            self.woke(frame)  # We may not have seen the wait from which this thread woke.
             return None
-        step = self._step(action, frame, timeout)
+        step = self.step(action, frame, timeout)
         if (staller := self.staller) is not None:
             staller.before(step)
         return step
 
-    def _leave(self, step: Step | None, frame: FrameType) -> None:
+    def leave(self, step: Step | None, frame: FrameType) -> None:
         if step is not None:
             step.ended = Real.monotonic()
             if (staller := self.staller) is not None:
                 staller.after(step)
-        self._woke(frame)
+        self.woke(frame)
 
     def _timed_wait(self, real: Function) -> Function:
         position = list(inspect.signature(real).parameters).index("timeout")
@@ -203,92 +190,10 @@ class Probes:
             __tracebackhide__ = True
             reading = real()
             if self.trace is not None and (reader := _reader(get_frame().f_back)) is not None:
-                self._leave(self._step(Action.CLOCK, reader), reader)
+                self.leave(self.step(Action.CLOCK, reader), reader)
             return reading
 
         return read_clock
-
-    def _start(self, delay: Callable[[Any, Step | None, bool], None] | None, real: Function) -> Function:
-        """`delay` is called before the call and after it."""
-
-        def start(subject: Any, /, *args: Any, **kwargs: Any) -> Any:
-            __tracebackhide__ = True
-            ident, staller, step = Real.get_ident(), self.staller, None
-            is_outermost = self.trace is not None and ident not in self.inside
-            try:
-                if not is_outermost:
-                    return real(subject, *args, **kwargs)
-                self.inside.add(ident)
-                step = self._step(Action.START, get_frame(1))
-                if staller is not None and (until := staller.late_until(step)) is not None:
-                    self._late_until[ident] = until
-                if delay is not None:
-                    delay(subject, step, False)
-                result = real(subject, *args, **kwargs)
-                if delay is not None:
-                    delay(subject, step, True)
-                return result
-            finally:
-                del subject, args, kwargs
-                if is_outermost:
-                    self._late_until.pop(ident, None)
-                    self.inside.discard(ident)
-                    self._leave(step, get_frame(1))
-
-        return start
-
-    def _delay_thread(self, thread: Any, step: Step | None, has_started: bool) -> None:
-        """The delay is in `run`, since `start` waits for all that comes before it."""
-        staller, until = self.staller, self._late_until.get(Real.get_ident())
-        if has_started or staller is None or (until is None and staller.stall.how is not How.WAKE):
-            return
-        run, restoring = thread.run, Patcher()
-
-        def run_late() -> None:
-            __tracebackhide__ = True
-            restoring.undo()
-            if until is not None:
-                staller.hold(until, Held(f"thread '{cpython.thread_name(thread)}'"))
-            self._woke(get_frame())
-            run()
-
-        restoring.replace(thread, "run", run_late)
-
-    def _delay_child(self, child: Any, step: Step | None, has_started: bool) -> None:
-        staller, until = self.staller, self._late_until.get(Real.get_ident())
-        if step is not None:
-            step.starts_child = True
-        if has_started and staller is not None and until is not None and type(child.pid) is int:
-            staller.hold_child(child.pid, until)
-
-    def _in_forked_child(self) -> None:
-        """A forked child could finish before its parent stops it, so it also waits by itself."""
-        until = self._late_until.get(Real.get_ident())
-        self.watch(None)
-        self.is_extra_run = False
-        if until is not None:
-            Real.sleep(max(0, until - Real.monotonic()))
-
-    def _new_job(self, real: Function) -> Function:
-        def make_work_item(item: object, /, *args: Any, **kwargs: Any) -> None:
-            real(item, *args, **kwargs)
-            if (until := self._late_until.get(Real.get_ident())) is not None:
-                vars(item)[_LATE_JOB] = until
-
-        return make_work_item
-
-    def _run_job(self, real: Function) -> Function:
-        def run_work_item(item: object, /, *args: Any) -> Any:
-            __tracebackhide__ = True
-            if (staller := self.staller) is not None and (until := vars(item).get(_LATE_JOB)) is not None:
-                staller.hold(until, Held(f"job '{_name_of_job(item)}'"))
-            self._woke(get_frame())
-            try:
-                return real(item, *args)
-            finally:
-                del item, args
-
-        return run_work_item
 
     def _timer(self, is_absolute: bool, real: Function) -> Function:
         def add_timer(loop: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -314,7 +219,7 @@ class Probes:
     def _timer_step(self, delay: float, caller: FrameType) -> Step | None:
         if caller.f_code.co_qualname == "BaseEventLoop.call_later":
             return None  # We have seen that call already.
-        return self._step(Action.SLEEP if caller.f_code.co_name == "sleep" else Action.WAIT, caller, delay)
+        return self.step(Action.SLEEP if caller.f_code.co_name == "sleep" else Action.WAIT, caller, delay)
 
     def _cancel(self, real: Function) -> Function:
         def cancel(handle: object, /) -> Any:
@@ -349,12 +254,3 @@ def _reader(frame: FrameType | None) -> FrameType | None:
 def _fire_late(staller: Staller, step: Step, callback: Function, *args: object) -> None:
     staller.stand_still(step)
     callback(*args)
-
-
-def _name_of_job(item: object) -> str:
-    """`to_thread` submits a partial of `Context.run`, whose first argument is the user's function."""
-    function, _ = cpython.call_of_work_item(item)
-    while isinstance(function, functools.partial):
-        is_context_run = dotted_name(function.func).endswith("Context.run") and function.args
-        function = function.args[0] if is_context_run else function.func
-    return dotted_name(function).rpartition(".")[2]

@@ -133,8 +133,8 @@ class Staller:
             Real.sleep(min(left, _SLICE))
         self.holding.discard(Real.get_ident())
 
-    def hold_child(self, pid: int, until: float) -> None:
-        if not self._is_released and self._children.stop(pid):
+    def hold_child(self, pid: int, until: float, is_new: bool = False) -> None:
+        if not self._is_released and pid not in self._children_due and self._children.stop(pid, is_new):
             self.held.append(Held(self._children.name_of(pid)))
             self._children_due[pid] = until
 

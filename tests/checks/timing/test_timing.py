@@ -201,6 +201,36 @@ def test_loops_and_a_wider_fixtures_server(suite):
 
 
 @posix_only
+def test_children_and_the_pools_of_multiprocessing(suite):
+    source = """
+        import os
+        from multiprocessing.pool import ThreadPool
+
+        def test_fragile_fork(tmp_path):
+            if (pid := os.fork()) == 0:
+                (tmp_path / "done").touch()
+                os._exit(0)
+            time.sleep(0.2)  # origin
+            is_done = (tmp_path / "done").exists()
+            os.waitpid(pid, 0)
+            assert is_done
+
+        def test_fragile_still_running():
+            with subprocess.Popen(["sleep", "0.2"]) as child:  # origin
+                assert child.poll() is None
+
+        def test_fragile_timeout():
+            subprocess.run(["sleep", "0.03"], timeout=0.25)  # origin
+
+        def test_fragile_pool():
+            with ThreadPool(1) as pool:
+                pool.apply(int)
+                pool.apply_async(int).get(0.2)  # origin
+    """
+    assert_blames_fragile(suite(source, TIMING))
+
+
+@posix_only
 def test_extra_runs_leave_nothing_although_the_test_skips_its_clean_up(suite):
     source = """
         import os, socket, psutil

@@ -4,6 +4,8 @@ import functools
 import importlib
 import inspect
 import itertools
+import subprocess
+import sys
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -58,6 +60,7 @@ def test_an_idle_worker_of_a_pool_is_known_by_its_frame():
 
 
 def test_each_patched_name_exists():
+    assert sys.platform == "win32" or callable(getattr(subprocess, cpython.FORK_EXEC))
     for table in probes.TIMED_WAITS, probes.HAND_OVERS, probes.SOCKET_WAITS:
         for module, paths in table.items():
             for path in paths.split():
