@@ -134,7 +134,9 @@ class BaselineReview:
         return tests
 
     def _is_checked(self, item: pytest.Item, kind: str) -> bool:
-        return self._policies.policy_of(markers.markers_of(item))[0].severity(kind) is not Severity.OFF
+        marked = markers.markers_of(item)
+        is_asked_for = kind == "blocked-loop" and any(mark.name == "no_loop_blocking" for _, mark in marked)
+        return is_asked_for or self._policies.policy_of(marked)[0].severity(kind) is not Severity.OFF
 
     def compare(
         self, parts: Summaries, findings: Sequence[Finding], ran: set[str], skipped: set[str], finished: bool
