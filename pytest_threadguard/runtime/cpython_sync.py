@@ -14,6 +14,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from .cpython import frame_values
+
 Lock: Any = _thread.LockType
 RLock: Any = _thread.RLock
 SimpleQueue: Any = _queue.SimpleQueue
@@ -196,3 +198,21 @@ def allow_opcode_tracing() -> None:
     frame: FrameType = sys._getframe()
     frame.f_trace_opcodes = True
     frame.f_trace_opcodes = False
+
+
+def traced_locals(frame: FrameType) -> dict[str, Any]:
+    """Read a frame's variables from a trace function, and leave no mark on the frame."""
+    code = frame.f_code
+    names = (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
+    values = frame_values(frame, names)
+    if sys.version_info < (3, 13):
+        # Or CPython would write its copy back when the trace function returns, over what other threads have stored.
+        _locals_to_fast()(frame, 0)
+    return dict(zip(names, values, strict=True))
+
+
+@functools.cache
+def _locals_to_fast() -> Callable[[FrameType, int], None]:
+    import ctypes
+
+    return ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.c_int)(("PyFrame_LocalsToFast", ctypes.pythonapi))

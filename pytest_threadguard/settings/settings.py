@@ -46,6 +46,7 @@ _INI_VALUES = {
 }
 _INI_LISTS = {
     "threadguard_enable": "Optional kinds to turn on, such as unclosed, or all.",
+    "threadguard_explore_defaults": "Lines of name=value: the arguments of explore_schedules, for every explored test.",
     "threadguard_kind_severity": "Lines of kind=level.",
     "threadguard_ignore": "Ignore rules, one a line, such as: kind=thread started_by=pymongo.*",
     "threadguard_must_stop": "Lines of package.Class or package.Class:method whose instances must be stopped.",

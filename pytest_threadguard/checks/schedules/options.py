@@ -1,14 +1,16 @@
 """Read the arguments of `@pytest.mark.explore_schedules` and of `--threadguard-explore`."""
 
+import ast
 import importlib.util
 import sys
 from dataclasses import dataclass, replace
+from typing import Any
 
 import pytest
 
 from ...model.parsing import BadValue, not_one_of, parse_boolean, parse_severity, unquote
 from ...model.severity import Severity
-from ...settings.settings import blaming
+from ...settings.settings import Source, blaming
 from .. import marker_arguments
 
 _GRANULARITIES = ("line", "opcode")
@@ -62,16 +64,34 @@ def options_of(item: pytest.Item, default: Options) -> Options | None:
     return None if given is None else replace(default, **given)
 
 
-def options_of_flag(config: pytest.Config) -> Options | None:
+def defaults_of(config: pytest.Config) -> Options:
+    """Read `threadguard_explore_defaults`, which holds for the flag and the marker alike."""
+    return replace(Options(), **dict(Source(config).lines("threadguard_explore_defaults", _argument)))
+
+
+def _argument(line: str) -> tuple[str, Any]:
+    name, equals, text = (part.strip() for part in unquote(line).partition("="))
+    if not equals:
+        raise BadValue("write one name=value a line, such as include=my_lib or time_limit=60.")
+    if name not in _PARSERS:
+        raise not_one_of("argument", name, list(_PARSERS))
+    try:
+        value = ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        value = text.replace(",", " ").split() if name == "include" else text
+    return name, _PARSERS[name](value)
+
+
+def options_of_flag(config: pytest.Config, defaults: Options) -> Options | None:
     """Return None without the flag."""
     given = config.getoption("threadguard_explore")
     if given is None or given is True:
-        return given and Options()
+        return given and defaults
     text = unquote(given)
     if text and not text.isdecimal() and (config.invocation_params.dir / given.partition("::")[0]).exists():
         # In `--threadguard-explore tests/`, the parser took the path for the count.
         others = config.args if config.args_source is pytest.Config.ArgsSource.ARGS else []
         config.args = list(dict.fromkeys([given, *others]))
-        return Options()
+        return defaults
     with blaming("--threadguard-explore"):
-        return Options(count=marker_arguments.count(int(text) if text.isdecimal() else given))
+        return replace(defaults, count=marker_arguments.count(int(text) if text.isdecimal() else given))

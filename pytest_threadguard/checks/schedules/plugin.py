@@ -14,7 +14,7 @@ from ...model.severity import Severity
 from ...ownership.records import Description, Event
 from ...recorder.code_info import RawStack
 from ...recorder.owners import Owner
-from ...reports.text import counted
+from ...reports.text import counted, printable
 from ...run import RUN
 from ...runtime.cpython import get_frame
 from ...runtime.cpython_sync import CHECK_LOOP_OPEN, why_untested
@@ -31,11 +31,12 @@ from .control.plans import Token
 from .control.supervisor import Setting, Supervisor
 from .control.switch_points import SwitchPoints
 from .control.trials import TrialFailure, deadlock_of, thread_failures
-from .options import Options, options_of, options_of_flag
+from .options import Options, defaults_of, options_of, options_of_flag
 from .search.explorer import NO_CHOICE, Explorer, NormalRun, Result
 from .search.first_use import FirstUse
 
 _CHECK_NAME = "the schedule check"
+_TIMING_ADVICE = "it relies on timing, and --threadguard-timing says where"
 _FIXES = {
     "interleaving": "make the steps that were split one step, under one lock, or make one side wait for the other",
     "cancelled": "a task can be cancelled at any await: undo what it has begun in a finally that covers them all",
@@ -69,7 +70,8 @@ class Exploring:
         self._test: ExploredTest | None = None
         self._token: Token | None = None
         self._problem: str | None = None
-        for_all = options_of_flag(config)
+        self._defaults = defaults_of(config)
+        for_all = options_of_flag(config, self._defaults)
         self._for_all = None if config.stash[RUN].policies.is_dry_run else for_all
         self._progress = progress.Progress(config)
         if self._for_all is not None:
@@ -94,9 +96,9 @@ class Exploring:
     # Registered late, so it runs after the test has begun and before its fixtures are set up.
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         self._close()
-        marked = options_of(item, self._for_all or Options())
+        marked = options_of(item, self._for_all or self._defaults)
         # A token is enough to replay what the flag found.
-        options, owner = marked or self._for_all or (Options() if self._token else None), self._ownership.test
+        options, owner = marked or self._for_all or (self._defaults if self._token else None), self._ownership.test
         if options is None or options.severity is Severity.OFF or owner is None or self._problem:
             return
         if self._token is not None and self._token.test != key_of(item):
@@ -146,6 +148,12 @@ class Exploring:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
         self._close()
+
+    def pytest_terminal_summary(self, terminalreporter: Any, config: pytest.Config) -> None:
+        if config.getoption("verbose") <= 0:  # or the summary has every remark
+            for remark in self._results.remarks:
+                if _TIMING_ADVICE in remark:
+                    terminalreporter.write_line(f"threadguard: {printable(remark)}")
 
     def _close(self) -> None:
         test, self._test = self._test, None
@@ -287,10 +295,11 @@ class ExploredTest:
             if has_choice or self._is_marked:
                 self._run.queue.cannot_check(f"inconclusive: {result.doubt}")
         elif failed is None or failed.failure is None:
-            passed = f"{counted(result.schedules, 'schedule')} passed"
-            self._tell(progress.PASSED, f"{passed} in {seconds:.1f} s{result.remark}")
-            if self._is_marked:
-                self._run.results.remarks.append(f"explored: {item.nodeid}: {passed}{result.remark}")
+            passed = f"{counted(result.passed, 'schedule')} passed"
+            late = f", and {result.late} failed from lost time alone: {_TIMING_ADVICE}" if result.late else ""
+            self._tell(progress.PASSED, f"{passed} in {seconds:.1f} s{late}{result.remark}")
+            if self._is_marked or late:
+                self._run.results.remarks.append(f"explored: {item.nodeid}: {passed}{late}{result.remark}")
         else:
             self._tell(progress.FOUND, f"{failed.failure.kind} under schedule {result.schedules}")
             token = Token(key_of(item), failed.code, failed.plan)

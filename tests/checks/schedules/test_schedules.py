@@ -53,9 +53,13 @@ def test_a_finding_tells_the_story_and_its_command_replays_it(suite):
         r"and then the test fails with AssertionError.",
         notes["schedule"][0],
     )
-    assert re.fullmatch(
-        r"\w+ +test_it.py:\d+ +self.value = seen \+ 1 +<- is held before this line", notes["schedule"][1]
-    )
+    steps = [re.sub(r" +test_it.py:\d+ +", " ", line).split(None, 1)[1] for line in notes["schedule"][1:]]
+    assert [" ".join(step.split()) for step in steps] == [
+        "seen = self.value",
+        "self.value = seen + 1 <- is held before this line",
+        "self.value = seen + 1",
+        "self.value = seen + 1 <- goes on",
+    ]
     program, *arguments = shlex.split(notes["replay"][0])
     assert program == "pytest"
 

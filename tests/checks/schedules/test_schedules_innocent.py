@@ -162,6 +162,7 @@ def test_it_says_why_it_cannot_be_sure(suite):
         MARKED
         + """
 RUNS = {"once": [], "few": [], "alternate": [], "stuck": []}
+REAL = {"sleep": time.sleep}
 
 def test_no_choice():
     assert sum(range(3)) == 3
@@ -180,6 +181,7 @@ def test_sees_the_scheduler():
 @pytest.mark.explore_schedules(count=1_000_000, time_limit=3)
 def test_too_many():
     two_workers()
+    REAL["sleep"](0.3)
 
 @pytest.mark.explore_schedules(time_limit=2)
 def test_polls_for_ever():

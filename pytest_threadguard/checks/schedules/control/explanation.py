@@ -1,18 +1,18 @@
 """Explain a failing schedule: one sentence on what was read and what changed it, and then a few of its steps."""
 
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from ....model.findings import Frame
 from .plans import Visit
 from .stalls import StallRecord
 from .switch_points import PointType, SwitchPoint
+from .touches import Touch, on_shared_objects
 
-_LINES_BACK = 12
-
-
-_Line = tuple[int, str, SwitchPoint]
+_TOUCHES_BACK = 40
+"""What a thread read longer ago than this before it was held is unlikely to be the cause."""
 _LONGEST_RECORD = 20_000
 _LINES_SHOWN = 14
 _LINES_BETWEEN = 4
@@ -30,15 +30,42 @@ class Turn(NamedTuple):
     action: Action
     frame: Frame | None
     remark: str
+    touches_before: int = 0
+
+
+class Conflict(NamedTuple):
+    sentence: str
+    touches: Sequence[Touch]
+    """The sentence tells of these."""
 
 
 class ScheduleLog:
-    def __init__(self) -> None:
+    def __init__(self, count_touches: Callable[[], int]) -> None:
+        self._count_touches = count_touches
         self._turns: list[Turn] = []
 
     def add(self, actor: str, action: Action, frame: Frame | None, remark: str) -> None:
         if action in (Action.DEVIATES, Action.RESUMES) or (frame is not None and len(self._turns) < _LONGEST_RECORD):
-            self._turns.append(Turn(actor, action, frame, remark))
+            self._turns.append(Turn(actor, action, frame, remark, self._count_touches()))
+
+    def lines_on(self, conflict: Conflict, touches: Sequence[Touch], visits: Sequence[Visit]) -> list[str]:
+        """Show each deviation, and between them the steps on the contested data."""
+        places = [index for index, touch in enumerate(touches) if touch in conflict.touches]
+        steps = {
+            (touch.who, frame, touch.visit): Turn(touch.who, Action.RUNS, frame, "", index + 1)
+            for index, touch in enumerate(touches)
+            if places[0] <= index <= places[-1] and touch.overlaps(conflict.touches[0]) and touch.name
+            if (frame := visits[touch.visit][2].frame) and (touch.writes or index in places)
+        }
+        shown = list(steps.values())
+        shown[_LINES_BETWEEN:-_LINES_BETWEEN] = []
+        shown += [turn for turn in self._turns if turn.action in (Action.DEVIATES, Action.RESUMES)]
+        shown.sort(key=lambda turn: turn.touches_before)
+        is_told = [
+            later.action is Action.RUNS and (turn.actor, turn.frame) == (later.actor, later.frame)
+            for turn, later in pairwise(shown)
+        ]
+        return _table([turn for turn, told in zip(shown, [False, *is_told], strict=True) if not told])
 
     def lines(self) -> list[str]:
         """Show each deviation, and a little of what others did because of it."""
@@ -76,12 +103,13 @@ def _table(turns: Sequence[Turn]) -> list[str]:
     ]
 
 
-def data_conflict(visits: Sequence[Visit], holds: Sequence[int], is_on_time: bool) -> str | None:
-    """`holds` are the visits at which a thread lost its turn. None where it cannot be told."""
-    lines = [(index, who, point) for index, (_, _, point, who, _) in enumerate(visits) if point.frame is not None]
-    if not holds and is_on_time:
-        return next(_lost_updates(lines), None)
-    return next((found for index in reversed(holds) if (found := _conflict_at(lines, index, visits[index][3]))), None)
+def data_conflict(
+    visits: Sequence[Visit], touches: Sequence[Touch], holds: Sequence[int], is_on_time: bool
+) -> Conflict | None:
+    """`holds` are the visits at which a thread lost its turn. Return None where it cannot be told."""
+    touches = on_shared_objects([touch for touch in touches if touch.name])
+    found = (conflict for hold in reversed(holds) for conflict in _conflicts_at(visits, touches, hold))
+    return next(found, None) or (next(_lost_updates(visits, touches), None) if is_on_time else None)
 
 
 def early_end(visits: Sequence[Visit], stall: StallRecord | None) -> str | None:
@@ -98,42 +126,70 @@ def _at(point: SwitchPoint) -> str:
     return f"at {point.frame.file}:{point.frame.line}" if point.frame else "in a library"
 
 
-def _conflict_at(lines: Sequence[_Line], index: int, held: str) -> str | None:
-    done = [point for at, who, point in lines if who == held and at < index and point.kind is not PointType.SYNC]
-    to_do = [point for at, who, point in lines if who == held and at >= index]
-    resumed = next((at for at, who, _ in lines if who == held and at > index), lines[-1][0] + 1 if lines else 0)
-    others = [(who, point) for at, who, point in lines if index < at < resumed and point.kind is not PointType.SYNC]
-    if not to_do:
-        return None
-    for mine in reversed(done[-_LINES_BACK:]):
-        for other, theirs in others:
-            if names := (mine.data.uses - mine.data.writes) & theirs.data.writes:
-                change = f"{other} changed it {_at(theirs)} before {held} went on {_at(to_do[0])}"
-                return f"{held} read `{min(names)}` {_at(mine)}, {change}"
-    for mine in reversed(done[-_LINES_BACK:]):
-        for other, theirs in others:
-            if names := mine.data.writes & theirs.data.uses:
-                change = f"{held} had changed it {_at(mine)} but was still {_at(to_do[0])}"
-                return f"{other} read `{min(names)}` {_at(theirs)} when {change}"
-    loop = next((mine for mine in [to_do[0], *reversed(done)][:_LINES_BACK] if mine.is_loop and mine.is_standard), None)
-    changes = [(other, theirs) for other, theirs in others if theirs.data.writes and not theirs.is_standard]
-    if loop is not None and changes:
-        other, theirs = changes[0]
-        return f"{held} was iterating {_at(loop)} when {other} changed `{min(theirs.data.writes)}` {_at(theirs)}"
-    return None
+def during_hold(visits: Sequence[Visit], touches: Sequence[Touch], hold: int) -> list[Touch]:
+    thread = visits[hold][1][0]
+    resumed = next((index for index in range(hold + 1, len(visits)) if visits[index][1][0] == thread), len(visits))
+    return [touch for touch in touches if hold < touch.visit < resumed]
 
 
-def _lost_updates(lines: Sequence[_Line]) -> Iterator[str]:
+def _conflicts_at(visits: Sequence[Visit], touches: Sequence[Touch], hold: int) -> Iterator[Conflict]:
+    """Yield the likeliest cause first."""
+    actor, _, stopped, held, _ = visits[hold]
+    own = [touch for touch in touches if (touch.actor, touch.who) == (actor, held)]
+    done = [touch for touch in own if touch.visit < hold][: -_TOUCHES_BACK - 1 : -1]
+    to_do = [touch for touch in own if touch.visit >= hold][:_TOUCHES_BACK]
+    others = during_hold(visits, touches, hold)
+    changes = [touch for touch in others if touch.writes]
+
+    def at(touch: Touch) -> str:
+        return _at(visits[touch.visit][2])
+
+    def matches(mine: Sequence[Touch], theirs: Sequence[Touch]) -> list[tuple[Touch, Touch]]:
+        return [(one, other) for one in mine if (other := next(filter(one.overlaps, theirs), None))]
+
+    outdated = matches([touch for touch in done if not touch.writes], changes)
+    for read, change in sorted(outdated, key=lambda pair: not any(map(pair[1].overlaps, to_do))):
+        sentence = f"{held} read `{change.name}` {at(read)}, {change.who} changed it {at(change)}"
+        sentence += f" before {held} went on {_at(stopped)}"
+        if visits[read.visit][2].is_loop:
+            sentence = f"{held} was iterating {at(read)} when {change.who} changed `{change.name}` {at(change)}"
+        yield Conflict(sentence, (change, read, *[*filter(change.overlaps, to_do)][:1]))
+    for change, read in matches(
+        [touch for touch in done if touch.writes], [each for each in others if not each.writes]
+    ):
+        sentence = f"{read.who} read `{change.name}` {at(read)} when {held} had changed it {at(change)}"
+        yield Conflict(f"{sentence} but was still {_at(stopped)}", (change, read))
+    for use, change in matches(to_do, changes):
+        yield Conflict(
+            f"{change.who} changed `{change.name}` {at(change)} before {held} used it {at(use)}", (change, use)
+        )
+    for change, read in matches([touch for touch in to_do if touch.writes], others):
+        yield Conflict(
+            f"{read.who} read `{change.name}` {at(read)} before {held} changed it {at(change)}", (change, read)
+        )
+
+
+def loses_an_update(visits: Sequence[Visit], touches: Sequence[Touch], meanwhile: Sequence[Touch]) -> bool:
+    """Return whether one function read data before one of these changes, and wrote over the change afterwards."""
+    updates = _lost_updates(visits, [touch for touch in touches if touch.name])
+    return any(
+        change in meanwhile and visits[read.visit][2].code is visits[write.visit][2].code
+        for _, (change, read, write) in updates
+    )
+
+
+def _lost_updates(visits: Sequence[Visit], touches: Sequence[Touch]) -> Iterator[Conflict]:
     """Describe each lost update between tasks: one reads, another writes, and the first one writes."""
-    reads: dict[str, dict[str, SwitchPoint]] = {}
-    outdated: dict[tuple[str, str], str] = {}
-    for _, who, point in lines:
-        for name in sorted(point.data.writes):
-            if (who, name) in outdated:
-                yield f"{outdated[who, name]} before {who} wrote it {_at(point)}"
-            for reader, read in reads.pop(name, {}).items():
-                if reader != who:
-                    outdated[reader, name] = f"{reader} read `{name}` {_at(read)}, {who} changed it {_at(point)}"
-        for name in point.data.uses - point.data.writes:
-            reads.setdefault(name, {})[who] = point
-            outdated.pop((who, name), None)
+    own: dict[tuple[str, object], list[Touch]] = {}
+    changes: dict[object, list[Touch]] = {}
+    for touch in touches:
+        earlier = own.setdefault((touch.who, touch.holder), [])
+        if touch.writes:
+            read = next(filter(touch.overlaps, reversed(earlier[-_TOUCHES_BACK:])), None)
+            change = next(filter(touch.overlaps, reversed(changes.get(touch.holder, [])[-_TOUCHES_BACK:])), None)
+            if read and change and not read.writes and read.visit < change.visit and change.who != touch.who:
+                first, second, third = (_at(visits[each.visit][2]) for each in (read, change, touch))
+                sentence = f"{read.who} read `{change.name}` {first}, {change.who} changed it {second}"
+                yield Conflict(f"{sentence} before {read.who} wrote it {third}", (change, read, touch))
+            changes.setdefault(touch.holder, []).append(touch)
+        earlier.append(touch)

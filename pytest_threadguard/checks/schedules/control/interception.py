@@ -2,10 +2,15 @@
 
 import _thread
 import functools
+import inspect
+import os
+import pathlib
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+import traceback
+import weakref
+from collections.abc import Callable, Container, Iterator
 from types import BuiltinFunctionType, FrameType, ModuleType
 from typing import Any
 
@@ -17,10 +22,11 @@ from ....runtime.real import Real
 from ...sync.hooks import Hooks
 from ...sync.primitives import is_timeout
 from .own_threads import OwnThread, Wait
-from .scheduler import Scheduler
+from .scheduler import SLEEP, Scheduler
 from .switch_points import PointType, checksum
 
 _CLOCKS = ("monotonic", "perf_counter", "time")
+_FILE_FUNCTIONS = (open, os.open, os.remove, os.unlink, os.rename, os.replace, os.mkdir, os.rmdir)
 Trace = Callable[[FrameType, str, object], Any]
 
 
@@ -35,6 +41,7 @@ def controlled() -> tuple[Scheduler, OwnThread] | None:
 def intercept(patcher: Patcher) -> None:
     makers: list[tuple[object, Callable[[Any], object]]] = [(time.sleep, _Sleep), (Real.start_thread, _StartRaw)]
     makers += [(getattr(time, name + unit), _Clock) for name in _CLOCKS for unit in ("", "_ns")]
+    makers += [(function, _OnFile) for function in _FILE_FUNCTIONS]
     # What is no longer built in has been mocked by a wider fixture, and stays so.
     stand_ins = {id(real): make(real) for real, make in makers if type(real) in (BuiltinFunctionType, StandIn)}
     stand_ins[id(_thread.start_new_thread)] = _StartRaw(Real.start_thread)  # The leak check has replaced it.
@@ -88,7 +95,7 @@ class _Sleep(_StandIn):
             return
         scheduler, me = control
         if seconds:
-            scheduler.wait(me, Wait("a sleep to end", bool), _doze, seconds)
+            scheduler.wait(me, Wait(SLEEP, bool), _doze, seconds)
         else:
             scheduler.point(me, scheduler.points.call(PointType.SYNC, get_frame(1)), yields=True)
 
@@ -97,6 +104,27 @@ def _doze(seconds: float) -> bool:
     if seconds:
         Real.sleep(seconds)
     return False
+
+
+class _OnFile(_StandIn):
+    def __call__(self, *given: Any, **named: Any) -> Any:
+        __tracebackhide__ = True
+        if (control := controlled()) is not None:
+            writes, paths = True, given[:2] if self._real.__name__ in ("rename", "replace") else given[:1]
+            if self._real.__name__ == "open":
+                how = given[1] if len(given) > 1 else named.get("mode", named.get("flags", "r"))
+                writes = how.strip("rbt") != "" if type(how) is str else how != os.O_RDONLY
+            for path in paths:
+                if type(path) in (str, bytes, pathlib.PosixPath, pathlib.WindowsPath):
+                    control[0].touch_file(control[1], os.path.normpath(os.fsdecode(path)), writes)
+        return self._real(*given, **named)
+
+    # Sets such as os.supports_dir_fd hold the real function.
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._real
+
+    def __hash__(self) -> int:
+        return hash(self._real)
 
 
 class _StartRaw(_StandIn):
@@ -138,19 +166,50 @@ def tracer_for(scheduler: Scheduler) -> Trace:
             return None
         if id(frame.f_code) in never_traced or not points.is_traced(frame):
             return None
-        if points.by_opcode:
+        if frame.f_code is points.test:
+            scheduler.test_resumed_at = frame.f_lineno
+        if points.by_opcode or after_calls(frame):
             frame.f_trace = on_step  # 3.13 heeds the next line only if this is set
             frame.f_trace_opcodes = True
         return on_step
 
-    def on_step(frame: FrameType, event: str, argument: object) -> Trace:
+    def after_calls(frame: FrameType) -> Container[int]:
+        return points.accesses_of(frame.f_code).after_calls
+
+    def on_step(frame: FrameType, event: str, argument: Any) -> Trace:
         __tracebackhide__ = True
-        point = points.line(frame) if event == "line" else points.opcode(frame) if event == "opcode" else None
+        point = None
+        if event == "opcode":
+            if frame.f_lasti in after_calls(frame):
+                point = points.after_call(frame)
+            elif points.by_opcode:
+                point = points.opcode(frame)
+        elif event == "line":
+            point = points.line(frame)
+        elif event == "exception":
+            scheduler.note_error(frame, argument[1])
         if point is not None and Hooks.controller is scheduler and (me := scheduler.me()) is not None:
-            reach(me, point)
+            reach(me, point, frame=frame)
         return on_step
 
     return on_call
+
+
+def cancel_before_work(frame: FrameType, cancellation: BaseException, expire: Callable[[], object]) -> None:
+    """Expire a deadline that `frame` is setting, and cancel the coroutine that asked for it at its next line."""
+    trace, scheduler = sys.gettrace(), Hooks.controller
+
+    def on_step(frame: FrameType, event: str, argument: object) -> None:
+        if event == "line" and Hooks.controller is scheduler:
+            expire()
+            # CPython turns tracing off when a trace function raises, and then drops that function.
+            weakref.finalize(frame.f_trace, sys.settrace, trace)
+            raise cancellation.with_traceback(None)
+
+    for outer, _ in traceback.walk_stack(frame):
+        if outer.f_code.co_flags & inspect.CO_COROUTINE and outer.f_code.co_name != "__aenter__":
+            outer.f_trace = functools.partial(on_step)
+            return
 
 
 class StableHashes:

@@ -17,7 +17,7 @@ from ....runtime.identity import IdentityMap
 from ....runtime.patching import Function, Patcher
 from ... import spelling
 from .explanation import Action
-from .interception import controlled
+from .interception import cancel_before_work, controlled
 from .own_threads import OwnThread, Wait
 from .plans import Control
 from .scheduler import FOR_EVER, Scheduler
@@ -203,8 +203,11 @@ class ControlledLoops:
                 return real(loop, when, *args, **kwargs)
             scheduler, me = control
             when = self._vary_timer(scheduler, me, loop, when, get_frame(1))
-            if scheduler.chooser.plan.long_pauses and _is_in_sleep(get_frame(1), of=scheduler.points.test):
-                when += when - loop.time() + 2 * _LONGEST_DELAY
+            sleeper = (sleep := _sleep_around(get_frame(1))) and sleep.f_back
+            if sleeper and sleeper.f_code is scheduler.points.test:
+                scheduler.test_slept_at = sleeper.f_lineno
+                if scheduler.chooser.plan.long_pauses:
+                    when += when - loop.time() + 2 * _LONGEST_DELAY
             if not 0 < when - loop.time() < SHORT:
                 return real(loop, when, *args, **kwargs)
             timer, task = self._describe_timer(scheduler, me, get_frame(1), args[0] if args else None)
@@ -215,6 +218,9 @@ class ControlledLoops:
                 scheduler.clock.stall_until(scheduler.clock.now + when - loop.time())
             is_postponed = stall is not None and stall.control is Control.POSTPONED
             handle = real(loop, when + (when - loop.time()) * is_postponed, *args, **kwargs)
+            if stall is not None and stall.control is Control.BEFORE_WORK and stall.cancellation is not None:
+                scheduler.clock.stall_until(scheduler.clock.now + when - loop.time())
+                cancel_before_work(get_frame(1), stall.cancellation, functools.partial(_run_now, handle, *args))
             self._state(loop).timers.append(_ShortTimer(timer, handle, when, task))
             scheduler.note_timer(timer)
             return handle
@@ -234,7 +240,7 @@ class ControlledLoops:
         point, delay = scheduler.points.call(PointType.TIMER, frame), when - loop.time()
         has_rivals = cpython_sync.ready_handles(loop) or cpython_sync.timer_deadlines(loop)
         # A sleep stands for work of about that length. Other timers are promised their order.
-        options = _OVERTAKEN if _is_in_sleep(frame) else _DELAYED
+        options = _OVERTAKEN if _sleep_around(frame) else _DELAYED
         if delay <= 0 or not has_rivals or not (choice := scheduler.vary(me, point, options)):
             return when
         late = _lateness(choice, delay)
@@ -346,12 +352,16 @@ class ControlledLoops:
         return notes[:_TASKS_SHOWN]
 
 
-def _is_in_sleep(frame: FrameType, of: object = None) -> bool:
-    """Return whether the frame is in asyncio's sleep. With `of`, that code must await the sleep itself."""
+def _run_now(handle: Any, callback: Callable[..., object], *arguments: object) -> None:
+    handle.cancel()
+    callback(*arguments)
+
+
+def _sleep_around(frame: FrameType) -> FrameType | None:
     for each, _ in itertools.islice(traceback.walk_stack(frame), _WRAPPERS_AT_MOST):
         if (each.f_globals.get("__name__"), each.f_code.co_name) == ("asyncio.tasks", "sleep"):
-            return of is None or (each.f_back is not None and each.f_back.f_code is of)
-    return False
+            return each
+    return None
 
 
 def _sets_a_deadline(frame: FrameType, points: SwitchPoints) -> bool:

@@ -63,6 +63,8 @@ class OwnThread:
         self.is_doomed = False
         self.was_unwound = False
         self.visits: dict[int, int] = {}
+        self.last_visit: int | None = None
+        """This is an index into the run's visits, or None if what the thread touches now is not recorded."""
         self.point: SwitchPoint | None = None
         self.changes: dict[SwitchPoint, str] = {}
         """These lines changed something in this turn. The value is who ran each."""

@@ -46,6 +46,10 @@ class Control(enum.Enum):
     AT_ONCE = enum.auto()
     """Setting the deadline raises TimeoutError, so that none of the work begins."""
     ALREADY_DUE = enum.auto()
+    BEFORE_WORK = enum.auto()
+    """The cancellation is raised at the first line under the deadline, for a scope that knows no TimeoutError."""
+    PROLONGED = enum.auto()
+    """The thread stands still for as long as the others can go on without it."""
 
 
 class Stall(NamedTuple):
@@ -54,6 +58,7 @@ class Stall(NamedTuple):
     step: Step
     timer: int
     control: Control | None = None
+    cancellation: BaseException | None = None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Run one thread at a time, in the order that a plan gives, on a virtual clock."""
 
+import os
 from collections import deque
 from types import FrameType
 
@@ -16,6 +17,7 @@ from .plans import PARK, YIELD, Chooser, Control, Start, Step, Visit
 from .stalls import SHORT, StallRecord, Timer
 from .supervisor import Setting, Supervisor
 from .switch_points import PointType, SwitchPoint
+from .touches import TouchRecorder
 from .virtual_clock import VirtualClock
 from .wait_graph import lock_cycle
 
@@ -29,9 +31,14 @@ _PATIENCE_WITH_OTHERS = 0.25
 _GRACE = 1.0
 _CHANGES_TOLD = 3
 _MOST_VISITS = 50_000
+_VISITS_TOUCHING = 8
+"""Later visits of a thread to one place seldom show a new conflict, and to follow their data is slow."""
+_PATIENCE_WITH_IO = 0.004
+"""What the test's own threads send each other has arrived by then, so a short wait need not take its real time."""
 _CYCLE_PATIENCE, _REAL_CYCLE_PATIENCE = 10.0, 0.25
 _REAL_TIME_TO_END = 2.0
 _TOO_LONG = "a schedule took far more steps than the others"
+SLEEP = "a sleep to end"
 FOR_EVER = 365 * 86400.0
 
 
@@ -58,10 +65,15 @@ class Scheduler(Supervisor):
             others_can_run=lambda: bool(self._ready or self._away),
             is_one_held=lambda: bool(self._parked or self._stalled),
         )
-        self.log = ScheduleLog()
+        self.log = ScheduleLog(lambda: len(self.recorder.touches))
         self.visited: set[int] = set()
         self.visits: list[Visit] = []
         """These steps were taken beside other threads or tasks."""
+        self.recorder = TouchRecorder(self.points.is_explored_function)
+        self.test_resumed_at = self.test_slept_at = 0
+        """These are lines of an async test function. If they end up equal, its last await was a sleep."""
+        self.test_raised = (0, 0, 0)
+        """This is the id of the latest error in the test function, and the counts of steps and touches before it."""
         self.holds: list[int] = []
         """At these visits the plan held a thread."""
         self.preemptions: deque[int] = deque(maxlen=4)
@@ -91,15 +103,17 @@ class Scheduler(Supervisor):
         self._stuck_threads = StuckThreads()
         self._stuck_since: float | None = None
 
-    def before_operation(self, me: OwnThread, frame: FrameType) -> None:
+    def before_operation(self, me: OwnThread, frame: FrameType, is_join: bool = False) -> None:
         __tracebackhide__ = True
         if self.in_control:
-            self.point(me, self.points.call(PointType.SYNC, frame))
+            point = self.points.call(PointType.SYNC, frame)
+            point.runs_threads |= is_join
+            self.point(me, point)
 
     def after_change(self) -> None:
         self._changed = True
 
-    def point(self, me: OwnThread, point: SwitchPoint, yields: bool = False) -> None:
+    def point(self, me: OwnThread, point: SwitchPoint, yields: bool = False, frame: FrameType | None = None) -> None:
         """The thread is about to do what is at `point`, unless the plan says that another goes first."""
         __tracebackhide__ = True
         if me.is_starting:
@@ -114,6 +128,8 @@ class Scheduler(Supervisor):
                 self._await_turn(me)
                 if must_wait is Action.DEVIATES:
                     self.log.add(me.name, Action.RESUMES, point.frame, "goes on")
+            if frame is not None and point.accesses and self._begin_touches(me):
+                self.recorder.note_line(frame, point.accesses)
             if point.frame is not None:
                 me.point = point
                 if point.changes_state:
@@ -123,6 +139,24 @@ class Scheduler(Supervisor):
             me.inside = False
         if me.is_doomed and not me.was_unwound:
             self.unwind(me)
+
+    def _begin_touches(self, me: OwnThread) -> bool:
+        if me.last_visit is None or self.running is not me or not self.in_control:
+            return False
+        who = (me.task_name and me.task_name()) or me.name
+        self.recorder.step = (me.last_visit, me.actor, who, bool(me.held))
+        return True
+
+    def touch_file(self, me: OwnThread, path: str, writes: bool) -> None:
+        if self._begin_touches(me):
+            self.recorder.note_file(path, writes, os.path.basename(path))
+
+    def note_error(self, frame: FrameType, error: BaseException) -> None:
+        if frame.f_code is self.points.test and self.test_raised[0] != id(error):
+            self.test_raised = (id(error), self.steps, len(self.recorder.touches))
+        stall = self.stall
+        if stall and stall.timer and not stall.cancellation and not isinstance(error, Exception | GeneratorExit):
+            stall.cancellation = error
 
     def vary(self, me: OwnThread, point: SwitchPoint, options: int) -> int:
         """Make a choice within one thread, such as an event loop's."""
@@ -179,7 +213,15 @@ class Scheduler(Supervisor):
         self._streak += 1
         self._stretch += _QUANTUM if yields else 1
         step = self._visit(me, point)
+        me.last_visit = None
         if (len(self.living) > 1 or me.task_name) and len(self.visits) < _MOST_VISITS:
+            # Up to its first deviation, a run is one that has been recorded before.
+            is_new = (
+                bool(self.chooser.taken) or not self.chooser.plan.deviations or step in self.chooser.plan.deviations
+            )
+            may_conflict = (len(self.living) > 1 and is_new) or self.stall is not None
+            if self.is_confirming or (may_conflict and step[2] <= _VISITS_TOUCHING):
+                me.last_visit = len(self.visits)
             name = (self.is_confirming and me.task_name and me.task_name()) or me.name
             self.visits.append((me.actor, step, point, name, len(me.held)))
         if self._stretch >= _LONG_STRETCH:
@@ -238,22 +280,25 @@ class Scheduler(Supervisor):
 
     def _pass_time_for_stall(self, stall: StallRecord) -> None:
         """All the others are blocked. Their waits end in order, up to the one that the stall is for."""
+        is_prolonged = stall.plan.control is Control.PROLONGED
         while not self._ready:
-            timed = [
-                each for each in self._blocked if each in self._timers and self._timers[each].key == stall.plan.timer
-            ]
+            timed = [each for each in self._blocked if each in self._timers]
+            if not (is_prolonged and stall.timer):
+                timed = [each for each in timed if self._timers[each].key == stall.plan.timer]
             wait, first = timed[0].wait if timed else None, min(self._deadlines(), default=0.0)
             if wait is None or wait.deadline is None or wait.deadline - stall.since > SHORT:
                 self._end_stall()
                 return
             self.clock.stall_until(first)
+            stall.has_lost_time = True
             if wait.deadline <= self.clock.now:
                 stall.timer = self._timers[timed[0]]
-                self._end_stall()
                 if stall.plan.control is Control.POSTPONED:
                     wait.deadline += SHORT
-                self._wake_those_ready()
-                return
+                if not is_prolonged:
+                    self._end_stall()
+                    self._wake_those_ready()
+                    return
             self._wake_those_ready()
 
     def _end_stall(self) -> None:
@@ -344,7 +389,7 @@ class Scheduler(Supervisor):
         is_external = any(own_thread.wait and own_thread.wait.is_external for own_thread in self._blocked)
         has_other_threads = any(self.other_threads.alive(self.idents()))
         clock.is_doubtful |= is_external or has_other_threads
-        clock.idle(deadlines, really=bool(self._away))
+        clock.idle(deadlines, really=bool(self._away) and not self._is_io_at_rest(deadlines))
         self._stretch = 0
         self._wake_those_ready()
         if self._ready or deadlines or self._away:
@@ -357,6 +402,12 @@ class Scheduler(Supervisor):
             patience = _PATIENCE_WITH_OTHERS if has_other_threads or clock.is_paced else 0
             if now - self._stuck_since >= patience and not self.other_threads.restless(self.idents()):
                 self.declare_deadlock(self._blocked)
+
+    def _is_io_at_rest(self, deadlines: list[float]) -> bool:
+        """A long wait is a guard, and may be for the very I/O. A run that fails for this is repeated in real time."""
+        is_short = min(deadlines, default=FOR_EVER) - self.clock.now < SHORT
+        has_settled = self.clock.idle_seconds() > _PATIENCE_WITH_IO
+        return is_short and has_settled and all(is_asleep(each.native_id) for each in self._away)
 
     def _await_turn(self, me: OwnThread) -> None:
         __tracebackhide__ = True
@@ -378,18 +429,19 @@ class Scheduler(Supervisor):
                     self._see_exits_through(me)
                     return False
             if timer is None and 0 < timeout < SHORT and wait.details is tuple:
-                self.note_timer(timer := self._timer_of(me, get_frame(1)))
+                self.note_timer(timer := self._timer_of(me, wait, get_frame(1)))
             self._block(me, wait, timer)
         if me.is_doomed and not me.was_unwound and not me.is_starting:
             self.unwind(me)
         left = -1 if wait.deadline is None else max(wait.deadline - self.clock.now, 0)
         return super().wait(me, wait, attempt, left)
 
-    def _timer_of(self, me: OwnThread, frame: FrameType) -> Timer:
+    def _timer_of(self, me: OwnThread, wait: Wait, frame: FrameType) -> Timer:
         while self.stacks.of(frame).hidden and frame.f_back is not None:
             frame = frame.f_back
         point = self.points.call(PointType.TIMER, frame)
-        return Timer(point.key ^ me.key, point, may_be_a_pause=me is self.main and self.points.is_called_by_test(frame))
+        is_pause = me is self.main and (wait.what == SLEEP or self.points.is_called_by_test(frame))
+        return Timer(point.key ^ me.key, point, may_be_a_pause=is_pause)
 
     def note_timer(self, timer: Timer) -> None:
         if (stall := self.stall) is not None and stall.plan.timer == timer.key and stall.timer is None:

@@ -1,15 +1,14 @@
 """Let a short timer end while other work is unfinished, as it does on a machine that stalls.
 
-A thread or an event loop stands still at one place, and time passes until the timer has ended. Many a sound test
-fails then, because it counts on being faster than the timer. `is_to_blame` tells those from races.
+A thread or an event loop stands still at one place, and time passes until the timer has ended. A test that then fails
+has a race, or else fails from the lost time alone, because it counts on being faster than the timer.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ... import spelling
-from .plans import Control, Plan, Stall, Step, Visit
+from .plans import Control, Stall, Step, Visit
 from .switch_points import PointType, SwitchPoint
 
 SHORT = 1.0
@@ -37,6 +36,13 @@ class StallRecord:
     stalled_at: int | None = None
     """Like `timer_set_at`, an index into the run's visits."""
     since: float = 0.0
+    has_lost_time: bool = False
+    """Time has passed while a thread, and not a loop, stood still."""
+    others_wrote: bool = False
+    """Shared data was changed meanwhile."""
+    lost_an_update: bool = False
+    """The late work wrote over such a change, and only then did the test fail."""
+    cancellation: BaseException | None = None
     cancelled: tuple[str, SwitchPoint] | None = None
     """The task that the timer cancelled, and where it was."""
     earlier: list[Step] = field(default_factory=list)
@@ -67,35 +73,40 @@ class Outcome(NamedTuple):
     stall: StallRecord | None
 
 
-def is_to_blame(plan: Plan, record: StallRecord, is_the_tests_verdict: bool, run: Callable[[Plan], Outcome]) -> bool:
-    """Whether the test bears the timer's end as such, and fails only because of where it fell."""
+def fails_from_lost_time_alone(record: StallRecord, failed_a_check: bool, run: Callable[[Stall], Outcome]) -> bool:
+    """Lose the same time where it splits no step of the work. A test that passes then has met a race."""
     stall, timer = record.plan, record.timer
 
-    def run_with(changed: Stall) -> Outcome:
-        return run(replace(plan, stall=changed))
+    def bears(control: Control) -> bool:
+        outcome = run(stall._replace(control=control, cancellation=record.cancellation))
+        is_lost = control is not Control.POSTPONED or (outcome.stall and outcome.stall.stalled_at is not None)
+        return outcome.passed and bool(is_lost)
 
-    if timer is None or (timer.may_be_a_pause and is_the_tests_verdict and not timer.cancels):
-        return False
-    slow = run_with(stall._replace(control=Control.POSTPONED))
-    if not slow.passed or slow.stall is None or slow.stall.stalled_at is None:
-        return False  # the lost time is enough to fail it
-    if timer.cancels and run_with(stall._replace(control=Control.AT_ONCE)).passed:
+    if timer is None:
+        return record.has_lost_time
+    looked_too_soon = timer.may_be_a_pause and failed_a_check
+    if looked_too_soon and not timer.cancels:
+        # A test that only waited too briefly fails no less when the work is later still.
+        is_race = record.lost_an_update or (record.others_wrote and bears(Control.PROLONGED))
+        return not (is_race and bears(Control.POSTPONED))
+    if not bears(Control.POSTPONED):
         return True
-    if timer.may_be_a_pause and is_the_tests_verdict:
-        return False
-    if timer.cancels and not timer.may_be_a_pause and run_with(stall._replace(control=Control.ALREADY_DUE)).passed:
-        return True
-    # A timer that breaks the test between two of its statements shows only what the test assumes.
-    if stall.step in record.around or not all(run_with(stall._replace(step=step)).passed for step in record.around):
+    if timer.cancels:
+        controls = [Control.AT_ONCE]
+        if not timer.may_be_a_pause:
+            controls += [Control.ALREADY_DUE, *[Control.BEFORE_WORK] * (record.cancellation is not None)]
+        if any(map(bears, controls)):
+            return False
+    return looked_too_soon or not _bears_it_elsewhere(record, run)
+
+
+def _bears_it_elsewhere(record: StallRecord, run: Callable[[Stall], Outcome]) -> bool:
+    """A timer that breaks the test between two of its statements, or when it ends sooner, shows what it assumes."""
+    stall = record.plan
+    if stall.step in record.around or not all(run(stall._replace(step=step)).passed for step in record.around):
         return False
     for step in record.earlier:
-        sooner = run_with(stall._replace(step=step))
+        sooner = run(stall._replace(step=step))
         if not sooner.passed or (sooner.stall is not None and sooner.stall.timer is not None):
             return sooner.passed
     return False
-
-
-def ends_after_a_pause(visits: Sequence[Visit], test: object) -> bool:
-    """Whether the last thing that the test function awaited is a sleep, so that it looked without waiting for more."""
-    lines = (point.frame.source for _, _, point, _, _ in reversed(visits) if point.code is test and point.frame)
-    return spelling.last_await_is_a_sleep(lines)

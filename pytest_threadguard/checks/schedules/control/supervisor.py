@@ -218,7 +218,7 @@ class Supervisor:
             finally:
                 me.is_waking = False
 
-        self.before_operation(me, frame)
+        self.before_operation(me, frame, is_join=True)
         self.wait(me, Wait(f"{other.name} to end", lambda: other.ended, thread=other), finish, timeout)
 
     def start(self, thread: Any, action: Callable[[], object]) -> None:
@@ -280,7 +280,7 @@ class Supervisor:
     def begin(self, me: OwnThread) -> None:
         """A new thread is about to run."""
 
-    def before_operation(self, me: OwnThread, frame: FrameType) -> None:
+    def before_operation(self, me: OwnThread, frame: FrameType, is_join: bool = False) -> None:
         """Another thread could run here."""
 
     def after_change(self) -> None:

@@ -2,15 +2,16 @@
 
 import dis
 import enum
+import os
 import zlib
 from collections.abc import Sequence
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 
 from ....introspection.stacks import Stacks
 from ....model.findings import Frame
 from ....recorder.code_info import CodeInfo
-from ...spelling import LineData, data_of, iterates
 from ...sync.callers import Use, use_in
+from .accesses import Access, CodeAccesses, Mode
 
 _STANDARD_DATA_MODULES = frozenset(
     {"copy", "collections", "collections.abc", "weakref", "_weakrefset", "dataclasses", "heapq", "json.encoder"}
@@ -40,7 +41,7 @@ def checksum(text: str) -> int:
 
 
 class SwitchPoint:
-    __slots__ = ("changes_state", "code", "data", "frame", "is_loop", "is_standard", "key", "kind")
+    __slots__ = ("accesses", "changes_state", "code", "frame", "is_loop", "is_standard", "key", "kind", "runs_threads")
 
     def __init__(self, kind: PointType, name: str, frame: Frame | None, code: CodeType | None) -> None:
         self.kind = kind
@@ -49,11 +50,13 @@ class SwitchPoint:
         """This is the line in the explored code, or None if a library got here by itself."""
         self.code = code
         self.is_standard = False
-        """The point is in the standard library, where the data goes by other names than in the caller."""
-        is_code = kind in (PointType.LINE, PointType.LOAD, PointType.STORE, PointType.SYNC)
-        self.data = data_of(code, frame.source) if is_code and code and frame else LineData()
-        self.changes_state = kind is PointType.STORE or (kind is PointType.LINE and bool(self.data.writes))
-        self.is_loop = bool(kind is PointType.LINE and frame and iterates(frame.source))
+        """The point is in the standard library's code for data."""
+        self.accesses: Sequence[Access] = ()
+        """The code makes these before it comes to the next point."""
+        self.changes_state = kind is PointType.STORE
+        self.is_loop = False
+        self.runs_threads = False
+        """The operation only starts or awaits work, so its locks are the standard library's own."""
 
 
 class SwitchPoints:
@@ -66,17 +69,29 @@ class SwitchPoints:
         """These are ids of code objects. The set spares most calls of a schedule a call of ours."""
         self._packages = tuple(f"{name}." for name in include)
         self._code: dict[int, tuple[CodeInfo, bool, bool]] = {}
+        self._accesses: dict[int, CodeAccesses] = {}
         self._known: dict[tuple[object, ...], SwitchPoint] = {}
 
     def _classify(self, frame: FrameType) -> tuple[CodeInfo, bool, bool]:
         info = self.stacks.of(frame)
-        wanted = info.user or (f"{info.module}.".startswith(self._packages) and not info.hidden)
+        wanted = info.user or self.is_included(info)
         # An import runs once, under a lock of its own.
         wanted = wanted and info.code.co_name != "<module>" and use_in(frame) is not Use.BOOKKEEPING
         entry = self._code[id(frame.f_code)] = (info, wanted, not wanted and info.module in _STANDARD_DATA_MODULES)
         if not (entry[1] or entry[2]):
             self.never_traced.add(id(frame.f_code))
         return entry
+
+    def is_included(self, info: CodeInfo) -> bool:
+        return f"{info.module}.".startswith(self._packages) and not info.hidden
+
+    def is_explored_function(self, function: FunctionType) -> bool:
+        return f"{function.__module__}.".startswith(self._packages) or self.stacks.is_users(
+            function.__code__.co_filename
+        )
+
+    def accesses_of(self, code: CodeType) -> CodeAccesses:
+        return self._accesses.get(id(code)) or self._accesses.setdefault(id(code), CodeAccesses(code))
 
     def is_explored(self, frame: FrameType) -> bool:
         return (self._code.get(id(frame.f_code)) or self._classify(frame))[1]
@@ -95,7 +110,8 @@ class SwitchPoints:
         return f"{name}.".startswith(self._packages) or (type(file) is str and self.stacks.is_users(file))
 
     def is_in_test_file(self, code: CodeType) -> bool:
-        return code.co_filename == getattr(self.test, "co_filename", None)
+        file = code.co_filename
+        return file == getattr(self.test, "co_filename", None) or os.path.basename(file) == "conftest.py"
 
     def is_called_by_test(self, frame: FrameType | None) -> bool:
         """Return whether only the standard library lies between `frame` and the test's file."""
@@ -113,6 +129,10 @@ class SwitchPoints:
     def line(self, frame: FrameType) -> SwitchPoint:
         key = (id(frame.f_code), frame.f_lineno)
         return self._known.get(key) or self._learn(key, PointType.LINE, frame, "")
+
+    def after_call(self, frame: FrameType) -> SwitchPoint:
+        key = (id(frame.f_code), PointType.LOAD, frame.f_lasti)
+        return self._known.get(key) or self._learn(key, PointType.LOAD, frame, str(frame.f_lasti))
 
     def opcode(self, frame: FrameType) -> SwitchPoint | None:
         """Return None for an instruction that touches nothing shared."""
@@ -136,6 +156,7 @@ class SwitchPoints:
         key = (id(frame.f_code), frame.f_lineno, id(kind), outer and (id(outer.f_code), outer.f_lineno))
         if (point := self._known.get(key)) is None:
             point = self._learn(key, kind, outer, "" if frame is outer else _name(frame.f_code, frame.f_lineno))
+            point.runs_threads = _is_in_executor(frame, outer)
         return point
 
     def fixed(self, kind: PointType) -> SwitchPoint:
@@ -155,8 +176,28 @@ class SwitchPoints:
             shown = self.stacks.frame_at(code, line)
             detail += f" {_name(code, line)} {shown.source}"
         point = self._known[key] = SwitchPoint(kind, detail, shown, code)
-        point.is_standard = frame is not None and kind is PointType.LINE and not self.is_explored(frame)
+        if frame is not None and kind in (PointType.LINE, PointType.LOAD, PointType.STORE):
+            self._describe(point, frame)
         return point
+
+    def _describe(self, point: SwitchPoint, frame: FrameType) -> None:
+        accesses, line = self.accesses_of(frame.f_code), frame.f_lineno
+        point.is_standard = not self.is_explored(frame)
+        if point.kind is PointType.LINE:
+            point.accesses, point.is_loop = accesses.before_calls(line), accesses.iterates(line)
+        elif point.kind is PointType.STORE:
+            point.accesses = [each for each in accesses.of_line(line) if each.mode is Mode.WRITE]
+        else:
+            point.accesses = accesses.after_calls.get(frame.f_lasti, ())
+        point.changes_state |= any(each.mode is Mode.WRITE for each in point.accesses)
+
+
+def _is_in_executor(frame: FrameType | None, caller: FrameType | None) -> bool:
+    while frame is not None and frame is not caller:
+        if str(frame.f_globals.get("__name__")).startswith("concurrent.futures."):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _name(code: CodeType, line: int | None) -> str:

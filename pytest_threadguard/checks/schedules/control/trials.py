@@ -7,22 +7,24 @@ import sys
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from types import CodeType
 from typing import Any, Protocol
 
+import pytest
+
 from ....introspection import tracebacks
-from ....introspection.stacks import Stacks
 from ....model.findings import Note
+from ....model.kinds import OPTIONAL
 from ....runtime import cpython_sync
 from ....runtime.names import describe_error
 from ....runtime.patching import Patcher
-from .explanation import data_conflict, early_end
+from .explanation import data_conflict, during_hold, early_end, loses_an_update
 from .interception import tracer_for
 from .own_threads import Unwind
 from .plans import Plan, Step, Visit
 from .scheduler import Scheduler
 from .stalls import StallRecord
 from .supervisor import Supervisor
+from .touches import Touch, on_shared_objects
 from .wait_graph import telling
 
 _MESSAGE_LINES = 8
@@ -51,8 +53,9 @@ class TrialFailure:
     """Two failures that agree in this are taken for the same."""
     summary: str
     notes: Sequence[Note]
-    raised_in: CodeType | None = None
-    """This is the innermost code outside the standard library."""
+    is_a_check: bool = False
+    """An assertion failed, wherever it stands, or the test's own code raised."""
+    step: int = 0
 
 
 @dataclass
@@ -68,6 +71,9 @@ class Trial:
     log: Sequence[str] = ()
     steps: int = 0
     visits: Sequence[Visit] = ()
+    touches: Sequence[Touch] = ()
+    """These are the touches of objects that are shared and changed."""
+    ends_after_a_pause: bool = False
     holds: Sequence[int] = ()
     after_wake_ups: Collection[Step] = ()
     stall: StallRecord | None = None
@@ -77,15 +83,22 @@ class Trial:
         return self.failure is None and self.doubt is None and not self.was_skipped
 
 
-def failure_from(error: BaseException, stacks: Stacks, thread: str | None = None) -> TrialFailure:
+def failure_from(error: BaseException, supervisor: Supervisor, thread: str | None = None) -> TrialFailure:
+    stacks, points = supervisor.stacks, supervisor.setting.points
     stack = tracebacks.stack_of(error, stacks)
     lines = describe_error(error).splitlines()
     lines = [line for line in lines if line.strip()][:_MESSAGE_LINES]
     who = "the test fails with" if thread is None else f"thread '{thread}' raises"
     what = type(error).__name__ if thread is None else f"{type(error).__name__} in a thread"
-    raised_in = next((info.code for info, _ in stack if not info.hidden and not info.standard), None)
-    notes = [Note("failure", tuple(lines), telling(stacks.resolve(stack)))]
-    return TrialFailure("interleaving", what, f"{who} {lines[0]}", notes, raised_in)
+    raised_at = [raw for raw in stack if not raw[0].hidden and not raw[0].standard][:1]
+    in_library = stacks.resolve(raw for raw in raised_at if points.is_included(raw[0]) and not raw[0].user)
+    notes = [Note("failure", tuple(lines), shown := telling(stacks.resolve(stack)))]
+    if in_library and in_library[0] not in shown:
+        notes.append(Note("raised", (), in_library))
+    is_a_check = isinstance(error, AssertionError | pytest.fail.Exception) or any(
+        points.is_in_test_file(info.code) for info, _ in raised_at
+    )
+    return TrialFailure("interleaving", what, f"{who} {lines[0]}", notes, is_a_check, supervisor.steps)
 
 
 def deadlock_of(supervisor: Supervisor) -> TrialFailure | None:
@@ -105,7 +118,7 @@ def thread_failures(supervisor: Supervisor, passing_on: bool) -> Iterator[list[T
         if own_thread is not None and (own_thread.is_doomed or raised.exc_type is Unwind):
             return
         if own_thread is not None and not issubclass(raised.exc_type, SystemExit):
-            failures.append(failure_from(raised.exc_value, supervisor.stacks, own_thread.name))
+            failures.append(failure_from(raised.exc_value, supervisor, own_thread.name))
         if passing_on or own_thread is None:
             previous(raised)
 
@@ -151,8 +164,13 @@ def run_trial(subject: Subject, make: Callable[[], Supervisor], seconds: float, 
                 ]
     trial = Trial(was_skipped=error is not None and subject.is_skip(error))
     unexpected = [failure for failure in raised if failure.what not in expected]
+    if isinstance(supervisor, Scheduler) and supervisor.test_raised[0] == id(error) and not trial.was_skipped:
+        # What a thread raises once the test has failed is only an after-effect.
+        unexpected = [
+            each for each in unexpected if each.step <= supervisor.test_raised[1] or supervisor.main.was_unwound
+        ]
     if unexpected or (error is not None and not trial.was_skipped and not supervisor.main.was_unwound):
-        trial.failure = unexpected[0] if unexpected or error is None else failure_from(error, supervisor.stacks)
+        trial.failure = unexpected[0] if unexpected or error is None else failure_from(error, supervisor)
     if not unexpected:
         trial.failure = deadlock_of(supervisor) or trial.failure
     if supervisor.last_seen:
@@ -168,11 +186,14 @@ def _run_traced(subject: Subject, scheduler: Scheduler) -> BaseException | None:
     # Set and put back within one frame, or a coverage tracer would lose count of its stack.
     trace, outer = tracer_for(scheduler), sys.gettrace()
     outer_for_threads = cpython_sync.trace_for_new_threads(trace)
-    if scheduler.points.by_opcode:
-        cpython_sync.allow_opcode_tracing()
+    cpython_sync.allow_opcode_tracing()
     sys.settrace(trace)
     try:
         error = subject.run()
+        plan = scheduler.chooser.plan
+        if (plan.stall is not None or plan.long_pauses) and (test := scheduler.setting.ownership.test) is not None:
+            # An error that a stall causes on the side may come from the lost time alone, which we do not ask of it.
+            test.lifetime.policy = test.lifetime.policy._replace(disabled={"lost-error", *OPTIONAL})
         subject.conclude(is_sound=scheduler.in_control)
         scheduler.finish()
         return error
@@ -188,6 +209,8 @@ def _add_schedule(trial: Trial, scheduler: Scheduler) -> None:
     trial.started_threads = scheduler.main.children > 0
     trial.code = sum(scheduler.visited) & 0xFFFFFFFF
     trial.steps, trial.visits, trial.stall = scheduler.steps, scheduler.visits, scheduler.stall
+    trial.touches = on_shared_objects(scheduler.recorder.touches)
+    trial.ends_after_a_pause = 0 < scheduler.test_slept_at == scheduler.test_resumed_at
     trial.after_wake_ups = scheduler.after_wake_ups
     trial.holds = [index for index in scheduler.holds if index >= 0]
     if scheduler.is_endless and scheduler.main.was_unwound:
@@ -197,9 +220,20 @@ def _add_schedule(trial: Trial, scheduler: Scheduler) -> None:
         trial.failure, trial.doubt = None, scheduler.doubt
     if trial.failure is not None and trial.stall is not None:
         trial.stall.find_other_places(scheduler.visits, scheduler.points.test)
+        if trial.stall.has_lost_time and trial.stall.stalled_at is not None:
+            meanwhile = during_hold(trial.visits, trial.touches, trial.stall.stalled_at)
+            trial.stall.others_wrote = any(touch.writes and touch.name for touch in meanwhile)
+            before_failure = scheduler.recorder.touches[: scheduler.test_raised[2]]
+            trial.stall.lost_an_update = loses_an_update(trial.visits, before_failure, meanwhile)
     if trial.failure is not None and scheduler.is_confirming:
-        holds = trial.holds or [index for index in scheduler.preemptions if index >= 0]
-        cause = None if trial.failure.what == CYCLE else data_conflict(scheduler.visits, holds, trial.stall is None)
-        cause = early_end(scheduler.visits, trial.stall) if cause is None else cause
-        sentence = cause and f"{cause}, and then {trial.failure.summary.partition(': ')[0]}."
-        trial.log = [sentence, *scheduler.log.lines()] if sentence else scheduler.log.lines()
+        trial.log = _explain(trial, trial.failure, scheduler)
+
+
+def _explain(trial: Trial, failure: TrialFailure, scheduler: Scheduler) -> list[str]:
+    visits, touches, stall = scheduler.visits, scheduler.recorder.touches, trial.stall
+    holds = trial.holds or [index for index in scheduler.preemptions if index >= 0]
+    is_cancelled = stall is not None and stall.timer is not None and stall.timer.cancels
+    conflict = None if failure.what == CYCLE else data_conflict(visits, touches, holds, not is_cancelled)
+    cause = conflict.sentence if conflict else early_end(visits, stall)
+    steps = scheduler.log.lines_on(conflict, touches, visits) if conflict else scheduler.log.lines()
+    return [f"{cause}, and then {failure.summary.partition(': ')[0]}.", *steps] if cause else steps

@@ -23,6 +23,7 @@ class VirtualClock:
         self._others_can_run = others_can_run
         self._is_one_held = is_one_held
         self._idle_since: float | None = None
+        self._idle_from: float | None = None
         self._real_since: float | None = None
         self._stride = _FIRST_STRIDE
         self._readings = 0
@@ -45,6 +46,7 @@ class VirtualClock:
         first = min(deadlines, default=None)
         if really or self.is_paced or self.has_children:
             real = Real.monotonic()
+            self._idle_from = self._idle_from or real
             passed, self._idle_since = real - (self._idle_since or real), real
             if first is None or self.now + passed < first:
                 self.now += passed
@@ -63,7 +65,10 @@ class VirtualClock:
         self.now = max(self.now, deadline) + _OVERSHOOT
 
     def end_idling(self) -> None:
-        self._idle_since = None
+        self._idle_since = self._idle_from = None
+
+    def idle_seconds(self) -> float:
+        return 0.0 if self._idle_from is None else Real.monotonic() - self._idle_from
 
     def hurry(self, deadlines: Sequence[float]) -> None:
         """Threads have long been running. They may be spinning until a sleeper wakes."""

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import math
+import sys
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -13,11 +14,12 @@ from ....runtime.real import Real
 from ..control.interception import intercept
 from ..control.loops import ControlledLoops
 from ..control.other_threads import OtherThreads
-from ..control.plans import Chooser, Plan, Token
+from ..control.plans import Chooser, Plan, Stall, Token
 from ..control.scheduler import Scheduler
-from ..control.stalls import Outcome, ends_after_a_pause, is_to_blame
+from ..control.stalls import Outcome, fails_from_lost_time_alone
 from ..control.supervisor import Setting, Supervisor
 from ..control.trials import CYCLE, ENDLESS, Subject, Trial, TrialFailure, run_trial
+from ..control.trio_loops import ControlledTrio
 from ..options import Options
 from .first_use import FirstUse
 from .strategy import Strategy
@@ -27,8 +29,13 @@ _SLOWDOWN = 100
 """Tracing makes a tight loop up to this many times slower."""
 _FROZEN_AT_START = 1000
 """3.12 starts with a few hundred. More, and the user has frozen objects, which we must not thaw."""
-_WITNESS_SEARCH = 30
-"""If none of this many schedules passes, we suspect the scheduler and not the test."""
+_FAILURES_IN_A_ROW = 3
+"""If this many schedules fail before any has passed, we ask whether the test can run twice at all."""
+_FEWEST_SCHEDULES = 24
+"""No search ends early before this many, since a conflict may show only in a branch that a random schedule takes."""
+_ATTEMPTS_WITH_IO = 5
+"""Real I/O makes a schedule less than exact, so a failure gets this many runs in which to come again."""
+_UNPROVEN_AT_MOST = 3
 _SLOW_SHARE = 5
 _FEWEST_STEPS_ALLOWED, _STEPS_FACTOR = 20_000, 30
 """A schedule may take this many steps, or this many times those of the longest that passed."""
@@ -42,6 +49,9 @@ class Result:
     failed: Trial | None = None
     doubt: str | None = None
     remark: str = ""
+    passed: int = 0
+    late: int = 0
+    """This many schedules failed from the lost time alone."""
 
 
 class NormalRun(NamedTuple):
@@ -70,8 +80,10 @@ class Explorer:
         self._seconds = seconds
         self._is_slow = False
         """A schedule that passed came near the time limit, so one that reaches it may only be slower."""
-        self._paced = False
-        self._schedules = 0
+        self._paced = self._has_waited = False
+        self._schedules = self._passed = self._late = 0
+        self._unproven: list[str] = []
+        """These failures did not come again under the same schedule."""
         self._witnesses: dict[bool, Plan] = {}
         """A witness is a schedule that passes, which shows that the scheduler alone does not break the test.
 
@@ -88,8 +100,9 @@ class Explorer:
                 gc.freeze()
             intercept(patcher)
             ControlledLoops(patcher, self._options.reorder_tasks)
+            ControlledTrio(patcher)
             failed = self._search() if token is None else self._replay(token)
-            return Result(self._schedules, failed, remark=self._remark)
+            return Result(self._schedules, failed, None, self._remark, self._passed, self._late)
         except Inconclusive as doubt:
             return Result(self._schedules, doubt=str(doubt))
         finally:
@@ -129,69 +142,121 @@ class Explorer:
     def _search(self) -> Trial | None:
         strategy = Strategy(self._options.seed, self._first_use is not None and not self._always_first_use)
         suspect: Trial | None = None
-        began = Real.monotonic()
-        while (self._schedules < self._options.count or suspect) and (chooser := strategy.next()) is not None:
-            self._check_time(began)
-            trial = self._run(chooser)
-            self._schedules += 1
-            first_use = trial.plan.first_use
-            if first_use and first_use not in self._witnesses and not trial.passed and not self._always_first_use:
-                self._remark = "; what the normal run set up on first use could not be set up again"
+        began, count = Real.monotonic(), self._options.count
+        self._schedules = self._passed = self._late = 0
+        while self._schedules < (max(count, _FEWEST_SCHEDULES) if suspect else count):
+            if self._schedules >= _FEWEST_SCHEDULES and not suspect and not strategy.has_untried_conflict():
+                self._remark += "; no untried conflict is left"
+                break
+            if (chooser := strategy.next()) is None:
+                break
+            if self._is_out_of_time(began, has_done_enough=not suspect and self._passed >= max(count / 2, 2)):
+                break
+            if (trial := self._try(chooser, strategy, is_first_failure=suspect is None)) is None:
                 continue
-            if not trial.passed and self._has_excuse(trial):
-                strategy.excuse(trial.plan)
+            suspect = suspect or (trial if trial.failure else None)
+            if suspect is None:
                 continue
-            strategy.learn(chooser, trial)
-            if trial.failure is not None and suspect is None:
-                trial = self._on_a_clock_we_trust(trial)
-                suspect = trial if trial.failure else None
-            if trial.doubt is not None:
-                raise Inconclusive(trial.doubt)
-            if trial.passed:
-                self._witnesses.setdefault(first_use, trial.plan)
-            if suspect is not None and (witness := self._witnesses.get(suspect.plan.first_use)):
-                return self._convict(suspect, witness)
-            if suspect is not None and self._schedules >= (2 if _is_endless(trial) else _WITNESS_SEARCH):
+            if witness := self._witnesses.get(suspect.plan.first_use):
+                if convicted := self._convict(suspect, witness):
+                    return convicted
+                suspect = None
+            elif self._is_hopeless(trial):
                 break
         if suspect is not None and suspect.failure is not None:
             return self._search_again(suspect.failure)
-        if not self._witnesses:
-            raise Inconclusive(f"{_UNREPEATABLE}: it is skipped when it runs again")
-        self._check_alone()
-        if not strategy.has_choices:
-            hint = "; for tasks that only yield to each other, try reorder_tasks=True"
-            raise Inconclusive(NO_CHOICE + ("" if self._options.reorder_tasks else hint))
+        self._check_conclusive(strategy)
         return None
 
-    def _check_time(self, began: float) -> None:
-        now, limit, count = Real.monotonic(), self._options.time_limit, self._options.count
-        if now + (now - began) / max(self._schedules, 1) > self._deadline:
-            raise Inconclusive(f"its time limit of {limit:g} s ended it after {self._schedules} of {count} schedules")
+    def _try(self, chooser: Chooser, strategy: Strategy, is_first_failure: bool) -> Trial | None:
+        """Run one schedule and count it. Return None if it neither passed nor says anything of a race."""
+        trial = self._run(chooser)
+        self._schedules += 1
+        first_use = trial.plan.first_use
+        if first_use and first_use not in self._witnesses and not trial.passed and not self._always_first_use:
+            self._remark = "; what the normal run set up on first use could not be set up again"
+            return None
+        if not trial.passed and self._is_only_late(trial):
+            self._late += trial.failure is not None
+            strategy.give_up_on(trial.plan)
+            return None
+        strategy.learn(chooser, trial)
+        if trial.failure is not None and is_first_failure:
+            trial = self._on_a_clock_we_trust(trial)
+        if trial.doubt is not None:
+            raise Inconclusive(trial.doubt)
+        if trial.passed:
+            self._passed += 1
+            self._witnesses.setdefault(first_use, trial.plan)
+            self._has_waited = self._has_waited or not trial.trusts_its_clock
+        return trial
 
-    def _has_excuse(self, trial: Trial) -> bool:
-        """Return whether it went wrong only because the test counts on being in time."""
+    def _is_hopeless(self, trial: Trial) -> bool:
+        """No schedule has passed so far. A bug that most of them hit is still a bug, so we look on if we can."""
+        if _is_endless(trial):
+            return self._schedules >= 2
+        if self._schedules == _FAILURES_IN_A_ROW and True not in self._witnesses:
+            self._check_repeatable()
+            return not self._paced and self._passes_in_real_time()
+        return True in self._witnesses and not self._always_first_use and self._schedules >= _FEWEST_SCHEDULES
+
+    def _passes_in_real_time(self) -> bool:
+        self._paced = True
+        try:
+            return self._run(Chooser(Plan())).passed
+        finally:
+            self._paced = False
+
+    def _check_conclusive(self, strategy: Strategy) -> None:
+        if self._unproven:
+            raise Inconclusive(self._unproven[0])
+        if not self._witnesses:
+            raise Inconclusive(f"{_UNREPEATABLE}: it is skipped when it runs again")
+        if self._has_waited:  # and perhaps for the other thread, through no lock or queue
+            self._check_alone()
+        if not strategy.has_choices:
+            if "trio" in sys.modules and sys.platform != "linux":
+                raise Inconclusive("no schedule had a choice; trio's tasks are varied on Linux only")
+            hint = "; for asyncio tasks that only yield to each other, try reorder_tasks=True"
+            raise Inconclusive(NO_CHOICE + ("" if self._options.reorder_tasks else hint))
+
+    def _is_out_of_time(self, began: float, has_done_enough: bool) -> bool:
+        """The likeliest schedules come first, so a search that has done half of them has a verdict."""
+        now, limit, count = Real.monotonic(), self._options.time_limit, self._options.count
+        if now + (now - began) / max(self._schedules, 1) <= self._deadline:
+            return False
+        ended = f"its time limit of {limit:g} s ended it after {self._schedules} of {count} schedules"
+        if not has_done_enough:
+            raise Inconclusive("; ".join([ended, *self._unproven[:1]]))
+        self._remark += f"; {ended}"
+        return True
+
+    def _is_only_late(self, trial: Trial) -> bool:
+        """Return whether it went wrong from the lost time alone."""
         plan, failure = trial.plan, trial.failure
-        raised_in = failure.raised_in if failure else None
-        is_verdict = raised_in is not None and self._points.is_in_test_file(raised_in)
+
+        def run_with(stall: Stall) -> Outcome:
+            control = self._run(Chooser(replace(plan, stall=stall)))
+            return Outcome(control.passed, control.stall)
+
         if plan.stall is not None and trial.stall is not None:
             return failure is None or (
-                failure.what != CYCLE and not is_to_blame(plan, trial.stall, is_verdict, self._outcome)
+                failure.what != CYCLE and fails_from_lost_time_alone(trial.stall, failure.is_a_check, run_with)
             )
-        is_hasty = is_verdict and bool(plan.deviations) and ends_after_a_pause(trial.visits, self._points.test)
-        return is_hasty and self._outcome(replace(plan, long_pauses=True)).passed
-
-    def _outcome(self, plan: Plan) -> Outcome:
-        trial = self._run(Chooser(plan))
-        return Outcome(trial.passed, trial.stall)
+        looked_too_soon = failure is not None and failure.is_a_check and trial.ends_after_a_pause
+        return looked_too_soon and bool(plan.deviations) and self._run(Chooser(replace(plan, long_pauses=True))).passed
 
     def _check_alone(self) -> None:
-        if other := self._other_threads.restless({}, running_user_code=True):
+        """An earlier test's leak is no part of this one, unless they share a lock or queue, which we see elsewhere."""
+        creations = {ident: self._setting.ownership.running_thread(ident) for ident, _ in self._other_threads.alive({})}
+        leaked = {ident for ident, creation in creations.items() if creation and creation.owner.lifetime.test}
+        if other := self._other_threads.restless(leaked, running_user_code=True):
             raise Inconclusive(f"thread '{other}', which it did not start, ran beside every schedule")
 
     def _search_again(self, failure: TrialFailure) -> Trial | None:
         """Every schedule failed. The test needs first use, or cannot run twice, or cannot bear our clock, or us."""
         if True in self._witnesses and not self._always_first_use:
-            self._always_first_use, self._schedules = True, 0
+            self._always_first_use = True
             return self._search()
         if failure.what == ENDLESS:
             raise Inconclusive("it passes normally, but no schedule ended within its time limit")
@@ -200,7 +265,6 @@ class Explorer:
         if not self._paced:
             self._paced = True
             if self._run(Chooser(Plan())).passed:
-                self._schedules = 0
                 return self._search()
         raise Inconclusive(f"it passes normally, but under every schedule {failure.summary}")
 
@@ -223,25 +287,26 @@ class Explorer:
             if plain.failure is not None:
                 raise Inconclusive(f"{_UNREPEATABLE}: on a second run {plain.failure.summary}")
 
-    def _convict(self, failed: Trial, witness: Plan) -> Trial:
+    def _convict(self, failed: Trial, witness: Plan) -> Trial | None:
+        """Return None if the failure did not come again. Another schedule may still show it more reliably."""
         assert failed.failure is not None
         summary = failed.failure.summary
         failed = self._shrink(failed)
+        attempts = range(1 if failed.trusts_its_clock else _ATTEMPTS_WITH_IO)
         # No regular pattern, so that a test that fails every second or third time does not fit it by chance.
         for must_fail in (False, True, True, False, False, True, False):
-            if must_fail and not any(self._fail_again(failed.plan, failed) for _ in range(self._attempts(failed))):
-                raise Inconclusive(f"once {summary}, but the same schedule did not do that again")
+            if must_fail and not any(self._fail_again(failed.plan, failed) for _ in attempts):
+                break
             if not must_fail and not self._run(Chooser(witness)).passed:
                 raise Inconclusive(f"{_UNREPEATABLE}: after some runs {summary}, whatever the schedule")
-        for _ in range(self._attempts(failed)):
-            if (confirmed := self._fail_again(failed.plan, failed, is_confirming=True)) is not None:
-                return confirmed
-        raise Inconclusive(f"once {summary}, but the same schedule did not do that again")
-
-    @staticmethod
-    def _attempts(failed: Trial) -> int:
-        """Real I/O makes a schedule less than exact."""
-        return 1 if failed.trusts_its_clock else 3
+        else:
+            for _ in attempts:
+                if (confirmed := self._fail_again(failed.plan, failed, is_confirming=True)) is not None:
+                    return confirmed
+        self._unproven.append(f"once {summary}, but the same schedule did not do that again")
+        if failed.trusts_its_clock or len(self._unproven) == _UNPROVEN_AT_MOST:
+            raise Inconclusive(self._unproven[0])
+        return None
 
     def _fail_again(self, plan: Plan, failed: Trial, is_confirming: bool = False) -> Trial | None:
         trial = self._run(Chooser(plan), is_confirming)

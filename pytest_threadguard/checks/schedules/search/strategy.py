@@ -8,13 +8,14 @@ import heapq
 import itertools
 import random
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from ... import spelling
+from ..control.explanation import during_hold
 from ..control.plans import Chooser, Offer, Plan, Stall, Start, Step, Visit
-from ..control.switch_points import PointType, SwitchPoint
+from ..control.switch_points import PointType
+from ..control.touches import Touched
 from ..control.trials import Trial
 
 _SWEEP, _PAIRS, _RANDOM = range(3)
@@ -28,73 +29,56 @@ _LOOP_KINDS = (PointType.TASK, PointType.MOCK, PointType.TIMER, PointType.IO)
 
 
 class Conflicts:
+    """Knows the places at which a thread touched data that another changed, or changed what another touched."""
+
     def __init__(self) -> None:
-        self._seen: set[tuple[int, SwitchPoint, bool]] = set()
-        self._users: defaultdict[str, set[int]] = defaultdict(set)
-        self._writers: defaultdict[str, set[int]] = defaultdict(set)
-        self._unlocked: set[str] = set()
-        self._contested: set[str] = set()
+        self.shared: set[int] = set()
+        self.unlocked: set[int] = set()
+        """Here at least one of the two held no lock."""
+        self.changes: set[int] = set()
+        """Here the data of such a conflict is changed."""
 
-    def learn(self, visits: Iterable[Visit]) -> bool:
-        """Return whether a new conflict came to light. There is none on data that is only ever touched under a lock."""
-        fresh = {(actor, point, locks > 0) for actor, _, point, _, locks in visits} - self._seen
-        self._seen |= fresh
-        names: set[str] = set()
-        for actor, point, is_locked in fresh:
-            for found, actors in ((point.data.uses, self._users), (point.data.writes, self._writers)):
-                names |= found
-                self._unlocked.update(() if is_locked else found)
-                for name in found:
-                    actors[name].add(actor)
-        contested = {name for name in (names & self._unlocked) - self._contested if self._is_contested(name)}
-        self._contested |= contested
-        return bool(contested)
-
-    def _is_contested(self, name: str) -> bool:
-        users, writers = self._users[name], self._writers[name]
-        return bool(users and writers) and len(users | writers) > 1
-
-    def involve(self, point: SwitchPoint) -> bool:
-        return not self._contested.isdisjoint(point.data.names)
+    def learn(self, trial: Trial) -> bool:
+        """Return whether a new conflict came to light."""
+        known, touched = len(self.unlocked) + len(self.changes), Touched(trial.touches)
+        for touch in filter(touched.conflicts, trial.touches):
+            point = trial.visits[touch.visit][2]
+            self.shared.add(point.key)
+            if touch.name and touched.conflicts(touch, unless_locked=True):
+                self.unlocked.add(point.key)
+                if touch.writes:
+                    self.changes.add(point.key)
+        return len(self.unlocked) + len(self.changes) > known
 
     def after_changes(self, visits: Iterable[Visit]) -> set[Step]:
         """Return the steps that come straight after a change to contested data, which others can then see."""
         steps = set()
         has_changed: dict[int, bool] = {}
         for actor, step, point, _, _ in visits:
-            if point.kind is PointType.LINE:
-                if has_changed.get(actor):
-                    steps.add(step)
-                has_changed[actor] = not self._contested.isdisjoint(point.data.writes)
-        return steps
-
-    def with_held(self, visits: Sequence[Visit], hold: int) -> set[Step]:
-        """Return the steps that others took while a thread was held, on data that it touched once it went on."""
-        held = visits[hold][1][0]
-        later = {point for _, step, point, _, _ in visits[hold:] if step[0] == held}
-        writes = {name for point in later for name in point.data.writes} & self._contested
-        uses = {name for point in later for name in point.data.uses} & self._contested
-        steps = set()
-        for _, step, point, _, _ in visits[hold + 1 :]:
-            if step[0] == held:
-                break
-            if point.data.uses & writes or point.data.writes & uses:
+            if point.kind is PointType.LINE and has_changed.pop(actor, False):
                 steps.add(step)
+            if point.key in self.changes:
+                has_changed[actor] = True
         return steps
 
 
-def overtaken_steps(visits: Sequence[Visit]) -> set[Step]:
-    """Return the steps whose data another thread or job touched later in this run.
+def with_held(trial: Trial) -> set[Step]:
+    """Return the steps that others took while a thread was held, on data that it touched once it went on."""
+    hold, visits = trial.holds[-1], trial.visits
+    later = Touched(
+        each for each in trial.touches if each.visit >= hold and visits[each.visit][1][0] == visits[hold][1][0]
+    )
+    meanwhile = during_hold(visits, trial.touches, hold)
+    return {visits[each.visit][1] for each in meanwhile if each.name and later.conflicts(each, unless_locked=True)}
 
-    A hold there changes who is first.
-    """
-    steps = set()
-    later: dict[str, int | None] = {}  # by name: the one actor that touches it later, or None for several
-    for actor, step, point, _, _ in reversed(visits):
-        for name in point.data.names:
-            if later.setdefault(name, actor) != actor:
-                later[name] = None
-                steps.add(step)
+
+def overtaken_steps(trial: Trial) -> set[Step]:
+    """Return the steps that conflict with a later one of this run. A hold there changes who is first."""
+    steps, later = set(), Touched()
+    for touch in reversed(trial.touches):
+        if later.conflicts(touch):
+            steps.add(trial.visits[touch.visit][1])
+        later.add(touch)
     return steps
 
 
@@ -122,7 +106,8 @@ class Strategy:
         self._times_queued: Counter[tuple[object, ...]] = Counter()
         self._times_paired: Counter[Step] = Counter()
         self._after_changes: set[int] = set()
-        self._excuses: Counter[int | None] = Counter()
+        self._tried: set[tuple[tuple[int, ...], int | None]] = set()
+        self._lost_to: Counter[int | None] = Counter()
         self._explored: list[tuple[Plan, list[Offer]]] = []
         self._serial = itertools.count()
         self._turns = itertools.cycle(_TURNS)
@@ -137,6 +122,7 @@ class Strategy:
         while turn != _RANDOM and (queue := self._pairs if turn == _PAIRS and self._pairs else self._sweep):
             candidate = heapq.heappop(queue)
             if self._is_open(candidate.offer):
+                self._tried.add((candidate.offer.step[:2], candidate.offer.timer))
                 return Chooser(_extended(candidate.plan, candidate.offer, candidate.choice))
         if self._explored and self._dice.random() < 0.6:
             plan, offers = self._dice.choice(self._explored)
@@ -144,13 +130,28 @@ class Strategy:
                 return Chooser(_extended(plan, offer, self._dice.choice((1, self._dice.randint(1, offer.options)))))
         return Chooser(Plan(self._dice.choice(self._starts_used)), random.Random(self._dice.random()))
 
-    def excuse(self, plan: Plan) -> None:
+    def has_untried_conflict(self) -> bool:
+        waiting = (each for each in (*self._pairs, *self._sweep) if self._is_open(each.offer))
+        return bool(self._starts) or any(map(self._is_conflict, waiting))
+
+    def _is_conflict(self, prospect: _Prospect) -> bool:
+        """A second switch counts only at data that no lock guards, or at a place where none was tried yet."""
+        plan, (step, point, _, timer) = prospect.plan, prospect.offer
+        if point.runs_threads and (plan.deviations or (step[:2], timer) in self._tried):
+            return False
+        is_contested = point.key in self._conflicts.unlocked or point.key in self._after_changes
+        if (plan.deviations or plan.stall) and (step[:2], timer) in self._tried:
+            return is_contested and timer is None and len(plan.deviations) < 2
+        is_code = point.kind in (PointType.LINE, PointType.LOAD, PointType.STORE)
+        return is_contested or not is_code or point.key in self._conflicts.shared
+
+    def give_up_on(self, plan: Plan) -> None:
         """The test failed only for the time that it lost. After a few such stalls a timer is left alone."""
         if plan.stall is not None:
-            self._excuses[plan.stall.timer] += 1
+            self._lost_to[plan.stall.timer] += 1
 
     def _is_open(self, offer: Offer) -> bool:
-        return self._excuses[offer.timer] < _CHANCES_OF_A_TIMER
+        return self._lost_to[offer.timer] < _CHANCES_OF_A_TIMER
 
     def learn(self, chooser: Chooser, trial: Trial) -> None:
         plan, offers = chooser.followed, chooser.offers
@@ -161,10 +162,10 @@ class Strategy:
             self._starts_used = list(Start)
         if offers and depth < 4 and len(self._explored) < _RUNS_REMEMBERED:
             self._explored.append((plan, offers))
-        if self._conflicts.learn(trial.visits):
+        if self._conflicts.learn(trial):
             self._sweep = [each._replace(score=each.handicap + self._unlikeliness(each.offer)) for each in self._sweep]
             heapq.heapify(self._sweep)
-        paired = self._conflicts.with_held(trial.visits, trial.holds[-1]) if trial.holds and depth == 1 else set()
+        paired = with_held(trial) if trial.holds and depth == 1 else set()
         self._queue_pairs(plan, [offer for offer in offers if offer.step in paired])
         self._queue(plan, [offer for offer in offers if offer.step not in paired], depth, trial)
 
@@ -179,7 +180,7 @@ class Strategy:
             offers = [each for each in offers if (*each.step[:2], each.timer, False) not in self._times_queued]
         if not offers:
             return
-        overtaken, after_changes = overtaken_steps(trial.visits), self._conflicts.after_changes(trial.visits)
+        overtaken, after_changes = overtaken_steps(trial), self._conflicts.after_changes(trial.visits)
         nested = {step for _, step, point, _, locks in trial.visits if locks and point.kind is PointType.SYNC}
         here: Counter[tuple[object, ...]] = Counter()
         threads: defaultdict[int, set[int]] = defaultdict(set)
@@ -213,14 +214,15 @@ class Strategy:
         if point.kind in _LOOP_KINDS or point.kind is PointType.TURN or point.key in self._after_changes:
             return 0
         if point.kind is PointType.SYNC:
-            return 1.5 if point.frame is None or spelling.runs_threads(point.frame.source) else 0.1
+            return 1.5 if point.frame is None or point.runs_threads else 0.1
+        is_telling = point.changes_state or point.key in self._conflicts.changes or _has_open_iterator(offer)
+        if point.key in self._conflicts.unlocked:
+            return 0 if is_telling else 0.3
         if point.kind is PointType.LOAD:
-            return 0.7 if self._conflicts.involve(point) else 1.8
+            return 0.7 if point.key in self._conflicts.shared else 1.8
         if point.is_standard:
             return 0.2 if _has_open_iterator(offer) else 0.8 if point.changes_state else 1.7
-        if self._conflicts.involve(point):
-            return 0 if point.changes_state or _has_open_iterator(offer) else 0.3
-        return 0.5 if point.changes_state or _has_open_iterator(offer) else 1.2
+        return 0.5 if is_telling or point.key in self._conflicts.shared else 1.2
 
 
 def _has_open_iterator(offer: Offer) -> bool:

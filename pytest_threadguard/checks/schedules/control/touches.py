@@ -1,0 +1,191 @@
+"""Record which objects and files the steps of a run really touch. None of the user's code runs, and nothing is kept."""
+
+import itertools
+import logging
+import threading
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
+from types import FrameType, FunctionType, MemberDescriptorType, ModuleType
+from typing import Any, NamedTuple
+
+from ....runtime import cpython_sync
+from ....runtime.attributes import instance_dict
+from ....runtime.identity import IdentityMap
+from .accesses import Access, Key, Mode, Path
+
+WHOLE: Any = ...
+"""As a member, this is all that an object holds. As a value, it is one that we could not find."""
+_ANY = object()
+_CONTAINERS = (dict, list, set, deque, bytearray)
+_PLAIN_KEYS = (str, int, bytes, float, bool, type(None))
+_NO_DATA = (*_PLAIN_KEYS, tuple, frozenset, type, ModuleType, FunctionType, threading.local, logging.Logger)
+_READING = frozenset({"get", "keys", "values", "items", "copy", "count", "index", "union", "difference", "decode"})
+_KEYED = frozenset({"get", "pop", "setdefault"})
+_CHANGING = frozenset(name for cls in (*_CONTAINERS, OrderedDict) for name in vars(cls)) - _READING
+
+
+class Touch(NamedTuple):
+    visit: int
+    actor: int
+    who: str
+    """This names the task, if there is one, and else the thread."""
+    is_locked: bool
+    holder: object
+    """This stands for the object, or is a file's path."""
+    member: object
+    writes: bool
+    name: str
+    """The code calls the data so. It is empty where we only suppose a touch, which no finding may state as a fact."""
+
+    def overlaps(self, other: "Touch") -> bool:
+        return self.holder == other.holder and (self.member == other.member or WHOLE in (self.member, other.member))
+
+
+class Touched:
+    """Finds the conflicts of a touch with those that were added."""
+
+    def __init__(self, touches: Iterable[Touch] = ()) -> None:
+        self._by_data: defaultdict[tuple[object, object], set[tuple[int, bool, bool]]] = defaultdict(set)
+        for touch in touches:
+            self.add(touch)
+
+    def add(self, touch: Touch) -> None:
+        for member in (touch.member, _ANY):
+            self._by_data[touch.holder, member].add((touch.actor, touch.writes, touch.is_locked))
+
+    def conflicts(self, touch: Touch, unless_locked: bool = False) -> bool:
+        excused = unless_locked and touch.is_locked
+        return any(
+            actor != touch.actor and (writes or touch.writes) and not (excused and is_locked)
+            for member in ((_ANY,) if touch.member is WHOLE else (touch.member, WHOLE))
+            for actor, writes, is_locked in self._by_data.get((touch.holder, member), ())
+        )
+
+
+def on_shared_objects(touches: Sequence[Touch]) -> list[Touch]:
+    """Keep the touches of objects that are changed, and that more than one thread, job or task touches."""
+    written = {touch.holder for touch in touches if touch.writes}
+    touches = [touch for touch in touches if touch.holder in written]
+    last = {touch.holder: (touch.actor, touch.who) for touch in touches}
+    shared = {touch.holder for touch in touches if last[touch.holder] != (touch.actor, touch.who)}
+    return [touch for touch in touches if touch.holder in shared]
+
+
+class TouchRecorder:
+    """Only the thread that has the turn may use this."""
+
+    def __init__(self, is_explored: Callable[[FunctionType], bool]) -> None:
+        self.touches: list[Touch] = []
+        self.step: tuple[int, int, str, bool] = (0, 0, "", False)
+        """These are the first fields of the next touches."""
+        self._is_explored = is_explored
+        self._tokens: IdentityMap[object] = IdentityMap()
+
+    def note_file(self, path: str, writes: bool, name: str) -> None:
+        self.touches.append(Touch(*self.step, path, WHOLE, writes, name))
+
+    def note_line(self, frame: FrameType, accesses: Sequence[Access]) -> None:
+        # Up to 3.11 a comprehension has a frame of its own, which lacks the variable that it iterates over.
+        outer = frame.f_back if ".0" in frame.f_code.co_varnames else None
+        variables = (cpython_sync.traced_locals(outer) if outer else {}) | cpython_sync.traced_locals(frame)
+        for path, mode, _, argument in accesses:
+            if mode is Mode.CALL:
+                value, name = self._follow(frame, variables, Path(path.variable, path.steps[:-1]))
+                self._note_call(value, str(path.steps[-1]), self._key(frame, variables, argument), name)
+                continue
+            value, name = self._follow(frame, variables, path, mode is Mode.WRITE)
+            # Whoever replaces a container drops what others put in it meanwhile.
+            if issubclass(type(value), _CONTAINERS):
+                self._note(value, WHOLE, mode is Mode.WRITE, name)
+
+    def _note(self, holder: object, member: object, writes: bool, name: str) -> None:
+        # An id is used again once its object is gone, so it serves only for what has no weak references.
+        token: object = self._tokens.get(holder)
+        if token is None:
+            token = self._tokens.add(holder, object()).value if type(holder).__weakrefoffset__ else id(holder)
+        self.touches.append(Touch(*self.step, token, member, writes, name))
+
+    def _follow(self, frame: FrameType, variables: dict[str, Any], path: Path, writes: bool = False) -> tuple[Any, str]:
+        """Note each step of a path as read, or the last one as written. Return the value at its end, and its name."""
+        code, name, left = frame.f_code, path.variable, len(path.steps)
+        if name in code.co_freevars or name in code.co_cellvars:
+            # A frame does not show its cells, so two closures of one function look the same.
+            self.touches.append(Touch(*self.step, code.co_filename, name, writes and not left, ""))
+        if name in variables or name in code.co_varnames:
+            value = variables.get(name, WHOLE)
+        else:
+            value = dict.get(frame.f_globals, name, WHOLE)
+            self._note(frame.f_globals, name, writes and not left, name)
+        for step in path.steps:
+            left -= 1
+            if value is WHOLE:
+                break
+            if isinstance(step, str):
+                name = step
+                value = self._attribute(value, _mangled(step, code.co_qualname), writes and not left, name)
+            else:
+                value = self._item(value, self._key(frame, variables, step), writes and not left, name)
+        return value, name
+
+    def _key(self, frame: FrameType, variables: dict[str, Any], key: Key) -> object:
+        value = self._follow(frame, variables, key.value)[0] if isinstance(key.value, Path) else key.value
+        return value if type(value) in _PLAIN_KEYS else WHOLE  # to hash any other key might run the user's code
+
+    def _attribute(self, holder: Any, attribute: str, writes: bool, name: str) -> object:
+        cls = type(holder)
+        if issubclass(cls, threading.local):
+            return WHOLE
+        if issubclass(cls, ModuleType):
+            return self._item(instance_dict(holder), attribute, writes, name)
+        is_class = issubclass(cls, type)
+        base, value = _class_attribute(holder if is_class else cls, attribute)
+        self._note(holder, (attribute,), writes, name)
+        if type(value) is MemberDescriptorType and not is_class:
+            try:
+                return value.__get__(holder)
+            except AttributeError:  # not assigned yet
+                return WHOLE
+        if not is_class and (own := dict.get(instance_dict(holder), attribute, WHOLE)) is not WHOLE:
+            return own
+        if base is not None and base is not holder and not writes:
+            self._note(base, (attribute,), False, name)
+        return WHOLE if _class_attribute(type(value), "__get__")[0] else value
+
+    def _item(self, holder: Any, key: Any, writes: bool, name: str) -> object:
+        cls = type(holder)
+        if not issubclass(cls, _NO_DATA):
+            self._note(holder, key if issubclass(cls, dict | list) else WHOLE, writes, name)
+        if issubclass(cls, dict):
+            return dict.get(holder, key, WHOLE)
+        is_index = cls in (list, tuple) and type(key) is int and -len(holder) <= key < len(holder)
+        return holder[key] if is_index else WHOLE
+
+    def _note_call(self, holder: object, method: str, key: object, name: str) -> None:
+        cls = type(holder)
+        if holder is WHOLE or issubclass(cls, _NO_DATA):
+            return
+        function = _class_attribute(cls, method)[1]
+        if issubclass(cls, _CONTAINERS):
+            is_keyed = method in _KEYED and issubclass(cls, dict)
+            self._note(holder, key if is_keyed else WHOLE, method in _CHANGING, name)
+        elif function is WHOLE:
+            self._note(holder, (method,), False, method)
+        elif type(function) not in (staticmethod, classmethod) and not (
+            type(function) is FunctionType and self._is_explored(function)
+        ):
+            self._note(holder, WHOLE, True, "")  # we do not see inside a socket, say, so any method may change it
+
+
+def _class_attribute(cls: type, name: str) -> tuple[type | None, Any]:
+    for base in cls.__mro__:
+        if name in (members := vars(base)):
+            return base, members[name]
+    return None, WHOLE
+
+
+def _mangled(attribute: str, function: str) -> str:
+    if not attribute.startswith("__") or attribute.endswith("__"):
+        return attribute
+    scopes = function.split(".")
+    classes = [name for name, inner in itertools.pairwise(scopes) if "<locals>" not in (name, inner)]
+    return f"_{classes[-1].lstrip('_')}{attribute}" if classes else attribute

@@ -1,0 +1,229 @@
+"""What a verdict rests on: the data that was really touched, the first failure, and every schedule that failed."""
+
+import re
+
+from harness import ASYNCIO
+
+SAFE = """
+import contextlib
+
+@pytest.fixture
+def guard(request, runs={}):
+    # The normal run never meets the bug by chance.
+    return threading.Lock() if runs.setdefault(request.node.name, request) is request else contextlib.nullcontext()
+"""
+
+BUGS = """
+import os, queue, anyio, crashing
+
+pytestmark = pytest.mark.explore_schedules(count=40)
+
+class Till:
+    __slots__ = ("__total", "amount")
+
+    def __init__(self):
+        self.__total = 0
+
+    def ring(self, order):
+        order.amount = 1
+        total = self.__total + order.amount
+        self.__total = total
+
+    def total(self):
+        return self.__total
+
+def twice(guard, work):
+    def guarded():
+        with guard:
+            work()
+    together(guarded, guarded)
+
+def test_after_a_call(guard):
+    hits = {}
+    def add():
+        hits["home"] = hits.get("home", 0) + 1
+    twice(guard, add)
+    assert hits == {"home": 2}
+
+def test_after_the_last_call(guard):
+    state = {"sums": [0]}
+    def add():
+        state["sums"] = [1].__add__(state["sums"])
+    twice(guard, add)
+    assert len(state["sums"]) == 3
+
+def test_private_data(guard):
+    till = Till()
+    twice(guard, lambda: till.ring(Till()))
+    assert till.total() == 2
+
+def test_a_file(guard, tmp_path):
+    (path := tmp_path / "lease").touch()
+    def release():
+        for number in range(3):
+            number += 1
+        if os.path.exists(path):
+            os.remove(path)
+    twice(guard, release)
+
+@pytest.fixture
+def report():
+    lines = queue.Queue()
+    writer = threading.Thread(target=lambda: lines.get().upper())
+    writer.start()
+    yield lines.put
+    lines.put(None)
+    writer.join()
+
+def test_an_after_effect(guard, report):
+    till = Till()
+    twice(guard, lambda: till.ring(Till()))
+    assert till.total() == 2, "the first failure"
+    report("done")
+
+@pytest.mark.explore_schedules(include=["crashing"])
+def test_raised_in_a_library(guard):
+    jobs = [1]
+    twice(guard, lambda: crashing.take(jobs))
+
+async def test_late_work_drops_what_came_meanwhile(guard):
+    state = {"hits": []}
+    async def tidy():
+        state["hits"] = await asyncio.to_thread(list, state["hits"].copy())
+    task = asyncio.create_task(tidy())
+    await (asyncio.sleep(0.05) if isinstance(guard, contextlib.nullcontext) else task)
+    state["hits"].append(1)
+    await asyncio.sleep(0.05)
+    await task
+    assert state["hits"] == [1]
+
+async def test_every_cancellation(guard):
+    busy = []
+    async def fetch():
+        with anyio.move_on_after(0.5 if isinstance(guard, contextlib.nullcontext) else 30):
+            busy.append(1)
+            await anyio.sleep(0.01)
+            await anyio.sleep(0.01)
+            busy.pop()
+    await asyncio.gather(fetch(), fetch())
+    assert not busy
+"""
+
+SOUND = """
+import gc, weakref, anyio
+
+pytestmark = pytest.mark.explore_schedules(count=60)
+
+@pytest.fixture
+def short(request, runs={}):
+    return 30 if runs.setdefault(request.node.name, request) is request else 0.2
+
+def test_late_count_settles(short):
+    counts = []
+    thread = threading.Thread(target=lambda: counts.append(1))
+    thread.start()
+    thread.join() if short == 30 else time.sleep(short)
+    before = len(counts)
+    time.sleep(0.01)
+    assert len(counts) == before
+    thread.join()
+
+async def test_late_scope_must_not_cancel(short):
+    with anyio.move_on_after(short) as scope:
+        await asyncio.sleep(0.001)
+        await asyncio.sleep(0.001)
+    assert not scope.cancelled_caught
+
+@pytest.mark.explore_schedules(count=20)
+async def test_late_and_errors_of_other_runs_are_dropped(short):
+    async def work():
+        await asyncio.sleep(0.001)
+        await asyncio.sleep(0.001)
+    def complain():
+        assert task.done()
+    task = asyncio.create_task(asyncio.wait_for(work(), short))
+    handle = asyncio.get_running_loop().call_later(short / 2, complain)
+    await task
+    handle.cancel()
+
+def test_nothing_shared():
+    together(lambda: [1].pop(), lambda: [2].pop())
+
+def test_looking_at_data_changes_nothing():
+    class Lazy:
+        reads = 0
+
+        @property
+        def items(self):
+            Lazy.reads += 1
+            return []
+
+    count, lock, lazy = 0, threading.Lock(), Lazy()
+    def work():
+        nonlocal count
+        with lock:
+            count = int(count) + 1
+            lazy.items.append(1)
+        local = Lazy()
+        local.used = reference = weakref.ref(local)
+        del local
+        assert reference() is None
+    together(work, work)
+    assert count == Lazy.reads == 2
+
+@pytest.mark.allow_leak
+@pytest.mark.explore_schedules(severity="off")
+def test_leaks_a_poller():
+    def poll():
+        while True:
+            time.sleep(0.01)
+    threading.Thread(target=poll, daemon=True).start()
+
+def test_beside_an_earlier_leak():
+    together(lambda: time.sleep(0.01), lambda: time.sleep(0.02))
+"""
+
+
+def test_findings_name_what_was_really_touched(suite):
+    suite.file("pytest.ini", "[pytest]\npythonpath = site-packages\n")
+    suite.file("site-packages/crashing.py", "def take(jobs):\n    if jobs:\n        jobs.pop()\n")
+    outcome = suite(SAFE + BUGS, *ASYNCIO, grace="30")
+    assert outcome.blamed() == sorted(("interleaving", case.get("name")) for case in outcome.junit)
+    notes = {each["test"].split("::")[1]: {note["label"]: note for note in each["notes"]} for each in outcome.errors}
+    told = {test: "\n".join(note["schedule"]["lines"]) for test, note in notes.items()}
+    assert re.match(r".* read `hits` .* changed it .*is held within this line", told["test_after_a_call"], re.DOTALL)
+    assert "read `__total`" in told["test_private_data"]
+    assert "order.amount = 1" not in told["test_private_data"]
+    assert "changed `lease`" in told["test_a_file"]
+    assert "read `state`" in told["test_late_work_drops_what_came_meanwhile"]
+    assert "the first failure" in notes["test_an_after_effect"]["failure"]["lines"][0]
+    assert notes["test_raised_in_a_library"]["raised"]["frames"][0]["source"] == "jobs.pop()"
+
+
+def test_only_schedules_that_passed_are_counted_so(suite):
+    outcome = suite(SOUND, *ASYNCIO, "-v", grace="30")
+    assert outcome.errors == outcome.report["unchecked"] == []
+    said = dict(re.findall(r"explored: test_it.py::(\w+): (.*)", outcome.text))
+    assert len(said) == 6
+    for test, text in said.items():
+        assert ("--threadguard-timing" in text) == test.startswith("test_late"), test
+    assert said["test_nothing_shared"] == "24 schedules passed; no untried conflict is left"
+    assert "failed from lost time alone" in suite.run(*ASYNCIO, "-k", "test_late_count").text
+
+
+def test_a_setting_gives_the_flag_the_markers_arguments(suite):
+    source = """
+        def test_one_line(guard):
+            state = {"value": 0}
+            def bump():
+                with guard:
+                    state["value"] += 1
+            together(bump, bump)
+            assert state["value"] == 2
+    """
+    suite.file("conftest.py", "import pytest, threading\n" + SAFE)
+    suite(source, "--threadguard-explore").assert_clean()
+    setting = "threadguard_explore_defaults=granularity=opcode\ninclude=json, pluggy.x\ntime_limit=1m"
+    assert suite.run("--threadguard-explore", "-o", setting).blamed() == [("interleaving", "test_one_line")]
+    refused = suite.run("--threadguard-explore", "-o", "threadguard_explore_defaults=cuont=3")
+    assert "Did you mean 'count'?" in refused.text
