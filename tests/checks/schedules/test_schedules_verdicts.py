@@ -52,6 +52,17 @@ def test_after_the_last_call(guard):
     twice(guard, add)
     assert len(state["sums"]) == 3
 
+def test_lists_that_share_an_id(guard):
+    shared = iter([1, 2, 3, 4])
+    def take():
+        first = next(shared)
+        scratch = []
+        scratch.append(len(scratch))
+        del scratch
+        first += 0
+        assert next(shared) == first + 1
+    twice(guard, take)
+
 def test_private_data(guard):
     till = Till()
     twice(guard, lambda: till.ring(Till()))
@@ -192,6 +203,7 @@ def test_findings_name_what_was_really_touched(suite):
     notes = {each["test"].split("::")[1]: {note["label"]: note for note in each["notes"]} for each in outcome.errors}
     told = {test: "\n".join(note["schedule"]["lines"]) for test, note in notes.items()}
     assert re.match(r".* read `hits` .* changed it .*is held within this line", told["test_after_a_call"], re.DOTALL)
+    assert "`scratch`" not in told["test_lists_that_share_an_id"]
     assert "read `__total`" in told["test_private_data"]
     assert "order.amount = 1" not in told["test_private_data"]
     assert "changed `lease`" in told["test_a_file"]

@@ -129,7 +129,7 @@ def _at(point: SwitchPoint) -> str:
 def during_hold(visits: Sequence[Visit], touches: Sequence[Touch], hold: int) -> list[Touch]:
     thread = visits[hold][1][0]
     resumed = next((index for index in range(hold + 1, len(visits)) if visits[index][1][0] == thread), len(visits))
-    return [touch for touch in touches if hold < touch.visit < resumed]
+    return [touch for touch in touches if hold < touch.time <= resumed and touch.visit != hold]
 
 
 def _conflicts_at(visits: Sequence[Visit], touches: Sequence[Touch], hold: int) -> Iterator[Conflict]:
@@ -187,7 +187,7 @@ def _lost_updates(visits: Sequence[Visit], touches: Sequence[Touch]) -> Iterator
         if touch.writes:
             read = next(filter(touch.overlaps, reversed(earlier[-_TOUCHES_BACK:])), None)
             change = next(filter(touch.overlaps, reversed(changes.get(touch.holder, [])[-_TOUCHES_BACK:])), None)
-            if read and change and not read.writes and read.visit < change.visit and change.who != touch.who:
+            if read and change and not read.writes and read.time < change.time and change.who != touch.who:
                 first, second, third = (_at(visits[each.visit][2]) for each in (read, change, touch))
                 sentence = f"{read.who} read `{change.name}` {first}, {change.who} changed it {second}"
                 yield Conflict(f"{sentence} before {read.who} wrote it {third}", (change, read, touch))

@@ -4,13 +4,15 @@ import _thread
 import functools
 import inspect
 import os
-import pathlib
 import sys
 import threading
 import time
 import traceback
 import weakref
 from collections.abc import Callable, Container, Iterator
+from os import fsdecode
+from os.path import normpath
+from pathlib import PosixPath, WindowsPath
 from types import BuiltinFunctionType, FrameType, ModuleType
 from typing import Any
 
@@ -27,6 +29,7 @@ from .switch_points import PointType, checksum
 
 _CLOCKS = ("monotonic", "perf_counter", "time")
 _FILE_FUNCTIONS = (open, os.open, os.remove, os.unlink, os.rename, os.replace, os.mkdir, os.rmdir)
+_WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 Trace = Callable[[FrameType, str, object], Any]
 
 
@@ -113,10 +116,10 @@ class _OnFile(_StandIn):
             writes, paths = True, given[:2] if self._real.__name__ in ("rename", "replace") else given[:1]
             if self._real.__name__ == "open":
                 how = given[1] if len(given) > 1 else named.get("mode", named.get("flags", "r"))
-                writes = how.strip("rbt") != "" if type(how) is str else how != os.O_RDONLY
+                writes = how.strip("rbt") != "" if type(how) is str else type(how) is int and bool(how & _WRITING_FLAGS)
             for path in paths:
-                if type(path) in (str, bytes, pathlib.PosixPath, pathlib.WindowsPath):
-                    control[0].touch_file(control[1], os.path.normpath(os.fsdecode(path)), writes)
+                if type(path) in (str, bytes, PosixPath, WindowsPath):
+                    control[0].touch_file(control[1], normpath(fsdecode(path)), writes)
         return self._real(*given, **named)
 
     # Sets such as os.supports_dir_fd hold the real function.

@@ -70,6 +70,8 @@ class Plan:
     stall: Stall | None = None
     first_use: bool = False
     """What the normal run set up on first use is undone beforehand."""
+    keeps_containers: bool = False
+    """No list or dict that is touched is freed, so none is taken for another that gets its id."""
     long_pauses: bool = False
     """In this control run, the test function's own asyncio sleeps last much longer."""
 

@@ -1,7 +1,7 @@
 """Run one thread at a time, in the order that a plan gives, on a virtual clock."""
 
-import os
 from collections import deque
+from os.path import basename
 from types import FrameType
 
 from ....model.findings import Note
@@ -69,7 +69,7 @@ class Scheduler(Supervisor):
         self.visited: set[int] = set()
         self.visits: list[Visit] = []
         """These steps were taken beside other threads or tasks."""
-        self.recorder = TouchRecorder(self.points.is_explored_function)
+        self.recorder = TouchRecorder(self.points.is_explored_function, chooser.plan.keeps_containers)
         self.test_resumed_at = self.test_slept_at = 0
         """These are lines of an async test function. If they end up equal, its last await was a sleep."""
         self.test_raised = (0, 0, 0)
@@ -129,7 +129,8 @@ class Scheduler(Supervisor):
                 if must_wait is Action.DEVIATES:
                     self.log.add(me.name, Action.RESUMES, point.frame, "goes on")
             if frame is not None and point.accesses and self._begin_touches(me):
-                self.recorder.note_line(frame, point.accesses)
+                with self.setting.guard:
+                    self.recorder.note_line(frame, point.accesses)
             if point.frame is not None:
                 me.point = point
                 if point.changes_state:
@@ -144,12 +145,12 @@ class Scheduler(Supervisor):
         if me.last_visit is None or self.running is not me or not self.in_control:
             return False
         who = (me.task_name and me.task_name()) or me.name
-        self.recorder.step = (me.last_visit, me.actor, who, bool(me.held))
+        self.recorder.step = (me.last_visit, len(self.visits), me.actor, who, bool(me.held))
         return True
 
     def touch_file(self, me: OwnThread, path: str, writes: bool) -> None:
         if self._begin_touches(me):
-            self.recorder.note_file(path, writes, os.path.basename(path))
+            self.recorder.note_file(path, writes, basename(path))
 
     def note_error(self, frame: FrameType, error: BaseException) -> None:
         if frame.f_code is self.points.test and self.test_raised[0] != id(error):

@@ -53,7 +53,7 @@ class Setting:
         self.points = points
         self.error = error
         self.interruption = Interruption(self._on_signal, error)
-        self._guard = guard
+        self.guard = guard
         self._watched: Supervisor | None = None
         self._ticker = Ticker(self._tick, _SLICE)
         self._ticker.start()
@@ -69,7 +69,7 @@ class Setting:
 
     def _tick(self) -> None:
         if (watched := self._watched) is not None:
-            with self._guard:
+            with self.guard:
                 watched.tick()
 
     def _on_signal(self) -> None:

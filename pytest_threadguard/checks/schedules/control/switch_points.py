@@ -2,9 +2,9 @@
 
 import dis
 import enum
-import os
 import zlib
 from collections.abc import Sequence
+from os.path import basename
 from types import CodeType, FrameType, FunctionType, ModuleType
 
 from ....introspection.stacks import Stacks
@@ -111,7 +111,7 @@ class SwitchPoints:
 
     def is_in_test_file(self, code: CodeType) -> bool:
         file = code.co_filename
-        return file == getattr(self.test, "co_filename", None) or os.path.basename(file) == "conftest.py"
+        return file == getattr(self.test, "co_filename", None) or basename(file) == "conftest.py"
 
     def is_called_by_test(self, frame: FrameType | None) -> bool:
         """Return whether only the standard library lies between `frame` and the test's file."""

@@ -1,10 +1,10 @@
-"""Record which objects and files the steps of a run really touch. None of the user's code runs, and nothing is kept."""
+"""Record which objects and files the steps of a run really touch. None of the user's code runs for it."""
 
 import itertools
-import logging
-import threading
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
+from logging import Logger
+from threading import local
 from types import FrameType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ WHOLE: Any = ...
 _ANY = object()
 _CONTAINERS = (dict, list, set, deque, bytearray)
 _PLAIN_KEYS = (str, int, bytes, float, bool, type(None))
-_NO_DATA = (*_PLAIN_KEYS, tuple, frozenset, type, ModuleType, FunctionType, threading.local, logging.Logger)
+_NO_DATA = (*_PLAIN_KEYS, tuple, frozenset, type, ModuleType, FunctionType, local, Logger)
 _READING = frozenset({"get", "keys", "values", "items", "copy", "count", "index", "union", "difference", "decode"})
 _KEYED = frozenset({"get", "pop", "setdefault"})
 _CHANGING = frozenset(name for cls in (*_CONTAINERS, OrderedDict) for name in vars(cls)) - _READING
@@ -26,6 +26,8 @@ _CHANGING = frozenset(name for cls in (*_CONTAINERS, OrderedDict) for name in va
 
 class Touch(NamedTuple):
     visit: int
+    time: int
+    """This counts the visits so far. A thread that was held touches its data long after its own visit."""
     actor: int
     who: str
     """This names the task, if there is one, and else the thread."""
@@ -74,9 +76,10 @@ def on_shared_objects(touches: Sequence[Touch]) -> list[Touch]:
 class TouchRecorder:
     """Only the thread that has the turn may use this."""
 
-    def __init__(self, is_explored: Callable[[FunctionType], bool]) -> None:
+    def __init__(self, is_explored: Callable[[FunctionType], bool], keeps_containers: bool) -> None:
+        self._kept: list[object] | None = [] if keeps_containers else None
         self.touches: list[Touch] = []
-        self.step: tuple[int, int, str, bool] = (0, 0, "", False)
+        self.step: tuple[int, int, int, str, bool] = (0, 0, 0, "", False)
         """These are the first fields of the next touches."""
         self._is_explored = is_explored
         self._tokens: IdentityMap[object] = IdentityMap()
@@ -103,6 +106,8 @@ class TouchRecorder:
         token: object = self._tokens.get(holder)
         if token is None:
             token = self._tokens.add(holder, object()).value if type(holder).__weakrefoffset__ else id(holder)
+        if self._kept is not None and type(token) is int:
+            self._kept.append(holder)
         self.touches.append(Touch(*self.step, token, member, writes, name))
 
     def _follow(self, frame: FrameType, variables: dict[str, Any], path: Path, writes: bool = False) -> tuple[Any, str]:
@@ -133,7 +138,7 @@ class TouchRecorder:
 
     def _attribute(self, holder: Any, attribute: str, writes: bool, name: str) -> object:
         cls = type(holder)
-        if issubclass(cls, threading.local):
+        if issubclass(cls, local):
             return WHOLE
         if issubclass(cls, ModuleType):
             return self._item(instance_dict(holder), attribute, writes, name)

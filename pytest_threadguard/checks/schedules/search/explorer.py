@@ -137,7 +137,15 @@ class Explorer:
             raise Inconclusive("the replay token no longer fits the code; run without it to explore again")
         if trial.failure is None:
             raise Inconclusive("the replayed schedule passed, so the token no longer fits the code or its inputs")
-        return trial
+        return self._explained(trial)
+
+    def _explained(self, failed: Trial) -> Trial:
+        """Only a run that frees no container tells them all apart. It may change the test, so it must fail alike."""
+        if failed.failure is not None and failed.failure.what not in (CYCLE, ENDLESS):
+            exact = self._fail_again(replace(failed.plan, keeps_containers=True), failed, is_confirming=True)
+            if exact and exact.failure and _places(exact.failure) == _places(failed.failure):
+                return exact
+        return failed
 
     def _search(self) -> Trial | None:
         strategy = Strategy(self._options.seed, self._first_use is not None and not self._always_first_use)
@@ -302,7 +310,7 @@ class Explorer:
         else:
             for _ in attempts:
                 if (confirmed := self._fail_again(failed.plan, failed, is_confirming=True)) is not None:
-                    return confirmed
+                    return self._explained(confirmed)
         self._unproven.append(f"once {summary}, but the same schedule did not do that again")
         if failed.trusts_its_clock or len(self._unproven) == _UNPROVEN_AT_MOST:
             raise Inconclusive(self._unproven[0])
@@ -325,3 +333,7 @@ class Explorer:
 
 def _is_endless(trial: Trial) -> bool:
     return trial.failure is not None and trial.failure.what == ENDLESS
+
+
+def _places(failure: TrialFailure) -> list[object]:
+    return [note.frames for note in failure.notes]
