@@ -162,10 +162,14 @@ class Repeater:
             errors = _attempt(item.runtest)
         errors = [*self._subtest_failures, *errors, *pytest_private.take_unittest_outcomes(item)]
         before_teardown()
-        errors += _attempt(state.teardown_exact, item.parent)
+        errors += self.tear_down()
         item.funcargs = {}
         self._has_failed = self._has_failed or bool(errors)
         return errors[0] if errors else None
+
+    def tear_down(self) -> list[BaseException]:
+        """Tear down the run's own fixtures, and return the error if there is one."""
+        return _attempt(pytest_private.setup_state(self._item).teardown_exact, self._item.parent)
 
     def conclude(self, is_sound: bool) -> None:
         self._run.inventory.notify("before_repeat")

@@ -149,11 +149,15 @@ class Chooser:
 
     def _could_be_noticed(self, wait: Step) -> bool:
         """Tell whether anything else goes on, or measures time, while `wait` takes longer."""
-        if self._has_children or self._has_hint or any(step.began > wait.began for step in self._readings):
+        if self._has_children or self._has_hint:
+            return True
+        # A measurement that spans the wait is stalled at its first reading.
+        is_measured = any(step.is_own and step.began < wait.began for step in self._readings)
+        if not is_measured and any(step.began > wait.began for step in self._readings):
             return True
         if any(step.began < wait.ended < step.ended for step in self._short):
             return True
-        if not wait.is_on_loop and not any(step.action is Action.START for step in self._steps):
+        if not (wait.is_on_loop or is_measured or any(step.action is Action.START for step in self._steps)):
             return wait.action is Action.SLEEP or wait.has_company  # It must sleep for a clock that we cannot see.
         return wait.has_company
 

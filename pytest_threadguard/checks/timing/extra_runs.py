@@ -145,9 +145,14 @@ class ExtraRuns:
                 outcome = self._attempt(trace, staller)
                 if staller is not None and staller.was_cut_off:
                     Real.sleep(patience)  # A wider fixture's server must catch up before the next run, or test, begins.
-                return outcome
+            except KeyboardInterrupt:
+                self._repeater.tear_down()  # A fixture expects its threads and children to be there still.
+                raise
             finally:
                 self.left += leftovers.end(patience)
+            if outcome.failure is not None:
+                gc.collect()  # The traceback may still hold a port or a file lock that the next run needs.
+        return outcome
 
     def _attempt(self, trace: Trace, staller: Staller | None) -> Outcome:
         limit = TimeLimit(3 * self._normal_seconds + (staller.stall.seconds if staller else 0) + _SECONDS_TO_HANG)

@@ -281,7 +281,16 @@ def test_ctrl_c_continues_a_stopped_child(suite):
                 open("status", "w").write(psutil.Process(child.pid).status())
                 child.kill()
 
-        def test_is_interrupted(server):
+        @pytest.fixture
+        def worker():
+            signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
+            thread = leak(until=(stop := threading.Event()))
+            yield
+            open("worker", "w").write(str(thread.is_alive()))
+            stop.set()
+            thread.join()
+
+        def test_is_interrupted(server, worker):
             time.sleep(0.1)
             if server.status() == "stopped":
                 KEPT.append(leak(daemon=False))
@@ -290,6 +299,7 @@ def test_ctrl_c_continues_a_stopped_child(suite):
     outcome = suite(source, "--threadguard-timing=5")
     assert outcome.status == pytest.ExitCode.INTERRUPTED
     assert (suite.path / "status").read_text() != "stopped"
+    assert (suite.path / "worker").read_text() == "True"
     assert outcome.errors == []
 
 
