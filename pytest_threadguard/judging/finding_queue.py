@@ -27,6 +27,8 @@ class FindingQueue:
     ) -> None:
         self.on_resource: Callable[[Finding, Record], object] | None = None
         """Told of each finding that is about a live resource."""
+        self.on_urgent: Callable[[Finding], object] = lambda finding: None
+        """Told of each finding that cannot wait for the summary."""
         self._ownership = ownership
         self._rater = rater
         self._stacks = stacks
@@ -47,6 +49,8 @@ class FindingQueue:
         """Queue a finding that is rated already. With its `record`, it can say what holds the resource."""
         if self.on_resource is not None and record is not None:
             self.on_resource(finding, record)
+        if record is not None and record.is_urgent() and finding.severity >= Severity.WARN:
+            self.on_urgent(finding)
         if self._find_holders is not None and record is not None:
             with self.guard("the search for referrers"):
                 chain, why_not = self._find_holders(finding, record)

@@ -1,8 +1,8 @@
 """Give what an owner left behind time to end by itself, then have it rated.
 
 - Resources that one fix would remove are one group and one finding, such as a pool with its jobs.
-- The run sleeps only for a group that could fail it, and stops as soon as that ends. Other groups are looked at again
-  between later tests.
+- The run sleeps only for a group that could fail or crash it, and stops as soon as that ends. Other groups are looked
+  at again between later tests.
 - A group that cannot end by itself is rated at once, unless something that still runs might end it.
 - A timer that nobody cancelled is not winding down. One that fires late in its grace period is a warning.
 - A loaded machine gets a few looks, however late it is.
@@ -284,7 +284,8 @@ class GraceWaiter:
         ]
 
     def _must_block(self, period: GracePeriod, groups: list[LeakGroup]) -> bool:
-        grave = [group for group in groups if period.ratings[group.root].severity is Severity.ERROR]
+        least = {group.root: Severity.WARN if group.root.is_urgent() else Severity.ERROR for group in groups}
+        grave = [group for group in groups if period.ratings[group.root].severity >= least[group.root]]
         return bool(need_grace(self._worth_waiting_for(grave), groups))
 
     def _report(self, period: GracePeriod, group: LeakGroup) -> None:

@@ -99,7 +99,7 @@ class Inventory:
         """Spares most tests a grace period. What ends while we look may first have started a successor."""
         self.new_look()
         records = self.resources_of(lifetime)
-        have_gone = all(self.state_of(each) is State.GONE for each in records)
+        have_gone = {self.state_of(each) for each in records} <= {State.GONE}
         return have_gone and set(self.resources_of(lifetime)).issubset(records)
 
     def describe(self, record: Record, parts: Sequence[Record] = ()) -> Description:

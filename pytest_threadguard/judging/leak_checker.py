@@ -13,6 +13,7 @@ from ..introspection.stacks import Stacks
 from ..model.severity import Severity
 from ..ownership.ownership import Ownership
 from ..recorder.owners import Owner
+from ..runtime.references import collection_paused
 from .finding_queue import FindingQueue, drain
 from .grace import REAL_CLOCK, Clock, GracePeriod, GraceWaiter, Waiting
 from .holders import Holders
@@ -127,4 +128,7 @@ class LeakChecker:
             else:
                 self._inventory.settle(lifetime)
         if with_resources:
-            self._waiter.open(with_resources, waiting)
+            # To collect what holds an urgent leak is to crash, and our own work must not bring that about.
+            is_urgent = any(record.is_urgent() for each in with_resources for record in each.resources.copy())
+            with collection_paused() if is_urgent else contextlib.nullcontext():
+                self._waiter.open(with_resources, waiting)

@@ -15,11 +15,15 @@ from typing import Any, NamedTuple, TypeVar
 from ..introspection.refcounts import freed_with
 from ..introspection.stacks import Stacks
 from ..model import detector as public
-from ..model.detector import Call, Detector, Resource, Rows
+from ..model.detector import Call, Detector, ErrorState, Resource, Rows
 from ..model.findings import Note
+from ..model.kinds import KINDS
+from ..model.severity import Severity
 from ..ownership.ownership import Ownership
 from ..ownership.records import Creation, Description, Event, Record, State
 from ..recorder.boundaries import Boundary
+from ..recorder.failures.failure import Failure, is_error
+from ..recorder.notes import StartNote
 from ..recorder.observing import Observer, observed_caller
 from ..recorder.owners import Lifetime, Owner
 from ..runtime.identity import Entry, IdentityMap
@@ -63,13 +67,14 @@ class DetectorMonitor:
         self._aftermath = Aftermath(detector.kind, queue)
         self._test: object = None
         """The item of the test whose teardown ran last."""
+        self.session = ownership.creation_for(ownership.session)
 
     def start(self) -> None:
         detector = self._detector
         monitors = _defines(detector, "start_monitoring")
         with self._guard:
             self._inventory.listen("release", detector.stop_monitoring, self._guard)
-            if detector.tracks_handles:
+            if detector.tracks_handles or detector.ends_when_freed:
                 self.observe("pytest:TestReport.from_item_and_call", self._spare_unfinished_test)
                 self._inventory.listen("after_teardown", self._remember_test, self._guard)
                 self._inventory.listen("before_judging", self._spare_fixture_values, self._guard)
@@ -100,6 +105,43 @@ class DetectorMonitor:
                 self.when_imported(home, observe_with_aliases)
             else:
                 self._observer.observe(function, callback)
+
+    def observe_lookup(self, method: str, callback: Callable[[Any], object]) -> None:
+        with self._guard:
+            self._observer.observe(method, callback, on_lookup=True)
+
+    def follow(self, find_running: Callable[[], public.Creation | None], *, is_nested: bool = False) -> None:
+        def source(ident: int) -> StartNote | None:
+            with self._guard:
+                if not self._guard.broken and (creation := find_running()) is not None:
+                    note = _ours(creation).note
+                    note.is_nested = is_nested
+                    return note
+            return None
+
+        recorder = self._ownership.recorder
+        recorder.sources.insert(recorder.sources.index(recorder.acting.get), source)
+
+    def failed(
+        self,
+        creation: public.Creation | None,
+        error: BaseException,
+        *,
+        noun: str,
+        target: str,
+        fix: str,
+        state: Callable[[], ErrorState],
+    ) -> None:
+        with self._guard:
+            if not is_error(error):
+                return
+            work = self._ownership.creation(observed_caller()) if creation is None else _ours(creation)
+            failure = _PluginFailure(self._ownership.recorder, work.note, error)
+            failure.name_after(noun, target)
+            failure.fix, failure.state, failure.shown_at = fix, state, failure.errors[0].stack
+            if creation is None:
+                work.stack = [*failure.shown_at, *work.stack]
+            self._ownership.recorder.failures.append(failure)
 
     def track(self, obj: object, *, stands_for: Callable[[], object] | None = None) -> Creation:
         with self._guard:
@@ -145,12 +187,12 @@ class DetectorMonitor:
 
     def _spare_fixture_values(self, lifetime: Lifetime) -> None:
         """pytest lets go of a test's arguments only after we have judged it."""
-        handles = (each for each in lifetime.resources.copy() if type(each) is _HandleRecord)
-        records = [each for each in handles if each.state() is not State.GONE]
+        tracked = (each for each in lifetime.resources.copy() if isinstance(each, _TrackedRecord))
+        records = [each for each in tracked if each.is_of(self._detector) and each.state() is not State.GONE]
         if records and (arguments := getattr(self._test, "funcargs", None)):
             freed = freed_with(arguments)
             for record in records:
-                if id(record.subject()) in freed:
+                if not freed.isdisjoint(record.resource.ends_with or [id(record.subject())]):
                     record.forget()
 
     def _sweep(self, owner: Owner | None = None) -> None:
@@ -189,12 +231,30 @@ def _checked(resource: object, method: str) -> Resource:
     return resource
 
 
+class _PluginFailure(Failure):
+    can_be_read = True
+    state: Callable[[], ErrorState]
+
+    @property
+    def ceiling(self) -> Severity:  # type: ignore[override]
+        return Severity.WARN if self.state() == "in doubt" else Severity.ERROR
+
+    def is_unread(self) -> bool:
+        return self.state() != "read"
+
+
 class _PluginRecord(Record):
     def __init__(self, creation: Creation, detector: Detector) -> None:
         super().__init__(creation)
         self.kind = detector.kind
         self._detector = detector
         self.resource = _NOT_DESCRIBED
+
+    def is_of(self, detector: Detector) -> bool:
+        return self._detector is detector
+
+    def is_urgent(self) -> bool:
+        return self.resource.is_urgent
 
     def _alive_as(self, resource: Resource) -> State:
         self.resource, self.name, self.target = resource, str(resource.name), str(resource.target)
@@ -217,6 +277,10 @@ class _PluginRecord(Record):
 class _TrackedRecord(_PluginRecord):
     ref: Entry["_TrackedRecord"]
     stands_for: Callable[[], object] | None
+
+    @property
+    def may_have_holder(self) -> bool:  # type: ignore[override]
+        return self.kind in KINDS  # The advice speaks of a thread, a task or the like.
 
     def subject(self) -> object:
         return (self.stands_for or self.ref)()

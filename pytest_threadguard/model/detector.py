@@ -6,6 +6,7 @@ from types import CodeType, ModuleType
 from typing import Any, Literal, NamedTuple, Protocol
 
 ResourceState = Literal["running", "idle", "closing", "lost"]
+ErrorState = Literal["unread", "in doubt", "read"]
 Rows = Callable[[], Mapping[str, Sequence[str]]]
 
 
@@ -28,6 +29,10 @@ class Resource:
     """Takes the place of the detector's `ends_by_itself`. docs/extending.md says what each means."""
     part_of: Hashable = None
     """The key of another tracked resource. If that has leaked too, its finding covers this one."""
+    ends_with: Sequence[int] = ()
+    """The ids of objects that end it when they are freed, for a detector with `ends_when_freed`."""
+    is_urgent: bool = False
+    """It may crash the process in a later test, so it is judged and printed before the next one begins."""
 
 
 class Call(NamedTuple):
@@ -49,6 +54,10 @@ class Creation(Protocol):
 class Monitor(Protocol):
     """What a detector may ask of the plugin. Safe from any thread."""
 
+    @property
+    def session(self) -> Creation:
+        """Stands for work that is nobody's in particular."""
+
     def when_imported(self, module: str, callback: Callable[[ModuleType], object]) -> None:
         """Call back with the module, now or once somebody imports it."""
 
@@ -57,6 +66,30 @@ class Monitor(Protocol):
 
         A generator is resumed after the call with the result, or closed if the call raised.
         `aliases` are other modules that have the same function under that name.
+        """
+
+    def observe_lookup(self, method: str, callback: Callable[[Any], object]) -> None:
+        """Call back with the instance when "module:Class.method" is looked up. The caller gets the real method."""
+
+    def follow(self, find_running: Callable[[], Creation | None], *, is_nested: bool = False) -> None:
+        """`find_running` says which resource this thread is running. What that starts has the same owner.
+
+        `is_nested` means that they run inside the call of whichever test lets them.
+        """
+
+    def failed(
+        self,
+        creation: Creation | None,
+        error: BaseException,
+        *,
+        noun: str,
+        target: str,
+        fix: str,
+        state: Callable[[], ErrorState],
+    ) -> None:
+        """Record an error of background work, which is a `lost-error` unless `state` is "read" when its owner ends.
+
+        Without a `creation`, the error is that of whoever is running, and its origin is the line that raised it.
         """
 
     def track(self, obj: object, *, stands_for: Callable[[], object] | None = None) -> Creation:
@@ -94,6 +127,8 @@ class Detector:
     """Whether waiting could help. If not, a leak is reported without a grace period."""
     tracks_handles: bool = False
     """Whether its objects run nothing and must only be closed. They are then judged as docs/unclosed.md says."""
+    ends_when_freed: bool = False
+    """Whether its resources have `ends_with`. What only a fixture's value or a failure keeps alive is then spared."""
     reports_aftermath: bool = False
     """Whether it reports what a leak does once its owner has ended. Such a report is never graver than the leak."""
 

@@ -15,9 +15,12 @@ class Kind(NamedTuple):
     """The folder of checks/ to load once a setting names the kind. Markers load the other checks."""
     once_leaked: bool = False
     """The detector is loaded when something first outlives its owner."""
+    needs_judge: bool = False
+    """The recorder takes no notes for the detector, so the import of one of `once_imported` loads the judge."""
 
 
 POOL_MODULES = ("concurrent.futures.thread", "concurrent.futures.process", "multiprocessing.pool")
+QT_MODULES = ("PySide6.QtCore", "PyQt6.QtCore")
 
 BUILT_IN = (
     Kind("thread", "threads:Threads"),
@@ -42,6 +45,13 @@ BUILT_IN = (
     Kind("deadlock"),
     Kind("hang"),
     Kind("lock-order", is_optional=True, check="lock_order"),
+    Kind("thread", "qt.threads:QtThreads", QT_MODULES, needs_judge=True),
+    Kind("job", "qt.threads:QtJobs", QT_MODULES, needs_judge=True),
+    Kind("loop-timer", "qt.timers:QtTimers", QT_MODULES, needs_judge=True),
+    Kind("lost-error", "qt.slot_errors:SlotErrors", QT_MODULES, needs_judge=True),
+    Kind("loop-timer", "twisted.delayed_calls:DelayedCalls", ("twisted",), needs_judge=True),
+    Kind("lost-error", "twisted.deferreds:FailedDeferreds", ("twisted",), needs_judge=True),
+    Kind("task", "greenlets:Greenlets", ("gevent",), needs_judge=True),
 )
 KINDS = tuple(dict.fromkeys(kind.name for kind in BUILT_IN))
 OPTIONAL = frozenset(kind.name for kind in BUILT_IN if kind.is_optional)

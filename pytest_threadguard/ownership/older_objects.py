@@ -21,8 +21,10 @@ from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 from ..introspection.source import nodes_around, paths_in, source_of
+from ..recorder.fixture_values import classes_of, package_name
 from ..recorder.object_ages import ObjectAges
 from ..runtime.attributes import instance_dict
+from ..runtime.known_code import HOLDS_WORK_OF_OTHERS
 from ..runtime.references import attribute_values, holds, package_of
 from .callers import Caller
 from .guards import guards_of
@@ -69,6 +71,7 @@ class _Search:
     def __init__(self, record: Record, callers: Sequence[Caller], ages: ObjectAges, with_getters: bool) -> None:
         self._callers = callers
         self._ages = ages
+        self._is_worker = record.kind in ("thread", "process")
         self._serial = record.creation.serial
         test = record.creation.note.test
         self._test_name = getattr(test and test.code, "co_name", None)
@@ -91,7 +94,9 @@ class _Search:
 
     def holder_at(self, position: int) -> Holder | None:
         caller = self._callers[position]
-        for obj in () if caller.info.user else caller.objects():
+        objects = () if caller.info.user else caller.objects()
+        is_runners_own = not all(map(self._may_keep, objects[:1]))  # The others are then its parts.
+        for obj in () if is_runners_own else filter(self._may_keep, objects):
             if not issubclass(type(obj), type) and holds(obj, self._ids) and (keeper := self._keeper(obj)):
                 return Holder(f"a {type(obj).__name__}", keeper)
         for guard in _guards_at(caller.info.code, caller.offset):
@@ -104,6 +109,11 @@ class _Search:
         if holds(instance_dict(receiver).get(name), self._ids) and (keeper := self._keeper(receiver)):
             return Holder(f"{type(receiver).__name__}.{name}", keeper)
         return None
+
+    def _may_keep(self, obj: object) -> bool:
+        """A reactor or a pool has workers of its own. All else that it holds is the work of others."""
+        names = ((package_name(cls), cls.__name__) for cls in classes_of(obj))
+        return self._is_worker or all(name not in HOLDS_WORK_OF_OTHERS.get(package, ()) for package, name in names)
 
     def was_asked_for(self, position: int) -> bool:
         """Whether the user entered the holder, which runs that call, through `start()` or the like."""

@@ -138,7 +138,7 @@ class Ownership:
         if foreground is note.test and lifetime is not foreground.lifetime:
             in_foreground += foreground.lifetime.fixtures.values()
         on_the_stack = {id(info.code) for info, _ in note.stack}
-        for owner in in_foreground:
+        for owner in () if actor.note.is_nested else in_foreground:
             if id(owner.code) in on_the_stack:
                 return owner
         if note.serial > lifetime.settled_before:

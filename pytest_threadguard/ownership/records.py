@@ -163,6 +163,10 @@ class Record:
         """For a timer that has ended: the time on the monotonic clock at which it fired, unless it was cancelled."""
         return None
 
+    def is_urgent(self) -> bool:
+        """Tell whether it may crash the process in a later test, before any summary is written."""
+        return False
+
     def blocks_exit(self) -> bool:
         return False
 

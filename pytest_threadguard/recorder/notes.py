@@ -35,6 +35,8 @@ class StartNote:
     """An older object may keep a thread, process, pool or handle, but never a job or task."""
     may_stand_in = False
     """It may run the code of whoever is in the foreground, as a test runner's task does."""
+    is_nested = False
+    """It runs inside the call of whichever test lets it, so that test's frame on the stack says nothing."""
     pool: "StartNote | None" = None
     """It is set for a pool's own workers and helpers."""
     serves: "StartNote | None" = None

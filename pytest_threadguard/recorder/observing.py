@@ -7,7 +7,7 @@
 
 import inspect
 from collections.abc import Callable, Generator
-from types import FrameType, GeneratorType, ModuleType
+from types import FrameType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
 from ..runtime import cpython
@@ -33,7 +33,7 @@ class Observer:
 
         self._patcher.when_imported(module_name, guarded)
 
-    def observe(self, function: str, callback: Callable[..., object]) -> None:
+    def observe(self, function: str, callback: Callable[..., object], on_lookup: bool = False) -> None:
         module_name, _, path = function.partition(":")
         if not module_name or not path:
             raise ValueError(f"cannot observe {function!r}: write it as 'module:Class.method' or 'module:function'")
@@ -43,7 +43,10 @@ class Observer:
             holder: object = module
             for part in outer:
                 holder = getattr(holder, part)
-            self.observe_attribute(holder, name, callback)
+            if on_lookup and isinstance(holder, type):
+                self._patcher.on_lookup(holder, name, lambda instance: self._before(callback, (instance,), {}))
+            else:
+                self.observe_attribute(holder, name, callback)
 
         self.when_imported(module_name, patch)
 
@@ -53,6 +56,8 @@ class Observer:
             self._patcher.wrap_descriptor(holder, name, found, lambda real: self._wrapper(real, callback))
         elif callable(found) and not isinstance(found, type):
             self._patcher.wrap(holder, name, lambda real: self._wrapper(real, callback))
+        elif isinstance(holder, type) and inspect.isbuiltin(getattr(holder, name)):
+            self._patcher.replace(holder, name, _BoundAnew(found, callback, self._wrapper))
         else:
             raise TypeError(f"cannot observe {name!r}: it is a {type(found).__name__}, not a function or method")
 
@@ -107,6 +112,17 @@ class Observer:
             pass
         except Exception as error:
             self._guard.caught(error)
+
+
+class _BoundAnew:
+    """Stands for a binding's own descriptor, such as PyQt's, which alone knows whether its method is static."""
+
+    def __init__(self, found: Any, callback: Function, wrap: Callable[[Function, Function], Function]) -> None:
+        self._found, self._callback, self._wrap = found, callback, wrap
+
+    def __get__(self, instance: object, cls: type | None = None) -> Function:
+        callback = self._callback if instance is None else MethodType(self._callback, instance)
+        return self._wrap(self._found.__get__(instance, cls), callback)
 
 
 def observed_caller() -> FrameType:

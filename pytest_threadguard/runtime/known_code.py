@@ -26,6 +26,7 @@ BY_DESIGN = {
     "kind=thread target=*.resource_sharer._ResourceSharer._serve": "serves every connection that is sent to a process",
     "kind=loop-timer target=aiohttp.*._send_heartbeat": "a closed websocket may leave its private timer armed",
     "kind=thread target=asyncio.unix_events.*._do_waitpid": "ends with its child, which is judged itself",
+    "kind=loop-timer target=twisted.internet.asyncioreactor.*": "wakes the reactor, whose calls are judged",
     "kind=task target=asyncio.windows_events.*.accept_coro": "closes the spare socket of a server's next connection",
     "kind=task target=anyio._backends._asyncio._shutdown_process_pool_on_exit": "waits to be cancelled at loop close",
 }
@@ -60,7 +61,12 @@ LOOP_CLASSES = {
     "asyncio:BaseEventLoop": "the base of the standard library's loops",
     "uvloop:Loop": "a Python subclass of a C type, and no BaseEventLoop",
 }
-LOOPS_OWN_SOCKETS = {"trio._core._wakeup_socketpair": "wakes trio's loop, and is closed as trio.run returns"}
+# Beginnings of the dotted names of functions.
+LOOPS_OWN_HANDLES = {
+    "trio._core._wakeup_socketpair.": "wakes trio's loop, and is closed as trio.run returns",
+    "twisted.internet.tcp._accept": "the reactor closes a server's end once it sees that the client has closed",
+    "twisted.internet.tcp._FileDescriptorReservation.": "one spare descriptor serves every port",
+}
 ASYNC_TEST_RUNNERS = {
     "pytest_asyncio.": "makes and closes the loop of a test",
     "anyio.pytest_plugin.": "makes and closes the loop of a test",
@@ -76,14 +82,28 @@ END_OF_PYTEST_WARNS = "_pytest.recwarn:WarningsChecker.__exit__"
 """It issues again the warnings that its `expected_warning` and `match_expr` do not cover."""
 MOCK_MODULES = {"unittest.mock": "the standard library's", "mock.mock": "its backport"}
 # A stack ends at these: what lies outside them did not make the call.
-RUNNING_FRAMES = {"trio._core._run.unrolled_run": "steps trio's tasks"}
+TWISTED_RUNS_CALLS = "twisted.internet.base.ReactorBase.runUntilCurrent"
+TWISTED_RUNS_IO = (
+    "twisted.internet.posixbase._PollLikeMixin._doReadOrWrite",
+    "twisted.internet.selectreactor.SelectReactor._doReadOrWrite",
+    "twisted.internet.kqreactor.KQueueReactor._doWriteOrRead",
+    "twisted.internet.asyncioreactor.AsyncioSelectorReactor._readOrWrite",
+)
+RUNNING_FRAMES = {
+    "trio._core._run.unrolled_run": "steps trio's tasks",
+    TWISTED_RUNS_CALLS: "runs Twisted's delayed calls",
+    **dict.fromkeys(TWISTED_RUNS_IO, "serves one of Twisted's ports or connections"),
+}
 
+# These classes keep what tests hand to them, so to be kept by an older one of them makes nothing the session's.
+HOLDS_WORK_OF_OTHERS = {"twisted": ("ReactorBase",), "gevent": ("Hub", "Group")}
 # These classes run or take work for others, so a fixture that returns one does not own what passes through it.
 RUNS_WORK_FOR_OTHERS = {
     "asyncio": ("AbstractEventLoop", "AbstractEventLoopPolicy", "_AbstractEventLoopPolicy", "Runner"),
     "backports": ("Runner",),
     "anyio": ("TestRunner", "BlockingPortal"),
     "tornado": ("IOLoop",),
+    **HOLDS_WORK_OF_OTHERS,
     "concurrent": ("Executor",),
     "multiprocessing": ("Pool",),
 }

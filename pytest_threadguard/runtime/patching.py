@@ -5,7 +5,7 @@ import importlib
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType, WrapperDescriptorType
 from typing import Any, Self
 
 from . import finders
@@ -25,8 +25,7 @@ class Patcher:
 
     def replace(self, holder: object, name: str, value: object) -> None:
         previous = vars(holder).get(name, _INHERITED)
-        # Bypass a metaclass's __setattr__, which may refuse or record the change.
-        (type.__setattr__ if isinstance(holder, type) else setattr)(holder, name, value)
+        (type.__setattr__ if _has_own_setter(holder) else setattr)(holder, name, value)
         self._patches.append((holder, name, previous, value))
 
     def wrap(self, holder: object, name: str, make_wrapper: Callable[[Function], Function]) -> None:
@@ -77,11 +76,16 @@ class Patcher:
             holder, name, previous, value = self._patches.pop()
             if vars(holder).get(name) is not value:
                 continue  # Someone patched over us; restoring would remove their patch.
-            is_class = isinstance(holder, type)
+            is_bypassed = _has_own_setter(holder)
             if previous is _INHERITED:
-                (type.__delattr__ if is_class else delattr)(holder, name)
+                (type.__delattr__ if is_bypassed else delattr)(holder, name)
             else:
-                (type.__setattr__ if is_class else setattr)(holder, name, previous)
+                (type.__setattr__ if is_bypassed else setattr)(holder, name, previous)
+
+
+def _has_own_setter(holder: object) -> bool:
+    """We bypass a metaclass's `__setattr__`, which may refuse or record the change. PySide's in C forbids that."""
+    return isinstance(holder, type) and type(type(holder).__setattr__) is not WrapperDescriptorType
 
 
 def _is_within(value: object, previous: Any) -> bool:

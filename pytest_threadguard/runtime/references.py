@@ -1,9 +1,10 @@
 """Follow the references between objects without running any of their code."""
 
+import contextlib
 import gc
 import logging
 import weakref
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from itertools import compress, repeat
 from operator import is_
 from types import AsyncGeneratorType, CodeType, CoroutineType, FrameType, FunctionType, GeneratorType, ModuleType
@@ -74,3 +75,14 @@ def holds(holder: object, ids: Container[int], avoiding: object = None) -> bool:
         if not level or len(seen) > _MOST_OBJECTS:
             break
     return any(id(each) in ids for each in level)
+
+
+@contextlib.contextmanager
+def collection_paused() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,5 +1,6 @@
 """Put findings into test reports."""
 
+import os
 from collections.abc import Callable, Generator, Sequence
 
 import pytest
@@ -11,6 +12,7 @@ from ..model.findings import Finding
 from ..model.severity import Severity
 from ..ownership.records import Rating, Record
 from ..reports.text import render
+from ..runtime import pytest_private
 from .hints import Hints
 from .reruns import Reruns
 from .results import Results
@@ -84,7 +86,14 @@ class Outcomes:
         self._raised: dict[int, Sequence[tuple[LeakGroup, Finding]]] = {}
         self._inventory = inventory
         config.pluginmanager.register(Reruns(), "threadguard-reruns")
+        queue.on_urgent = self._print_now
         inventory.listen("leaked", self._on_leak, queue.guard(_NAME))
+
+    def _print_now(self, finding: Finding) -> None:
+        with self._queue.guard(_NAME):
+            stderr = pytest_private.duplicate_stderr(self._config)
+            os.write(stderr, f"\nthreadguard: {render([finding])}\n".encode(errors="backslashreplace"))
+            os.close(stderr)
 
     def _on_leak(self, record: Record) -> None:
         self._hints.add(record)

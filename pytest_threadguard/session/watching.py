@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 from ..model.environment import VARIABLES
-from ..model.kinds import POOL_MODULES
+from ..model.kinds import BUILT_IN, POOL_MODULES
 from ..recorder.alarms import AlarmWatcher
 from ..recorder.failures.coroutines import CoroutineWatcher
 from ..recorder.failures.threads import ThreadFailureWatcher
@@ -52,6 +52,8 @@ def start_watching(recorder: Recorder) -> None:
     for watcher, modules in _ONCE_IMPORTED.items():
         for module in modules:
             observer.when_imported(module, functools.partial(_start, recorder, watcher))
+    for module in {module for kind in BUILT_IN if kind.needs_judge for module in kind.once_imported}:
+        observer.when_imported(module, lambda imported: recorder.load_judge())
 
 
 def _start(recorder: Recorder, watcher: str, imported: object) -> None:

@@ -64,7 +64,7 @@ class Loss:
         notes = [Note(each.label, _lines(each.text()), self._stacks.resolve(each.stack)) for each in failure.errors]
         if failure.was_cancelled:
             notes.append(Note("state", ("it had failed before cancel() was called, which hid the error",)))
-        return Description(message=message, notes=notes, fix=_FIXES[failure.noun])
+        return Description(message=message, notes=notes, fix=failure.fix or _FIXES[failure.noun])
 
 
 class LossInThread(Loss):

@@ -18,13 +18,14 @@ from typing import Any
 from ...model.detector import Call, Detector, Monitor, Resource
 from ...runtime import cpython
 from ...runtime.identity import IdentityMap
-from ...runtime.known_code import LOOP_CLASSES, LOOPS_OWN_SOCKETS, TESTING_PACKAGES, TOOLS, TRACERS
+from ...runtime.known_code import LOOP_CLASSES, LOOPS_OWN_HANDLES, TESTING_PACKAGES, TOOLS, TRACERS
 from ...runtime.real import Real
 from .handles import Handle, HandleType, identity_of
 
 _AfterCall = Generator[None, Any]
 _TESTING_TOOLS = (*TOOLS, *TESTING_PACKAGES, *TRACERS, "pytest_")
 """Beginnings of module names. What they open, even when a test calls them, is theirs to close."""
+_FIX_FOR_TWISTED = "call stopListening() on a port, or loseConnection() on a connection's transport"
 
 
 def _connection_is_open(connection: Any) -> bool:
@@ -91,7 +92,9 @@ class Unclosed(Detector):
         yield
         fileno = sys.modules["_socket"].socket.fileno  # A subclass's own would be the user's code.
         handle_type = HandleType("socket", "socket.socket", lambda sock: fileno(sock) >= 0)
-        self._track(sock, Handle(handle_type, descriptor=fileno(sock)), _is_no_loops_own)
+        handle = Handle(handle_type, descriptor=fileno(sock))
+        if (calls := self._track(sock, handle, _is_no_loops_own)) and calls[0].module.startswith("twisted.internet."):
+            handle.is_reactors, handle.type = True, handle_type._replace(fix=_FIX_FOR_TWISTED)
 
     def _on_detach(self, obj: object, /) -> _AfterCall:
         yield
@@ -108,7 +111,7 @@ class Unclosed(Detector):
         raw = getattr(raw, "raw", raw)
         if type(raw) is io.FileIO and raw.closefd:
             handle = Handle(_FILE, "" if type(raw.name) is int else _last_part(raw.name), raw.fileno())
-            if (calls := self._track(raw, handle)) and calls[0].module == "subprocess":
+            if (calls := self._track(raw, handle, _is_no_loops_own)) and calls[0].module == "subprocess":
                 handle.type = _PIPE
 
     def _on_database(self, *args: Any, **kwargs: object) -> _AfterCall:
@@ -196,7 +199,9 @@ def _is_called_directly(calls: Sequence[Call]) -> bool:
 
 def _is_no_loops_own(calls: Sequence[Call]) -> bool:
     maker = next((call for call in calls if call.module != "socket"), calls[0])
-    return maker.code.co_name != cpython.MAKE_LOOP_SOCKETS and maker.module not in LOOPS_OWN_SOCKETS
+    names = (f"{call.module}.{call.code.co_qualname}" for call in (maker, *calls[:2]))
+    is_known = any(name.startswith(tuple(LOOPS_OWN_HANDLES)) for name in names)
+    return maker.code.co_name != cpython.MAKE_LOOP_SOCKETS and not is_known
 
 
 def _is_not_implicit(calls: Sequence[Call]) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ...model.detector import Creation, Resource, ResourceState
-from ...runtime import cpython
+from ...runtime import cpython, twisted_private
 from ...runtime.real import Real
 
 _fstat = os.fstat
@@ -31,6 +31,8 @@ class Handle:
     """The monitor tracks this in the place of the user's object, which may be a bare number, or be collected open."""
 
     creation: Creation
+    is_reactors = False
+    """It is the socket of one of Twisted's ports or connections."""
     ref: Callable[[], Any]
     """Returns the user's object, while it exists."""
 
@@ -73,6 +75,8 @@ class Handle:
         loop = self.loop()
         if loop is not None and not loop.is_closed() and cpython.transport_is_closing(loop, self.descriptor):
             return "running" if loop.is_running() and self.thread != Real.get_ident() else "closing"
+        if self.is_reactors and not twisted_private.is_serving(self.descriptor):
+            return "closing"
         # A server's thread closes its end a moment after the test has closed its own.
         return "idle" if self.thread == main_thread else "running"
 

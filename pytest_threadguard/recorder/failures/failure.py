@@ -71,6 +71,8 @@ class Failure:
     """It is below error where the test may have expected the failure."""
     shown_at: RawStack = ()
     """These frames lead the finding if the work's own stack has none of the user's."""
+    fix = ""
+    """It takes the place of the advice for its noun."""
     was_judged = False
     """The work was seen to outlive its owner, though it may have failed since."""
 

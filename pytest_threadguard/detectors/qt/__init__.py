@@ -1,0 +1,1 @@
+"""Qt, through PySide6 or PyQt6."""

@@ -1,0 +1,1 @@
+"""Twisted. Its ports and connections are sockets, which unclosed/ knows."""
