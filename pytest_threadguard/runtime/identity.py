@@ -41,7 +41,8 @@ class IdentityMap(Generic[V]):
         self._on_collected = None
 
     def values(self) -> list[V]:
-        return [value for entry in self.entries.copy().values() if (value := getattr(entry, "value", None))]
+        # On 3.11, a collection in the middle of `dict.copy()` can leave the copy broken.
+        return [value for entry in list(self.entries.values()) if (value := getattr(entry, "value", None))]
 
     def _drop(self, entry: Entry[V]) -> None:
         if self.entries.get(entry.key) is entry:

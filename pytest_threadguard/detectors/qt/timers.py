@@ -199,7 +199,7 @@ class QtTimers(QtDetector):
         """`deleteLater()` takes effect only once an event loop has run, which is after the test."""
         if any(self._doomed.get(each) or self._is_closed_for_good(qt, each) for each in family):
             return True
-        doomed = (entry() for entry in self._doomed.entries.copy().values())
+        doomed = (entry() for entry in list(self._doomed.entries.values()))
         return bool(family) and any(holds(getattr(each, "__dict__", None), {id(family[-1])}) for each in doomed)
 
 
