@@ -134,7 +134,7 @@ class Chooser:
 
     def _at_waits(self) -> Iterator[Candidate]:
         for group in _by_site(self._short):
-            for step in _first_and_last(group):
+            for step in group[:1] if self._is_poll(group) else _first_and_last(group):
                 is_first, is_watched = step is group[0], self._could_be_noticed(step)
                 if step.is_main and step.is_own and self._has_company(step):
                     yield Candidate(How.WAKE, step)
@@ -146,6 +146,16 @@ class Chooser:
                     yield Candidate(How.FIRE, step)
                 elif not step.is_on_loop and step.action is Action.WAIT:
                     yield Candidate(How.BEFORE, step)
+
+    def _is_poll(self, group: Sequence[Step]) -> bool:
+        """One round of a loop that does nothing but wait, and for the same time, is as good as another."""
+        first, last = group[0], group[-1]
+        if last.thread != first.thread or last.timeout != first.timeout or first.is_on_loop:
+            return False
+        between = (
+            step for step in self._steps if step.thread == first.thread and first.began < step.began < last.began
+        )
+        return all(step.site == first.site for step in between)
 
     def _could_be_noticed(self, wait: Step) -> bool:
         """Tell whether anything else goes on, or measures time, while `wait` takes longer."""
