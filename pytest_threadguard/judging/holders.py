@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 _FULL_SEARCHES_A_CAUSE = 3
 """A singleton starts once and a leak repeats, so the search through all globals need not."""
+_MOST_COMPARED = 20
+"""Comparing each of a cache's resources with all the others would take quadratic time."""
 _TESTS_THAT_MAKE_A_LEAK = 3
 """Two may be a pool that grew, or a client for each of two servers."""
 
@@ -64,11 +66,12 @@ class Holders:
     def find_dropped(self) -> None:
         """At the end, find what was no singleton after all: its holder let go of it, or kept one for each test."""
         by_origin: defaultdict[object, list[Creation]] = defaultdict(list)
-        for record in self._session.lifetime.resources.copy():
+        kept = [each for each in self._session.lifetime.resources.copy() if each.creation.kept_by]
+        for record in kept:
             creation = record.creation
-            if not creation.kept_by or creation.thread or self._inventory.state_of(record) is State.GONE:
+            if creation.thread or self._inventory.state_of(record) is State.GONE:
                 continue
-            if not self._is_still_kept(record):
+            if not self._is_still_kept(record, kept[:_MOST_COMPARED]):
                 creation.why_it_leaks = "it was later dropped without being stopped, so each new one adds a leak"
             elif origin := next((each for each in record.starting_calls() if not each.info.standard), None):
                 holder = self._given.get(record, creation.kept_by)
@@ -78,14 +81,15 @@ class Holders:
                 for creation in creations:
                     creation.why_it_leaks = f"{tests} tests each left one more from this line, so it is no singleton"
 
-    def _is_still_kept(self, record: Record) -> bool:
+    def _is_still_kept(self, record: Record, others: Sequence[Record]) -> bool:
         if record in self._given:
             return self._older_holder(record) is not None
         if (cache := cache_on(record.creation.note.stack)) is None:
             return True
         # What it returned need not lead to the resource, so only a cache that has lost an entry is asked.
         counts = cache.cache_info()
-        has_lost_one = counts.misses != counts.currsize or not counts.currsize
+        tests = {each.creation.during for each in others if cache_on(each.creation.note.stack) is cache}
+        has_lost_one = max(counts.misses, len(tests)) > counts.currsize
         return not has_lost_one or holds(cache, {id(record.subject())})
 
     def explain(self, record: Record, description: Description) -> Description:

@@ -13,12 +13,12 @@ from typing import Any
 from .real import Real
 from .signal_calls import signals_blocked
 
-_EXIT_THREAD_BY_MACHINE = {"x86_64": 60, "aarch64": 93}
-"""These are the numbers of a system call, on the machines whose `ucontext_t` begins as `_Context` does."""
+_EXIT_THREAD = 60
+"""This system call's number and the layout of `_Context` are those of x86-64, where alone they were tested."""
 _LAST_STEPS, _STEP_SECONDS = 6, 0.25
 """Together they give a resumed process the time to cancel the countdown, even on a busy machine."""
 _CONTEXT_BYTES, _STACK_BYTES = 1 << 13, 1 << 16
-"""Both are about twice what the larger machine needs."""
+"""Both are more than twice what is needed."""
 _SLOT_BYTES = _CONTEXT_BYTES + _STACK_BYTES
 _CLOCK_MONOTONIC = 1
 _Word = ctypes.c_void_p
@@ -29,7 +29,7 @@ class _Context(ctypes.Structure):
 
 
 def _open_glibc() -> Any:
-    if sys.platform != "linux" or os.uname().machine not in _EXIT_THREAD_BY_MACHINE or ctypes.sizeof(_Word) != 8:
+    if sys.platform != "linux" or os.uname().machine != "x86_64" or ctypes.sizeof(_Word) != 8:
         return None
     library = ctypes.PyDLL(None)
     library.calloc.restype = library.pthread_self.restype = _Word
@@ -37,7 +37,6 @@ def _open_glibc() -> Any:
 
 
 _libc = _open_glibc()
-_EXIT_THREAD = _libc and _EXIT_THREAD_BY_MACHINE[os.uname().machine]
 CAN_COUNT_DOWN = _libc is not None
 
 

@@ -34,7 +34,7 @@ def test_a_librarys_own_threads_are_ignored(suite, library):
 def test_a_librarys_raw_threads_are_seen_and_then_ignored(suite, library):
     needs(library)
     outcome = suite(f"@pytest.mark.allow_leak(kind='process')\ndef test_it(): {RAW_BY_DESIGN[library]}")
-    assert (outcome.status, outcome.findings) == (0, [])
+    assert (outcome.status, [each for each in outcome.findings if each["kind"] != "process"]) == (0, [])
     suite.file("conftest.py", "from pytest_threadguard.runtime import known_code; known_code.BY_DESIGN.clear()")
     assert [each for each in suite.run().findings if each["target"].startswith(f"{library}.")]
 

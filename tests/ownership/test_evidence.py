@@ -221,3 +221,34 @@ def test_what_a_cache_has_dropped_is_a_warning(suite):
         def test_second(): get("kept")
     """)
     assert (outcome.status, [each["name"] for each in outcome.at("warn")]) == (0, ["evicted"])
+
+
+def test_a_cache_that_is_cleared_before_each_test_hides_nothing(suite):
+    outcome = suite("""
+        import functools
+
+        get = functools.cache(lambda: leak())
+
+        @pytest.mark.parametrize("number", range(2))
+        def test_it(number):
+            get.cache_clear()
+            get()
+    """)
+    assert [each["during"] for each in outcome.at("warn")] == ["test_it.py::test_it[0]"]
+
+
+def test_a_crash_in_the_sessions_worker_fails_the_run_and_no_test(suite):
+    outcome = suite("""
+        go = threading.Event()
+
+        def work():
+            go.wait()
+            assert False
+
+        (worker := threading.Thread(target=work)).start()
+
+        def test_bystander():
+            go.set()
+            worker.join()
+    """)
+    assert (outcome.status, outcome.blamed(), outcome.failed) == (1, [("lost-error", "session")], set())

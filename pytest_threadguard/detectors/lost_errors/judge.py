@@ -111,8 +111,6 @@ class LostErrors(BuiltInDetector):
     def _report(self, loss: Loss) -> None:
         owner = loss.creation.owner
         severity = min(owner.lifetime.policy.severity(self.kind), loss.limit())
-        if owner.type == "session":
-            severity = min(severity, Severity.INFO)
         event = Event(self.kind, loss.failure.name, loss.creation, loss.failure.target, severity)
         # Describing runs the error's own code, which an error that the user has excused is spared.
         if severity is not Severity.OFF and not self.rater.is_ignored(event):

@@ -36,6 +36,8 @@ _MOCK_PREFIXES = tuple(f"{module}." for module in MOCK_MODULES)
 class Loss:
     """A failure that is lost unless somebody reads it in time."""
 
+    _session_ceiling = Severity.ERROR
+
     def __init__(self, failure: Failure, ownership: Ownership, stacks: Stacks) -> None:
         self.failure, self.ceiling = failure, failure.ceiling
         self._ownership, self._stacks = ownership, stacks
@@ -44,6 +46,11 @@ class Loss:
         if not any(info.user for info, _ in stack):
             stack = [*failure.shown_at, *stack]
         self.creation = work.copy_for(owner, stack)
+        if owner.type == "session":
+            # What is allowed to stay works for others, and a library's own trouble is nothing that the user can fix.
+            is_excused = work.owner is not owner or (work.rating is not None and work.rating.severity is Severity.OFF)
+            is_users = any(info.user for each in failure.errors for info, _ in each.stack)
+            self._session_ceiling = Severity.INFO if is_excused else Severity.ERROR if is_users else Severity.WARN
         self.is_late = failure.serial > owner.lifetime.ended_before and owner.type != "session"
         self._item = failure.work.test and failure.work.test.body
 
@@ -52,7 +59,8 @@ class Loss:
         test = self.failure.work.test
         is_output_read = reads_log(test, logging.getLogger()) or reads_stderr(test)
         is_in_doubt = any(is_handed_over(each.stack, is_output_read) for each in self.failure.errors[:1])
-        return min(self.ceiling, self.failure.ceiling, Severity.WARN if is_in_doubt else Severity.ERROR)
+        ceilings = self.ceiling, self.failure.ceiling, self._session_ceiling
+        return min(*ceilings, Severity.WARN if is_in_doubt else Severity.ERROR)
 
     def describe(self) -> Description:
         failure, owner = self.failure, self.creation.owner
