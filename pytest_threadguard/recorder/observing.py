@@ -7,7 +7,7 @@
 
 import inspect
 from collections.abc import Callable, Generator
-from types import FrameType, GeneratorType, MethodType, ModuleType
+from types import BuiltinMethodType, FrameType, GeneratorType, MethodDescriptorType, MethodType, ModuleType
 from typing import Any
 
 from ..runtime import cpython
@@ -44,20 +44,25 @@ class Observer:
             for part in outer:
                 holder = getattr(holder, part)
             if on_lookup and isinstance(holder, type):
-                self._patcher.on_lookup(holder, name, lambda instance: self._before(callback, (instance,), {}))
+                self._observe_lookup(holder, name, callback)
             else:
                 self.observe_attribute(holder, name, callback)
 
         self.when_imported(module_name, patch)
 
+    def _observe_lookup(self, cls: type, name: str, callback: Callable[..., object]) -> None:
+        """A call through the class, as in `Base.start(self)`, shows its instance only when it is made."""
+        unbound = self._wrapper(getattr(cls, name), lambda *args, **kwargs: callback(args[0]) if args else None)
+        self._patcher.on_lookup(cls, name, lambda instance: self._before(callback, (instance,), {}), unbound)
+
     def observe_attribute(self, holder: object, name: str, callback: Callable[..., object]) -> None:
         found = inspect.getattr_static(holder, name)
-        if isinstance(found, staticmethod | classmethod):
+        if _is_a_bindings(holder, name):
+            self._patcher.replace(holder, name, _BoundAnew(found, callback, self._wrapper))
+        elif isinstance(found, staticmethod | classmethod):
             self._patcher.wrap_descriptor(holder, name, found, lambda real: self._wrapper(real, callback))
         elif callable(found) and not isinstance(found, type):
             self._patcher.wrap(holder, name, lambda real: self._wrapper(real, callback))
-        elif isinstance(holder, type) and inspect.isbuiltin(getattr(holder, name)):
-            self._patcher.replace(holder, name, _BoundAnew(found, callback, self._wrapper))
         else:
             raise TypeError(f"cannot observe {name!r}: it is a {type(found).__name__}, not a function or method")
 
@@ -114,8 +119,16 @@ class Observer:
             self._guard.caught(error)
 
 
+def _is_a_bindings(holder: object, name: str) -> bool:
+    has_own_metaclass = isinstance(holder, type) and type(holder) is not type
+    return has_own_metaclass and type(getattr(holder, name)) in (BuiltinMethodType, MethodDescriptorType)
+
+
 class _BoundAnew:
-    """Stands for a binding's own descriptor, such as PyQt's, which alone knows whether its method is static."""
+    """This stands for a method of a binding such as Qt's, whose descriptor alone knows whether it is static.
+
+    It copies no docstring: to read one while PySide is being imported breaks its signatures, and may abort the process.
+    """
 
     def __init__(self, found: Any, callback: Function, wrap: Callable[[Function, Function], Function]) -> None:
         self._found, self._callback, self._wrap = found, callback, wrap

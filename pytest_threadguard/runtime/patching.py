@@ -36,9 +36,12 @@ class Patcher:
         elif original is not None:
             self.replace(holder, name, functools.wraps(original)(make_wrapper(original)))
 
-    def on_lookup(self, cls: type, name: str, callback: Callable[[Any], object]) -> None:
-        """Call back when an instance's method is looked up. No frame of ours is then under the method."""
-        self.replace(cls, name, _Lookup(vars(cls)[name], callback))
+    def on_lookup(self, cls: type, name: str, callback: Callable[[Any], object], unbound: object = None) -> None:
+        """Call back when an instance's method is looked up. No frame of ours is then under the method.
+
+        `unbound` takes the method's place for a lookup on the class.
+        """
+        self.replace(cls, name, _Lookup(vars(cls)[name], callback, unbound))
 
     def removed(self) -> list[str]:
         """The patches that someone took off, by putting back what was there before them."""
@@ -95,7 +98,8 @@ def _is_within(value: object, previous: Any) -> bool:
 
 
 class _Lookup:
-    def __init__(self, method: Any, callback: Callable[[Any], object]) -> None:
+    def __init__(self, method: Any, callback: Callable[[Any], object], unbound: object) -> None:
+        self._unbound = unbound
         self._method = method
         self._callback = callback
 
@@ -103,6 +107,8 @@ class _Lookup:
         __tracebackhide__ = True
         if instance is not None:
             self._callback(instance)
+        elif self._unbound is not None:
+            return self._unbound
         return self._method.__get__(instance, cls)
 
 

@@ -1,7 +1,13 @@
 """Ask Twisted's reactor what it is in the middle of. Nothing here imports Twisted or runs the reactor."""
 
 import sys
+from types import ModuleType
 from typing import Any
+
+
+def is_stubbed() -> bool:
+    """A suite may have put mocks in `sys.modules`."""
+    return type(sys.modules.get("twisted._version")) is not ModuleType
 
 
 def reactor() -> Any:

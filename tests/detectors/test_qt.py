@@ -218,6 +218,7 @@ def test_timers(suite, qt):
             clock = kept(Clock(has_parent))
             qtbot.addWidget(clock)
             shoot(60_000, clock.later)
+            shoot(60_000, clock.close)
 
         def test_deleted_on_close():
             clock = kept(Clock())
@@ -246,6 +247,13 @@ def test_timers(suite, qt):
                 with qtbot.waitCallback() as callback:
                     shoot(delay, callback)
 
+        def test_timeout_of_a_loop_that_is_freed():
+            loop = QtCore.QEventLoop()
+            shoot(60_000, loop.quit)
+
+        def test_through_the_class():
+            QTimer.start(kept(QTimer()), 60_000)  # origin
+
         def test_no_delay():
             shoot(0, int)
 
@@ -258,6 +266,7 @@ def test_timers(suite, qt):
     """)
     outcome = suite.run(*PYTEST_QT)
     guilty = ["active", "shot", "shot_through_an_instance", "chain_of_shots", "slot_that_starts_more", "rearming"]
+    guilty.append("through_the_class")
     assert {name for _, name in outcome.blamed()} == {f"test_{each}" for each in guilty}
     outcome.assert_blames(*outcome.blamed())
     assert outcome.blamed().count(("loop-timer", "test_chain_of_shots")) == 1
@@ -344,3 +353,20 @@ def test_a_thread_is_named_before_qt_aborts_even_at_warn_with_no_report(suite, q
     result = suite.pytester.runpytest_subprocess(*options, timeout=120)
     assert result.ret == 3
     assert re.search(r"thread 'QThread' outlived test_it.py::test_forgets", result.stderr.str())
+
+
+def test_pysides_features_still_work(suite):
+    needs("PySide6")
+    source = """
+        from PySide6.QtCore import QCoreApplication, QTimer
+        from __feature__ import snake_case, true_property
+
+        APP = QCoreApplication([])
+
+        def test_it():
+            timer = QTimer()
+            timer.start(5)
+            assert timer.active
+            timer.stop()
+    """
+    suite(source, "-W", "error").assert_clean()

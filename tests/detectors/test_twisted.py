@@ -3,9 +3,9 @@
 from harness import needs
 
 HEAD = """
-import gc
+import gc, threading
 import pytest
-from twisted.internet import defer, endpoints, protocol, reactor, task
+from twisted.internet import defer, endpoints, protocol, reactor, task, threads
 
 KEPT = []
 
@@ -116,6 +116,17 @@ def test_under_pytest_twisted(suite):
             defer.ensureDeferred(work())
             await sleep(0.03)
 
+        GO, JOBS = threading.Event(), []
+
+        def test_job_that_fails_later():
+            JOBS.append(threads.deferToThread(lambda: GO.wait() / 0))  # origin
+
+        @ensureDeferred
+        async def test_while_the_job_fails():
+            GO.set()
+            while not JOBS[0].called:
+                await sleep(0.01)
+
         @ensureDeferred
         async def test_handled_failures():
             failed().addErrback(lambda failure: None)
@@ -151,13 +162,13 @@ def test_under_pytest_twisted(suite):
     suite.write(source, prelude=HEAD)
     outcome = suite.run("-p", "twisted", "--threadguard-enable=unclosed")
     expected = [
+        ("thread", "test_job_that_fails_later"),
         *(("loop-timer", f"test_{each}") for each in ("call", "loop", "loop_that_waits", "chain")),
         *(("unclosed", f"test_{each}") for each in ("port", "connection")),
         *(("lost-error", f"test_{each}") for each in ("dropped_failure", "kept_failure", "failure_in_the_background")),
     ]
-    outcome.assert_blames(
-        *expected, failed=[*(name for _, name in expected), "test_fails_by_itself", "test_fails_later"]
-    )
+    failed = [*(name for _, name in expected), "test_fails_by_itself", "test_fails_later"]
+    outcome.assert_blames(*expected, ("lost-error", "test_job_that_fails_later"), failed=failed)
     assert outcome.blamed("warn") == [("lost-error", "test_gathered_failure"), ("lost-error", "test_logged_failure")]
 
 
@@ -204,3 +215,9 @@ def test_an_import_within_a_test_loads_the_judge(suite):
     result = suite.pytester.runpytest_subprocess("-p", "threadguard", "--threadguard=error", timeout=120)
     result.assert_outcomes(passed=1, errors=1)
     result.stdout.fnmatch_lines(["error: loop-timer 'int' outlived test_it.py::test_it"])
+
+
+def test_stubs_of_the_libraries_are_left_alone(suite):
+    names = ["twisted", "twisted.internet.base", "twisted.internet.defer", "gevent", "PyQt6.QtCore"]
+    suite.file("conftest.py", f"import sys, unittest.mock as m\nsys.modules.update((n, m.Mock()) for n in {names})")
+    suite("def test_it(): together(int)").assert_clean()

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Generator
-from types import FrameType, MethodType
+from types import BuiltinMethodType, FrameType, MethodType
 from typing import Any
 
 from ...model.detector import Creation, Monitor, Resource
@@ -113,9 +113,9 @@ class QtTimers(QtDetector):
         if Real.get_ident() != self._main_thread or qt.application() is None:
             return  # This thread may have no event loop for the twin.
         delay, *others, function = args
-        receiver = next(filter(qt.is_object, others), function.__self__ if type(function) is MethodType else None)
+        receiver = next(filter(qt.is_object, others), _receiver_of(qt, function))
         may_be_early = delay >= _COARSE_FROM or any(type(each) is qt.Qt.TimerType for each in others)
-        shot = _Shot(qt, delay, receiver if type(receiver).__weakrefoffset__ else None, function, may_be_early)
+        shot = _Shot(qt, delay, receiver, function, may_be_early)
         shot.creation = self.monitor.track(shot, stands_for=shot.ref)
         yield
         self._shots.append(shot)
@@ -201,6 +201,13 @@ class QtTimers(QtDetector):
             return True
         doomed = (entry() for entry in list(self._doomed.entries.values()))
         return bool(family) and any(holds(getattr(each, "__dict__", None), {id(family[-1])}) for each in doomed)
+
+
+def _receiver_of(qt: Binding, function: Any) -> object:
+    """Qt drops the shot of a method whose object has gone."""
+    is_bound = type(function) is MethodType or (type(function) is BuiltinMethodType and qt.is_object(function.__self__))
+    receiver = function.__self__ if is_bound else None
+    return receiver if type(receiver).__weakrefoffset__ else None
 
 
 def _is_testing_tool(frame: FrameType) -> bool:

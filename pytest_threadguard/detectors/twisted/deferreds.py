@@ -52,6 +52,8 @@ class FailedDeferreds(Detector):
     def start_monitoring(self, monitor: Monitor) -> None:
         self._monitor = monitor
         self._patcher = Patcher()
+        if twisted_private.is_stubbed():
+            return
         self._outcomes: dict[int, _Outcome] = {}
         """By the id of the `DebugInfo`. A weak reference would be cleared before its `__del__` runs."""
         self._gathered: IdentityMap[bool] = IdentityMap()

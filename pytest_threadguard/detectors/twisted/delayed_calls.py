@@ -1,12 +1,12 @@
 """Twisted's delayed calls and `LoopingCall`s that are left armed.
 
-What the reactor runs for a call, a port or a connection has the owner of that, in whichever test it happens.
+What the reactor runs for a call, a port, a connection or a job has the owner of that, in whichever test it happens.
 """
 
 import sys
 import weakref
 from collections.abc import Generator
-from types import CodeType
+from types import CodeType, MethodType
 from typing import Any, NamedTuple
 
 from ...model.detector import Creation, Detector, Monitor, Resource, ResourceState
@@ -38,14 +38,17 @@ class DelayedCalls(Detector):
     fix = "keep what callLater() returns and cancel() it, in the test or in a fixture's teardown"
 
     def start_monitoring(self, monitor: Monitor) -> None:
+        if twisted_private.is_stubbed():
+            return
         self._monitor = monitor
         self._main_thread = Real.get_ident()
         self._armed: IdentityMap[_Armed] = IdentityMap()
-        """This has the calls, and also the ports and connections, which are never findings of this kind."""
+        """This has the calls, and also the ports, connections and jobs, which are never findings of this kind."""
         self._keys: weakref.WeakKeyDictionary[Creation, int] = weakref.WeakKeyDictionary()
         monitor.observe("twisted.internet.base:ReactorBase.callLater", self._on_call_later)
         monitor.observe("twisted.internet.task:LoopingCall.start", self._on_loop)
         monitor.observe("twisted.internet.abstract:FileDescriptor.__init__", self._on_transport)
+        monitor.observe("twisted.internet.threads:deferToThreadPool", self._on_job)
         monitor.follow(self._running)
 
     def _on_call_later(self, reactor: object, /, *args: object, **kwargs: Any) -> Generator[None, Any]:
@@ -64,6 +67,9 @@ class DelayedCalls(Detector):
     def _on_transport(self, transport: object, /, *args: object, **kwargs: object) -> None:
         self._track(transport)
 
+    def _on_job(self, *args: object, **kwargs: object) -> Generator[None, object]:
+        self._track((yield))
+
     def _track(self, obj: object, is_immediate: bool = False) -> None:
         armed_by = self._running()
         creation = self._monitor.track(obj)
@@ -76,6 +82,8 @@ class DelayedCalls(Detector):
         while frame is not None:
             if frame.f_code.co_name in _NAMES_OF_RUNNERS and (variable := _RUNNERS.get(_name_of(frame))):
                 work = cpython.local_of(frame, variable)
+                if work is None and type(handed := cpython.local_of(frame, "f")) is MethodType:
+                    work = handed.__self__  # A thread has handed the reactor the outcome of a job's Deferred.
                 return armed.creation if (armed := self._armed.get(work)) else None
             frame = frame.f_back
         return None
