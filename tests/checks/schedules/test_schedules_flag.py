@@ -73,7 +73,7 @@ def test_a_bad_count_is_refused(suite, count):
 
 
 def test_tokens_carry_every_part_of_a_plan_and_released_ones_still_parse():
-    token = Token(1, 2, Plan(Start.LAST_JOB_FIRST, {(3, 4, 5): 1}, True, Stall((6, 7, 8), 9), first_use=True))
+    token = Token(1, 2, Plan(Start.LAST_JOB_FIRST, {(3, 4, 5): 1}, True, Stall((6, 7, 8), 9, 10), first_use=True))
     assert Token.parse(str(token)) == token
     released = "aeakjmfdi244sl3hdpuxx5c4aeaaaaabagzd6"
     assert str(Token.parse(released)) == released

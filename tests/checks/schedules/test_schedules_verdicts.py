@@ -108,6 +108,21 @@ async def test_late_work_drops_what_came_meanwhile(guard):
     await task
     assert state["hits"] == [1]
 
+@pytest.mark.explore_schedules(count=100)
+async def test_a_thread_outlasts_a_deadline_and_a_pause(guard):
+    state = {"sent": 0}
+    def send():
+        with guard:
+            sent = state["sent"]
+            state["sent"] = sent + 1
+    job = asyncio.get_running_loop().run_in_executor(None, send)
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(asyncio.shield(job), 0.1)
+    await asyncio.sleep(0.05)
+    send()
+    await job
+    assert state["sent"] == 2
+
 async def test_every_cancellation(guard):
     busy = []
     async def fetch():
@@ -121,7 +136,7 @@ async def test_every_cancellation(guard):
 """
 
 SOUND = """
-import gc, weakref, anyio
+import contextlib, weakref, anyio
 
 pytestmark = pytest.mark.explore_schedules(count=60)
 
@@ -156,6 +171,19 @@ async def test_late_and_errors_of_other_runs_are_dropped(short):
     handle = asyncio.get_running_loop().call_later(short / 2, complain)
     await task
     handle.cancel()
+
+@pytest.mark.explore_schedules(count=150)
+async def test_late_with_a_thread_and_a_guard(short):
+    done = []
+    job = asyncio.get_running_loop().run_in_executor(None, lambda: done.append(1))
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(asyncio.shield(job), short / 2)
+    await asyncio.sleep(0.01)
+    async with asyncio.timeout(short):
+        await asyncio.sleep(0)
+        await job
+        await asyncio.sleep(0.001)
+    assert done
 
 def test_nothing_shared():
     together(lambda: [1].pop(), lambda: [2].pop())
@@ -216,7 +244,7 @@ def test_only_schedules_that_passed_are_counted_so(suite):
     outcome = suite(SOUND, *ASYNCIO, "-v", grace="30")
     assert outcome.errors == outcome.report["unchecked"] == []
     said = dict(re.findall(r"explored: test_it.py::(\w+): (.*)", outcome.text))
-    assert len(said) == 6
+    assert len(said) == 7
     for test, text in said.items():
         assert ("--threadguard-timing" in text) == test.startswith("test_late"), test
     assert said["test_nothing_shared"] == "24 schedules passed; no untried conflict is left"

@@ -129,13 +129,13 @@ class CodeAccesses:
         self._private = set(code.co_varnames) - set(code.co_cellvars)
         self.after_calls: dict[int, list[Access]] = {}
         """CPython can switch threads as a call returns. These offsets follow one, and have data still to touch."""
-        self._first_call: dict[int, Position] = {}
+        self.first_calls: dict[int, Position] = {}
         for line, calls in self._calls().items():
             accesses = [each for each in self.of_line(line) if not self._is_variable(each)]
             for (ended, offset), (following, _) in itertools.pairwise([*sorted(calls), ((1 << 30, 0), 0)]):
                 if later := [each for each in accesses if ended < each.done_at <= following]:
                     self.after_calls[offset] = later
-                    self._first_call.setdefault(line, ended)
+                    self.first_calls.setdefault(line, ended)
 
     def _calls(self) -> dict[int, list[tuple[Position, int]]]:
         calls = defaultdict(list)
@@ -155,7 +155,7 @@ class CodeAccesses:
         return [each for each in accesses if each.mode is not Mode.WRITE or not self._is_variable(each)]
 
     def before_calls(self, line: int) -> list[Access]:
-        first = self._first_call.get(line)
+        first = self.first_calls.get(line)
         return [
             each for each in self.of_line(line) if first is None or each.done_at <= first or self._is_variable(each)
         ]

@@ -9,7 +9,7 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from os import fsdecode
 from os.path import normpath
 from pathlib import PosixPath, WindowsPath
@@ -30,6 +30,8 @@ from .switch_points import PointType, checksum
 _CLOCKS = ("monotonic", "perf_counter", "time")
 _FILE_FUNCTIONS = (open, os.open, os.remove, os.unlink, os.rename, os.replace, os.mkdir, os.rmdir)
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT
+_OPCODES_BY_FRAME = sys.version_info < (3, 12)
+"""Later versions rewrite the code for all threads when a frame asks for opcodes, so there we ask once for each call."""
 Trace = Callable[[FrameType, str, object], Any]
 
 
@@ -171,24 +173,23 @@ def tracer_for(scheduler: Scheduler) -> Trace:
             return None
         if frame.f_code is points.test:
             scheduler.test_resumed_at = frame.f_lineno
-        if points.by_opcode or after_calls(frame):
+        if points.by_opcode or (not _OPCODES_BY_FRAME and points.accesses_of(frame.f_code).after_calls):
             frame.f_trace = on_step  # 3.13 heeds the next line only if this is set
             frame.f_trace_opcodes = True
         return on_step
-
-    def after_calls(frame: FrameType) -> Container[int]:
-        return points.accesses_of(frame.f_code).after_calls
 
     def on_step(frame: FrameType, event: str, argument: Any) -> Trace:
         __tracebackhide__ = True
         point = None
         if event == "opcode":
-            if frame.f_lasti in after_calls(frame):
+            if frame.f_lasti in points.accesses_of(frame.f_code).after_calls:
                 point = points.after_call(frame)
             elif points.by_opcode:
                 point = points.opcode(frame)
         elif event == "line":
             point = points.line(frame)
+            if _OPCODES_BY_FRAME:
+                frame.f_trace_opcodes = point.has_inner or points.by_opcode
         elif event == "exception":
             scheduler.note_error(frame, argument[1])
         if point is not None and Hooks.controller is scheduler and (me := scheduler.me()) is not None:

@@ -134,14 +134,14 @@ class ControlledLoops:
                 remark = f"runs out, as the loop stalls for {(when - now) * 1000:.0f} ms"
                 scheduler.tell(me, _name_of(task) if task else me.name, Action.DEVIATES, timer.point, remark)
                 if task is not None:
-                    loop.call_at(when - 1e-9, self._tell_cancel, scheduler, me, task)
+                    loop.call_at(when - 1e-9, self._tell_cancel, scheduler, me, task, timer)
                 return
 
-    def _tell_cancel(self, scheduler: Scheduler, me: OwnThread, task: Any) -> None:
+    def _tell_cancel(self, scheduler: Scheduler, me: OwnThread, task: Any, timer: Timer) -> None:
         if explored := [frame for frame in coroutine_frames(task) if scheduler.points.is_explored(frame)]:
             point = scheduler.points.call(PointType.TASK, explored[-1])
             scheduler.tell(me, _name_of(task), Action.RESUMES, point, "is cancelled here")
-            if scheduler.stall is not None:
+            if scheduler.stall is not None and scheduler.stall.plan.timer == timer.key:
                 scheduler.stall.cancelled = (_name_of(task), point)
 
     def _reorder(self, scheduler: Scheduler, me: OwnThread, loop: Any, state: _LoopState) -> None:

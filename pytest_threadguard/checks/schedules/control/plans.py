@@ -57,6 +57,8 @@ class Stall(NamedTuple):
 
     step: Step
     timer: int
+    after: int = 0
+    """A thread may first sit out this other timer."""
     control: Control | None = None
     cancellation: BaseException | None = None
 
@@ -93,7 +95,8 @@ class Chooser:
         self._dice = dice
         self._odds = dice.choice((0.03, 0.1, 0.3)) if dice else 0.0
         self._offers: dict[tuple[int, ...], list[tuple[Step, SwitchPoint, int, int | None]]] = {}
-        self._has_stalled = False
+        self._stalled: SwitchPoint | None = None
+        self._has_stalled_twice = False
 
     def choose(self, step: Step, point: SwitchPoint, options: int) -> int:
         """Return 0 for the default, or else a number from 1 to `options`."""
@@ -111,14 +114,26 @@ class Chooser:
         return choice
 
     def offer_stall(self, step: Step, point: SwitchPoint, timer: int) -> None:
-        if self.plan.stall is None:
+        if self.plan.stall is None or self._may_add(self.plan.stall, step, point, timer):
             offers = self._offers.setdefault((*step[:2], timer), [])
             most = _TURNS_OFFERED if point.kind is PointType.TURN else _VISITS_OFFERED
             offers[most - 1 :] = [(step, point, 1, timer)]
 
-    def take_stall(self) -> None:
-        self._has_stalled = True
+    def _may_add(self, stall: Stall, step: Step, point: SwitchPoint, timer: int) -> bool:
+        """A stalled loop goes together with a stalled thread, and a thread's stall can last for one more timer."""
+        if self._stalled is None or self._has_stalled_twice or stall.after or timer == stall.timer:
+            return False
+        return step == stall.step or (point.kind is PointType.TURN) != (self._stalled.kind is PointType.TURN)
+
+    def take_stall(self, point: SwitchPoint) -> None:
+        self._stalled = point
         self._offers.clear()
+
+    def stalls_loop_too(self, step: Step) -> bool:
+        """Beside a thread's stall, that of a loop is a deviation."""
+        if is_planned := step in self.plan.deviations:
+            self.taken[step], self._has_stalled_twice = 1, True
+        return is_planned
 
     @property
     def offers(self) -> list[Offer]:
@@ -128,7 +143,7 @@ class Chooser:
     @property
     def followed(self) -> Plan:
         plan = self.plan
-        return Plan(plan.start, dict(self.taken), plan.paced, plan.stall if self._has_stalled else None, plan.first_use)
+        return Plan(plan.start, dict(self.taken), plan.paced, plan.stall if self._stalled else None, plan.first_use)
 
 
 @dataclass(frozen=True)
@@ -141,7 +156,7 @@ class Token:
     def __str__(self) -> str:
         plan, entries = self.plan, list(self.plan.deviations.items())
         if plan.stall is not None:
-            entries += [(plan.stall.step, _STALL), ((0, plan.stall.timer, 0), _STALL_TIMER)]
+            entries += [(plan.stall.step, _STALL), ((0, plan.stall.timer, plan.stall.after), _STALL_TIMER)]
         data = _HEAD.pack(_FORMAT, plan.first_use * _FIRST_USE + plan.start * 2 + plan.paced, self.test, self.code)
         data += b"".join(_DEVIATION.pack(*step, choice) for step, choice in entries)
         return base64.b32encode(data + _seal(data)).decode().rstrip("=").lower()
@@ -155,7 +170,7 @@ class Token:
             version, flags, test, code = _HEAD.unpack_from(data)
             entries, stall = list(_DEVIATION.iter_unpack(data[_HEAD.size :])), None
             if [fields[3] for fields in entries[-2:]] == [_STALL, _STALL_TIMER]:
-                entries, stall = entries[:-2], Stall(entries[-2][:3], entries[-1][1])
+                entries, stall = entries[:-2], Stall(entries[-2][:3], *entries[-1][1:3])
             if version == _FORMAT and sealed[-2:] == _seal(data):
                 start, deviations = Start(flags % _FIRST_USE // 2), {fields[:3]: fields[3] for fields in entries}
                 return cls(test, code, Plan(start, deviations, bool(flags % 2), stall, flags >= _FIRST_USE))

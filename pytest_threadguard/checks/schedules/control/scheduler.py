@@ -98,6 +98,7 @@ class Scheduler(Supervisor):
         self._quantum = _FIRST_USE_QUANTUM if chooser.plan.first_use else _QUANTUM
         self._most_steps = most_steps
         self.is_confirming = is_confirming
+        self._looks_at_all = is_confirming or self.stall is not None or not chooser.plan.deviations
         self._changed = self._thread_ended = False
         self._streak = self._stretch = 0
         self._stuck_threads = StuckThreads()
@@ -128,7 +129,9 @@ class Scheduler(Supervisor):
                 self._await_turn(me)
                 if must_wait is Action.DEVIATES:
                     self.log.add(me.name, Action.RESUMES, point.frame, "goes on")
-            if frame is not None and point.accesses and self._begin_touches(me):
+            is_worth_a_look = point.accesses and (point.looks_left > 0 or self._looks_at_all)
+            if frame is not None and is_worth_a_look and self._begin_touches(me):
+                point.looks_left -= 1
                 with self.setting.guard:
                     self.recorder.note_line(frame, point.accesses)
             if point.frame is not None:
@@ -168,20 +171,25 @@ class Scheduler(Supervisor):
         """Return whether the plan has this turn of an event loop begin only at `deadline`."""
         with self._mutex:
             step, stall = self._visit(me, point), self.stall
+            if self.in_control and stall is not None and self.chooser.stalls_loop_too(step):
+                stall.has_lost_time = stall.loop_stalled_too = True
+                self.clock.stall_until(deadline)
+                self._changed = True
+                return True
             self.chooser.offer_stall(step, point, timer.key)
             if not self.in_control or stall is None or stall.plan.timer != timer.key:
                 return False
             self.visits.append((me.actor, step, point, me.name, 0))
             if step != stall.plan.step:
                 return False
-            self._begin_stall(stall)
+            self._begin_stall(stall, point)
             stall.timer = timer
             self.clock.stall_until(deadline)
             self._changed = True
             return True
 
-    def _begin_stall(self, stall: StallRecord) -> None:
-        self.chooser.take_stall()
+    def _begin_stall(self, stall: StallRecord, point: SwitchPoint) -> None:
+        self.chooser.take_stall(point)
         stall.stalled_at, stall.since = len(self.visits) - 1, self.clock.now
 
     def now(self) -> float:
@@ -245,7 +253,8 @@ class Scheduler(Supervisor):
                 self._dispatch()
                 return True
         if self.stall is not None and step == self.stall.plan.step:
-            self._begin_stall(self.stall)
+            self._begin_stall(self.stall, point)
+            self._last_parked = (me, step, point)
             self.holds.append(len(self.visits) - 1)
             self.tell(me, me.name, Action.DEVIATES, point, "is held here while time passes")
             self._stalled, self._stretch = me, 0
@@ -285,14 +294,14 @@ class Scheduler(Supervisor):
         while not self._ready:
             timed = [each for each in self._blocked if each in self._timers]
             if not (is_prolonged and stall.timer):
-                timed = [each for each in timed if self._timers[each].key == stall.plan.timer]
+                timed = [each for each in timed if self._timers[each].key in (stall.plan.timer, stall.plan.after)]
             wait, first = timed[0].wait if timed else None, min(self._deadlines(), default=0.0)
             if wait is None or wait.deadline is None or wait.deadline - stall.since > SHORT:
                 self._end_stall()
                 return
             self.clock.stall_until(first)
             stall.has_lost_time = True
-            if wait.deadline <= self.clock.now:
+            if wait.deadline <= self.clock.now and self._timers[timed[0]].key != stall.plan.after:
                 stall.timer = self._timers[timed[0]]
                 if stall.plan.control is Control.POSTPONED:
                     wait.deadline += SHORT

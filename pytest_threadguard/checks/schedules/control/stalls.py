@@ -37,7 +37,8 @@ class StallRecord:
     """Like `timer_set_at`, an index into the run's visits."""
     since: float = 0.0
     has_lost_time: bool = False
-    """Time has passed while a thread, and not a loop, stood still."""
+    """This is for a thread's stall, which may end before any time has passed."""
+    loop_stalled_too: bool = False
     others_wrote: bool = False
     """Shared data was changed meanwhile."""
     lost_an_update: bool = False

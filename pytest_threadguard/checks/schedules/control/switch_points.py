@@ -22,6 +22,8 @@ _STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "STORE_GLOBAL", "STORE_D
 _LOADS = ("LOAD_ATTR", "BINARY_SUBSCR", "BINARY_OP", "CONTAINS_OP", "LOAD_GLOBAL", "LOAD_DEREF", "CALL", "CALL_KW")
 _STORE_CODES, _LOAD_CODES = ({dis.opmap[name] for name in names if name in dis.opmap} for names in (_STORES, _LOADS))
 _SEARCH_DEPTH = 25
+_LOOKS = 12
+"""To follow a line's data costs more than to schedule it, and most lines touch nothing that is shared."""
 
 
 class PointType(enum.Enum):
@@ -41,8 +43,6 @@ def checksum(text: str) -> int:
 
 
 class SwitchPoint:
-    __slots__ = ("accesses", "changes_state", "code", "frame", "is_loop", "is_standard", "key", "kind", "runs_threads")
-
     def __init__(self, kind: PointType, name: str, frame: Frame | None, code: CodeType | None) -> None:
         self.kind = kind
         self.key = checksum(f"{kind.name} {name}")
@@ -54,6 +54,10 @@ class SwitchPoint:
         self.accesses: Sequence[Access] = ()
         """The code makes these before it comes to the next point."""
         self.changes_state = kind is PointType.STORE
+        self.looks_left: float = _LOOKS
+        """We follow its accesses this many more times. Once it has shown a conflict, we always do."""
+        self.has_inner = False
+        """There are more points within this line."""
         self.is_loop = False
         self.runs_threads = False
         """The operation only starts or awaits work, so its locks are the standard library's own."""
@@ -185,6 +189,7 @@ class SwitchPoints:
         point.is_standard = not self.is_explored(frame)
         if point.kind is PointType.LINE:
             point.accesses, point.is_loop = accesses.before_calls(line), accesses.iterates(line)
+            point.has_inner = line in accesses.first_calls
         elif point.kind is PointType.STORE:
             point.accesses = [each for each in accesses.of_line(line) if each.mode is Mode.WRITE]
         else:

@@ -132,7 +132,7 @@ class ControlledTrio:
             if scheduler.stall_loop(me, point, timer, scheduler.clock.now + when - now):
                 remark = f"runs out, as the loop stalls for {(when - now) * 1000:.0f} ms"
                 scheduler.tell(me, _name_of(task), Action.DEVIATES, timer.point, remark)
-                if awaiting is not None and scheduler.stall is not None:
+                if awaiting is not None and scheduler.stall is not None and scheduler.stall.plan.timer == timer.key:
                     scheduler.stall.cancelled = (_name_of(task), point)
                 return True
         return False

@@ -186,7 +186,7 @@ class Explorer:
             return None
         if not trial.passed and self._is_only_late(trial):
             self._late += trial.failure is not None
-            strategy.give_up_on(trial.plan)
+            strategy.give_up_on()
             return None
         strategy.learn(chooser, trial)
         if trial.failure is not None and is_first_failure:
@@ -241,15 +241,19 @@ class Explorer:
 
     def _is_only_late(self, trial: Trial) -> bool:
         """Return whether it went wrong from the lost time alone."""
-        plan, failure = trial.plan, trial.failure
+        plan, failure, record = trial.plan, trial.failure, trial.stall
 
         def run_with(stall: Stall) -> Outcome:
             control = self._run(Chooser(replace(plan, stall=stall)))
-            return Outcome(control.passed, control.stall)
+            # A run that got round the loop's stall does not show that the test bears it.
+            has_lost_less = (
+                record and record.loop_stalled_too and not (control.stall and control.stall.loop_stalled_too)
+            )
+            return Outcome(control.passed and not has_lost_less, control.stall)
 
-        if plan.stall is not None and trial.stall is not None:
+        if record is not None and (plan.stall is not None or record.has_lost_time):
             return failure is None or (
-                failure.what != CYCLE and fails_from_lost_time_alone(trial.stall, failure.is_a_check, run_with)
+                failure.what != CYCLE and fails_from_lost_time_alone(record, failure.is_a_check, run_with)
             )
         looked_too_soon = failure is not None and failure.is_a_check and trial.ends_after_a_pause
         return looked_too_soon and bool(plan.deviations) and self._run(Chooser(replace(plan, long_pauses=True))).passed

@@ -6,6 +6,7 @@ likeliest first, with deeper and random schedules in between.
 
 import heapq
 import itertools
+import math
 import random
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -44,6 +45,7 @@ class Conflicts:
         for touch in filter(touched.conflicts, trial.touches):
             point = trial.visits[touch.visit][2]
             self.shared.add(point.key)
+            point.looks_left = math.inf
             if touch.name and touched.conflicts(touch, unless_locked=True):
                 self.unlocked.add(point.key)
                 if touch.writes:
@@ -107,6 +109,7 @@ class Strategy:
         self._times_paired: Counter[Step] = Counter()
         self._after_changes: set[int] = set()
         self._tried: set[tuple[tuple[int, ...], int | None]] = set()
+        self._latest_timer: int | None = None
         self._lost_to: Counter[int | None] = Counter()
         self._explored: list[tuple[Plan, list[Offer]]] = []
         self._serial = itertools.count()
@@ -114,6 +117,7 @@ class Strategy:
 
     def next(self) -> Chooser | None:
         """Return None if the test has but one schedule."""
+        self._latest_timer = None
         if self._starts:
             return Chooser(self._starts.pop())
         if not self.has_choices:
@@ -122,13 +126,17 @@ class Strategy:
         while turn != _RANDOM and (queue := self._pairs if turn == _PAIRS and self._pairs else self._sweep):
             candidate = heapq.heappop(queue)
             if self._is_open(candidate.offer):
-                self._tried.add((candidate.offer.step[:2], candidate.offer.timer))
-                return Chooser(_extended(candidate.plan, candidate.offer, candidate.choice))
+                return self._take(candidate.plan, candidate.offer, candidate.choice)
         if self._explored and self._dice.random() < 0.6:
             plan, offers = self._dice.choice(self._explored)
             if self._is_open(offer := self._dice.choice(offers)):
-                return Chooser(_extended(plan, offer, self._dice.choice((1, self._dice.randint(1, offer.options)))))
+                return self._take(plan, offer, self._dice.choice((1, self._dice.randint(1, offer.options))))
         return Chooser(Plan(self._dice.choice(self._starts_used)), random.Random(self._dice.random()))
+
+    def _take(self, plan: Plan, offer: Offer, choice: int) -> Chooser:
+        self._tried.add((offer.step[:2], offer.timer))
+        self._latest_timer = offer.timer
+        return Chooser(_extended(plan, offer, choice))
 
     def has_untried_conflict(self) -> bool:
         waiting = (each for each in (*self._pairs, *self._sweep) if self._is_open(each.offer))
@@ -141,14 +149,14 @@ class Strategy:
             return False
         is_contested = point.key in self._conflicts.unlocked or point.key in self._after_changes
         if (plan.deviations or plan.stall) and (step[:2], timer) in self._tried:
-            return is_contested and timer is None and len(plan.deviations) < 2
+            return is_contested and len(plan.deviations) < (2 if timer is None else 1)
         is_code = point.kind in (PointType.LINE, PointType.LOAD, PointType.STORE)
         return is_contested or not is_code or point.key in self._conflicts.shared
 
-    def give_up_on(self, plan: Plan) -> None:
+    def give_up_on(self) -> None:
         """The test failed only for the time that it lost. After a few such stalls a timer is left alone."""
-        if plan.stall is not None:
-            self._lost_to[plan.stall.timer] += 1
+        if self._latest_timer is not None:
+            self._lost_to[self._latest_timer] += 1
 
     def _is_open(self, offer: Offer) -> bool:
         return self._lost_to[offer.timer] < _CHANCES_OF_A_TIMER
@@ -192,6 +200,8 @@ class Strategy:
                 continue
             threads[point.key].add(offer.step[0])
             handicap = _repetition(offer, here[key]) + 0.5 * depth + 0.3 * (len(threads[point.key]) - 1)
+            if plan.stall is not None and offer.timer is not None:
+                handicap += 0.5  # few bugs need two stalls
             if looks > 0:
                 handicap += 0.3 + (_SECOND_LOOK if depth or plan.first_use else 0)
             if offer.step in trial.after_wake_ups and point.frame is not None:
@@ -239,4 +249,10 @@ def _extended(plan: Plan, offer: Offer, choice: int) -> Plan:
     if offer.timer is None:
         return replace(plan, deviations={**plan.deviations, offer.step: choice})
     others = {step: choice for step, choice in plan.deviations.items() if step != offer.step}
+    if plan.stall is not None:
+        if offer.step == plan.stall.step:
+            return replace(plan, stall=Stall(offer.step, offer.timer, after=plan.stall.timer))
+        if offer.point.kind is PointType.TURN:
+            return replace(plan, deviations={**others, offer.step: 1})
+        others[plan.stall.step] = 1
     return replace(plan, deviations=others, stall=Stall(offer.step, offer.timer))
