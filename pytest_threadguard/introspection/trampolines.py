@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from types import CodeType, CoroutineType, FunctionType, MethodType
 from typing import Any
 
+from ..recorder.code_info import CodeInfo, RawStack
 from ..runtime.attributes import own_attributes
 from ..runtime.names import is_cython_function
 from .stacks import Stacks
@@ -44,6 +45,16 @@ def behind_trampolines(function: Any, arguments: Iterable[object], stacks: Stack
         callbacks = given_callables + _callables(map(attributes.get, _CALLBACK_ATTRIBUTES))
         found = [ends[id(each)] for each in callbacks]
     return found[0] if len(set(map(id, found))) == 1 else function
+
+
+def awaited_behind_trampolines(stack: RawStack) -> CodeInfo | None:
+    """Return the user's coroutine in a task's await stack, if the private ones around it do no more than pass it on."""
+    for info, _ in reversed(stack):
+        if info.user:
+            return info
+        if not info.code.co_name.startswith("_") or _has_loop(info.code):
+            break
+    return None
 
 
 def _callables(values: Iterable[object]) -> list[object]:

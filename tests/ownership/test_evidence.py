@@ -1,6 +1,6 @@
 """Each leak here stands beside an innocent twin that differs only in the evidence."""
 
-from harness import ASYNCIO, PATIENT
+from harness import ASYNCIO, PATIENT, needs
 
 LIBRARY = """
     import asyncio
@@ -252,3 +252,29 @@ def test_a_crash_in_the_sessions_worker_fails_the_run_and_no_test(suite):
             worker.join()
     """)
     assert (outcome.status, outcome.blamed(), outcome.failed) == (1, [("lost-error", "session")], set())
+
+
+def test_a_task_on_a_fixtures_portal_is_the_tests_and_has_the_users_target(suite):
+    needs("anyio")
+    outcome = suite("""
+        import anyio.from_thread
+
+        @pytest.fixture(scope="module")
+        def portal():
+            with anyio.from_thread.start_blocking_portal() as portal:
+                yield portal
+                portal.call(portal.stop, True)
+
+        async def poll(began):
+            began.set()
+            await anyio.sleep_forever()
+
+        def test_leaks(portal):
+            portal.start_task_soon(poll, began := threading.Event())  # origin
+            began.wait()
+
+        def test_calls(portal):
+            portal.call(anyio.sleep, 0)
+    """)
+    outcome.assert_blames(("task", "test_leaks"))
+    assert outcome.errors[0]["allow"] == "kind=task target=test_it.poll"

@@ -5,6 +5,7 @@ from inspect import CO_ASYNC_GENERATOR
 from typing import Any
 
 from ...introspection.stacks import Stacks
+from ...introspection.trampolines import awaited_behind_trampolines
 from ...model.findings import Note
 from ...ownership.records import Creation, Description, NotedRecord, Record, State
 from ...recorder.aio import coroutines
@@ -56,6 +57,8 @@ class TaskRecord(NotedRecord[TaskNote]):
         self.starter = parent if _is_supervised(note.stack) else None
         """That task awaits this one through gather, wait_for, a task group or the like."""
         self._stacks = stacks
+        if note.body is not None and not note.body.user and (behind := awaited_behind_trampolines(self.stack())):
+            self.target = behind.dotted
 
     @property
     def name(self) -> str:  # type: ignore[override]
