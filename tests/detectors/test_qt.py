@@ -179,11 +179,16 @@ def test_timers(suite, qt):
             QTimer().singleShot(60_000, kept(Clock(slot=int)).later)  # origin
             KEPT[-1].timer.stop()
 
+        POLLS = []
+
         def poll():
-            shoot(20, poll)
+            POLLS.append(None)
+            shoot(10, poll)
 
         def test_chain_of_shots():
             poll()
+            while len(POLLS) < 5:
+                run_events(1)
 
         def test_slot_that_starts_more():
             kept(Clock(slot=lambda: shoot(60_000, int)))
@@ -196,13 +201,13 @@ def test_timers(suite, qt):
                 self.arm()
 
             def arm(self):
-                self.timer.start(20)  # origin
+                self.timer.start(30)  # origin
                 shoot(1, int)
 
         def test_rearming():
             rearming = kept(Rearming())
             run_events(5)
-            rearming.timer.start(20)
+            rearming.timer.start(30)
 
         def test_while_the_leaks_fire():
             run_events(100)
@@ -243,7 +248,7 @@ def test_timers(suite, qt):
             run_events(10)
 
         def test_fired(qtbot):
-            for delay in range(0, 30, 3):
+            for delay in (0, 3, 21, 55, 100):
                 with qtbot.waitCallback() as callback:
                     shoot(delay, callback)
 
@@ -256,6 +261,8 @@ def test_timers(suite, qt):
 
         def test_no_delay():
             shoot(0, int)
+            shoot(4, int)
+            kept(QTimer(singleShot=True)).start(4)
 
         def test_a_signal_gets_the_real_slot():
             edit, timer = QLineEdit(), QTimer(interval=700)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator
 from types import BuiltinMethodType, FrameType, MethodType
 from typing import Any
 
-from ...model.detector import Creation, Monitor, Resource
+from ...model.detector import Creation, Monitor, Resource, ResourceState
 from ...runtime.identity import IdentityMap
 from ...runtime.known_code import TESTING_PACKAGES
 from ...runtime.names import dotted_name
@@ -19,17 +19,21 @@ from ...runtime.real import Real
 from ...runtime.references import holds
 from .binding import Binding, Callback, QtDetector, receiver_in, running_frames
 
-_EARLIEST = 0.95
-"""A coarse timer may fire this early, as a share of its delay."""
+_SLACK, _LEAST_SLACK = 0.05, 4
+"""A coarse timer may be early or late by this share of its delay, or by this many milliseconds."""
+_SOON = 20
+"""Qt makes no timer coarse up to this many milliseconds. To fire once so soon is to defer a call, and is no leak."""
+_FEWEST_REPEATS = 3
+"""A throttle restarts its timer once after the last call. One that goes on for longer will never end."""
 _MOST_SHOTS = 50
 """Only so many of the latest are kept once they have fired, since each is compared with the stack of every start."""
-_COARSE_FROM = 2000
-"""Qt makes a single shot of this many milliseconds coarse."""
 
 
 class _Timer:
     creation: Creation
     has_leaked = False
+    repeats = 0
+    """This counts how often it has armed itself again."""
 
     def __init__(self, qt: Binding, obj: object, thread: object) -> None:
         self.qt = qt
@@ -41,16 +45,18 @@ class _Timer:
 class _Shot(_Timer):
     """Qt gives no handle on a single shot. A silent twin, armed just before it, shows when its time has come."""
 
-    def __init__(self, qt: Binding, delay: int, receiver: object, function: object, may_be_early: bool) -> None:
+    def __init__(self, qt: Binding, delay: int, receiver: object, function: object) -> None:
         super().__init__(qt, receiver, None)
         self.delay, self.has_receiver = delay, receiver is not None
         self.target, self.callback = dotted_name(function), Callback(function)
         self.frame_id: int | None = None
         """This is the id of the frame in which it was seen to run."""
+        slack = 0 if delay <= _SOON else max(int(delay * _SLACK) + 1, _LEAST_SLACK)
+        self.surely_due_at = Real.monotonic() + (delay + slack) / 1000
         self.twin = qt.QTimer()
         qt.call(self.twin, "setSingleShot", True)
         qt.call(self.twin, "setTimerType", qt.Qt.TimerType.PreciseTimer)
-        qt.call(self.twin, "start", int(delay * _EARLIEST) if may_be_early else delay)
+        qt.call(self.twin, "start", delay - slack)
 
     def is_pending(self) -> bool:
         return self.frame_id is None and bool(self.qt.call(self.twin, "isActive"))
@@ -86,7 +92,10 @@ class QtTimers(QtDetector):
 
     def _on_start(self, qt: Binding, obj: object) -> None:
         earlier = self._timers.get(obj)
-        if qt.call(obj, "isActive") or (earlier is not None and earlier.has_leaked):
+        if earlier is not None and earlier.has_leaked:
+            earlier.repeats += 1
+            return
+        if qt.call(obj, "isActive"):
             return
         timer = _Timer(qt, obj, None if Real.get_ident() == self._main_thread else qt.current_thread())
         timer.creation = self.monitor.track(timer, stands_for=timer.ref)
@@ -114,8 +123,10 @@ class QtTimers(QtDetector):
             return  # This thread may have no event loop for the twin.
         delay, *others, function = args
         receiver = next(filter(qt.is_object, others), _receiver_of(qt, function))
-        may_be_early = delay >= _COARSE_FROM or any(type(each) is qt.Qt.TimerType for each in others)
-        shot = _Shot(qt, delay, receiver, function, may_be_early)
+        shot = _Shot(qt, delay, receiver, function)
+        running = self._firing()
+        earlier = (each for each in self._shots if each.creation is running and each.target == shot.target)
+        shot.repeats = next((each.repeats + 1 for each in earlier), 0)
         shot.creation = self.monitor.track(shot, stands_for=shot.ref)
         yield
         self._shots.append(shot)
@@ -156,7 +167,7 @@ class QtTimers(QtDetector):
         is_elsewhere = thread is not None and thread is not qt.current_thread()
         return dataclasses.replace(
             resource,
-            state="running" if is_elsewhere else "idle",
+            state=resource.state or ("running" if is_elsewhere else "idle"),
             part_of=id(thread) if is_elsewhere else None,
             ends_with=[id(each) for each in family[-1:]] or [id(timer)],
         )
@@ -169,14 +180,16 @@ class QtTimers(QtDetector):
         parent = qt.call(obj, "parent")
         target = dotted_name(type(obj if parent is None else parent))
         name = qt.call(obj, "objectName") or type(obj).__name__
+        state = _state_of_a_single(timer, interval) if is_single else None
         details = [f"fires {'once, after' if is_single else 'every'} {interval} ms"]
-        return Resource(key=id(timer), name=name, target=target, details=details)
+        return Resource(key=id(timer), name=name, target=target, details=details, state=state)
 
     def _describe_shot(self, shot: _Shot) -> Resource | None:
         qt, receiver = shot.qt, shot.ref()
         is_deleted = qt.is_object(receiver) and qt.call(receiver, "objectName") is None
         if not shot.is_pending() or is_deleted or (shot.has_receiver and receiver is None):
-            if shot.creation.seconds_since_owner_ended is not None:
+            # One that is late may yet fire in the next test, which must not own what it then starts.
+            if shot.creation.seconds_since_owner_ended is not None and Real.monotonic() > shot.surely_due_at:
                 self._shots = [each for each in self._shots if each is not shot]
             return None
         if not shot.delay:
@@ -186,6 +199,7 @@ class QtTimers(QtDetector):
             name=shot.target.rpartition(".")[2],
             target=shot.target,
             details=[f"a single shot of {shot.delay} ms"],
+            state=_state_of_a_single(shot, shot.delay),
             fix="wait for it, or use a QTimer that has a parent, which can be stopped",
         )
 
@@ -201,6 +215,10 @@ class QtTimers(QtDetector):
             return True
         doomed = (entry() for entry in list(self._doomed.entries.values()))
         return bool(family) and any(holds(getattr(each, "__dict__", None), {id(family[-1])}) for each in doomed)
+
+
+def _state_of_a_single(timer: _Timer, delay: int) -> ResourceState | None:
+    return "closing" if delay <= _SOON and timer.repeats < _FEWEST_REPEATS else None
 
 
 def _receiver_of(qt: Binding, function: Any) -> object:
