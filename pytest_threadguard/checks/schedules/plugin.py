@@ -187,7 +187,7 @@ class ExploredTest:
         self._points = SwitchPoints(
             run.stacks, options.include, options.granularity == "opcode", code_of(item.function)
         )
-        self._setting = Setting(run, self._points, self._guard, Interrupted)
+        self._setting = Setting(run, self._points, self._guard, Interrupted, (AssertionError, pytest.fail.Exception))
         self._whole.callback(self._setting.close)
         self._whole.enter_context(self._normal_run)
         self.normal = Supervisor(self._setting)

@@ -46,8 +46,14 @@ class Deadlock(NamedTuple):
 class Setting:
     """Holds what all the runs of one test share, including the thread that looks at the current run."""
 
-    def __init__(self, run: Run, points: SwitchPoints, guard: CrashGuard, error: Any) -> None:
-        """`error` is raised in the test's own thread, so it must be a kind of `pytest.fail.Exception`."""
+    def __init__(
+        self, run: Run, points: SwitchPoints, guard: CrashGuard, error: Any, assertions: tuple[type, ...]
+    ) -> None:
+        """`error` is raised in the test's own thread, so it must be a kind of `pytest.fail.Exception`.
+
+        `assertions` are the errors by which a test says that a check has failed.
+        """
+        self.assertions = assertions
         self.ownership = run.ownership
         self.stacks = run.stacks
         self.points = points

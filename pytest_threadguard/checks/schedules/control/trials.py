@@ -9,8 +9,6 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-import pytest
-
 from ....introspection import tracebacks
 from ....model.findings import Note
 from ....model.kinds import OPTIONAL
@@ -95,7 +93,7 @@ def failure_from(error: BaseException, supervisor: Supervisor, thread: str | Non
     notes = [Note("failure", tuple(lines), shown := telling(stacks.resolve(stack)))]
     if in_library and in_library[0] not in shown:
         notes.append(Note("raised", (), in_library))
-    is_a_check = isinstance(error, AssertionError | pytest.fail.Exception) or any(
+    is_a_check = isinstance(error, supervisor.setting.assertions) or any(
         points.is_in_test_file(info.code) for info, _ in raised_at
     )
     return TrialFailure("interleaving", what, f"{who} {lines[0]}", notes, is_a_check, supervisor.steps)
