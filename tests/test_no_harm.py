@@ -90,6 +90,30 @@ def test_an_exception_from_a_signal_handler_reaches_the_test(suite):
     """).assert_clean()
 
 
+def test_judging_a_leak_keeps_none_of_its_objects(suite):
+    source = """
+        import gc, weakref
+
+        gc.disable()
+
+        class Service:
+            def open(self):
+                self.stop = threading.Event()
+                self.thread = leak(until=self.stop)
+                return self
+
+        def test_leaks():
+            KEPT.append(Service().open())
+
+        def test_freed_at_once():
+            KEPT[0].stop.set()
+            KEPT[0].thread.join()
+            refs = [weakref.ref(KEPT[0].thread), weakref.ref(KEPT.pop())]
+            assert [ref() for ref in refs] == [None, None]
+    """
+    suite(source).assert_blames(("thread", "test_leaks"))
+
+
 def test_work_that_is_not_the_tests_own_is_not_blamed(suite):
     outcome = suite("""
         import gc, multiprocessing

@@ -31,12 +31,10 @@ class Stacks:
         self._resolved: dict[RawFrame, Frame] = {}
 
     def stack_of_thread(self, ident: int | None) -> RawStack:
-        frames = self._thread_frames
-        if not frames:
-            frames = cpython.current_frames()
-            if self._thread_frames is not None:
-                self._thread_frames = frames
-        return self.capture(frames.get(ident or 0))
+        """No variable may hold the frames. This one is among them, and the cycle would keep every thread's locals."""
+        if self._thread_frames == {}:
+            self._thread_frames = cpython.current_frames()
+        return self.capture((self._thread_frames or cpython.current_frames()).get(ident or 0))
 
     @contextlib.contextmanager
     def one_look_at_threads(self) -> Iterator[None]:

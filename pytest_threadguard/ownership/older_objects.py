@@ -72,7 +72,7 @@ class _Search:
         self._callers = callers
         self._ages = ages
         self._is_worker = record.kind in ("thread", "process")
-        self._serial = record.creation.serial
+        self._is_listed = functools.partial(ages.is_older, serial=record.creation.serial)
         test = record.creation.note.test
         self._test_name = getattr(test and test.code, "co_name", None)
         """The test's body is known by its name, since a decorator may have wrapped it."""
@@ -83,7 +83,8 @@ class _Search:
         self._resource = [each for each in (record.subject(), *helpers) if each is not None]
         """With the new object that started it, and the one whose method it runs."""
         self._ids = set(map(id, self._resource))
-        self._replay = Replay(self._is_listed, lambda obj: holds(obj, self._ids))
+        # It must not refer back to this search, or the cycle would keep the user's objects until a collection.
+        self._replay = Replay(self._is_listed, functools.partial(holds, ids=self._ids))
         self._scopes: dict[int, Scope] = {}
 
     def is_one_of(self, values: Sequence[object]) -> bool:
@@ -204,9 +205,6 @@ class _Search:
         ):
             scope.variables[code.co_varnames[0]] = NewObject(caller.cls, attributes_of(receiver))
         return self._scopes.setdefault(position, scope)
-
-    def _is_listed(self, obj: object) -> bool:
-        return self._ages.is_older(obj, self._serial)
 
     def _keeper(self, obj: object) -> int | None:
         """Return the id of what makes an object older: itself, a cache, or a getter. Return None if it is new."""

@@ -20,6 +20,7 @@ def what_runs(recorder: Recorder) -> Moment:
     notes = [note for note in notes if note.kind in _WORK and note.pool is None and not note.is_over()]
     frames = cpython.current_frames()
     moment = {note: recorder.code.capture(frames.get(_thread_of(note) or 0)) for note in notes}
+    frames.clear()  # This frame is among them, and the cycle would keep every thread's locals.
     # Children come last, since other threads run while we ask the system.
     return {note: stack for note, stack in moment.items() if not _is_ended_child(recorder, note)}
 

@@ -443,8 +443,7 @@ def current_frames() -> dict[int, FrameType]:
     results: list[Any] = []
     steps: Any = (gc.isenabled, gc.disable, sys._current_frames)
     results.extend(map(operator.call, itertools.chain(steps, itertools.compress([gc.enable], results))))
-    frames: dict[int, FrameType] = results.pop(2)
-    return frames
+    return results.pop(2)  # type: ignore[no-any-return]  # It has this very frame, so a variable would make a cycle.
 
 
 def call_of_work_item(item: object) -> tuple[object, list[object]]:
