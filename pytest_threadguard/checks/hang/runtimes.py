@@ -9,7 +9,7 @@ import contextlib
 import gc
 import sys
 from collections.abc import Callable, Iterator
-from types import CodeType, CoroutineType, GeneratorType, SimpleNamespace
+from types import AsyncGeneratorType, CodeType, CoroutineType, GeneratorType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from ...introspection.tracebacks import LiveFrame, position_of
@@ -28,6 +28,7 @@ _TRIO_SIGNALS = {
     "trio.MemoryReceiveChannel.receive": Signal("an item from a channel", ("send", "send_nowait"), "send one"),
 }
 _TWISTED_WAITS = ("pytest_twisted.blockon_default", "twisted.trial._asynctest.TestCase._wait")
+_TWISTED_TEARDOWN = "pytest_twisted._create_async_yield_fixture_finalizer.<locals>.finalizer"
 _QT_PACKAGES = ("PySide6", "PyQt6")
 
 
@@ -90,18 +91,31 @@ class Runtimes:
             self.end = _through(task._runner.entry_queue.run_sync_soon, lambda error: _abort_trio_task(task, error))
 
     def _find_twisted(self) -> None:
-        """A coroutine that waits is an argument of a callback of the Deferred that it waits for."""
+        def cancel(_: BaseException) -> None:
+            # Only the reactor's thread can tell which it is, since a test that polls keeps changing it.
+            if (deferred := self._awaited_deferred() or outermost) is not None:
+                deferred.cancel()
+
         waits = (each.frame for each in self.own.places if self._actors.info(each).dotted in _TWISTED_WAITS)
-        awaited: Any = next((cpython.frame_values(frame, ("d",))[0] for frame in waits), None)
+        outermost: Any = next((cpython.frame_values(frame, ("d",))[0] for frame in waits), None)
+        # While another greenlet runs, nothing else tells which fixture is being torn down.
+        for frame in (each.frame for each in self.own.places if self._actors.info(each).dotted == _TWISTED_TEARDOWN):
+            self._code = getattr(cpython.frame_values(frame, ("coroutine",))[0], "ag_code", self._code)
+        for each in gc.get_objects():
+            is_coroutine = type(each) in (CoroutineType, GeneratorType, AsyncGeneratorType)
+            if is_coroutine and self._runs_the_test(places := _awaiting_in(each)):
+                self.own = Actor("coroutine", each.__name__, places, each)
+        if outermost is not None or self.own.kind == "coroutine":
+            self.end = _through(sys.modules["twisted.internet.reactor"].callFromThread, cancel)
+
+    def _awaited_deferred(self) -> Any:
+        """A coroutine that waits is an argument of a callback of the Deferred that it waits for."""
         for deferred in _instances("twisted.internet.defer", "Deferred"):
             fields = instance_dict(deferred)  # Twisted 25.5 renamed the list, and warns of its old name
             for (_, arguments, _), _ in list(fields.get("_callbacks") or fields.get("callbacks") or ()):
-                for each in arguments or ():
-                    if type(each) in (CoroutineType, GeneratorType) and self._runs_the_test(_awaiting_in(each)):
-                        self.own, awaited = Actor("coroutine", each.__name__, _awaiting_in(each), deferred), deferred
-        if awaited is not None:
-            reactor = sys.modules["twisted.internet.reactor"]
-            self.end = _through(reactor.callFromThread, lambda _: awaited.cancel())
+                if any(self._runs_the_test(_awaiting_in(each)) for each in arguments or ()):
+                    return deferred
+        return None
 
     def _find_qt(self, stuck: Actor) -> bool:
         for package in (each for each in _QT_PACKAGES if f"{each}.QtCore" in sys.modules):
@@ -112,8 +126,8 @@ class Runtimes:
             if window is not None and widgets is not None:
                 self._modal = not self._actors.is_standard(stuck.places[0])
                 self.end = _queued_in_qt(core, window, "reject" if isinstance(window, widgets.QDialog) else "close")
-            elif (loop := _running_qt_loop(core)) is not None:
-                self.end = _queued_in_qt(core, loop, "quit")
+            else:
+                self.end = _queued_in_qt(core, _running_qt_loop(core) or core.QCoreApplication.instance(), "quit")
         return self.end is not None
 
     def awaited_by(self, actor: Actor) -> Awaited | None:

@@ -68,6 +68,19 @@ def test_twisted(suite):
         def test_yields():
             yield defer.Deferred()  # root
 
+        @pytest_twisted.ensureDeferred
+        async def test_polls():
+            while True:
+                await task.deferLater(reactor, 0.001)  # root
+
+        @pytest_twisted.async_yield_fixture()
+        async def service():
+            yield
+            await defer.Deferred()  # root
+
+        def test_teardown(service):
+            pass
+
         def test_returns():
             return defer.Deferred()
 
@@ -75,8 +88,8 @@ def test_twisted(suite):
             return task.deferLater(reactor, 0)
     """
     hangs = messages(suite(source, "-p", "twisted", "--threadguard-timeout=1", level="info"))
-    assert set(hangs) == {"test_yields", "test_returns"}
-    assert "# root" in hangs["test_yields"]
+    assert set(hangs) == {"test_yields", "test_polls", "test_teardown", "test_returns"}
+    assert all("# root" in hangs[each] for each in ("test_yields", "test_polls", "test_teardown"))
 
 
 def test_qt(suite, monkeypatch):
@@ -93,9 +106,14 @@ def test_qt(suite, monkeypatch):
             loop = QtCore.QEventLoop()
             loop.exec()
 
+        def test_application():
+            APPLICATION.exec()
+
         def test_afterwards():
-            APPLICATION.processEvents()
+            loop = QtCore.QEventLoop()
+            QtCore.QTimer.singleShot(0, loop.quit)
+            assert loop.exec() == 0
     """
     hangs = messages(suite(source, "--threadguard-timeout=1", level="info"))
-    assert set(hangs) == {"test_dialog", "test_loop"}
+    assert set(hangs) == {"test_dialog", "test_loop", "test_application"}
     assert "a modal window that nobody closes" in hangs["test_dialog"]
