@@ -137,6 +137,10 @@ class _BoundAnew:
         callback = self._callback if instance is None else MethodType(self._callback, instance)
         return self._wrap(self._found.__get__(instance, cls), callback)
 
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        """A mock with `autospec` reads the class's dict, and can be called only if what it finds there can."""
+        return self._found(*args, **kwargs)
+
 
 def observed_caller() -> FrameType:
     """The frame that made the call being observed or, from a library's own listener, that called the listener."""

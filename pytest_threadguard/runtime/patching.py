@@ -111,6 +111,10 @@ class _Lookup:
             return self._unbound
         return self._method.__get__(instance, cls)
 
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        """A mock with `autospec` reads the class's dict, and can be called only if what it finds there can."""
+        return self._method(*args, **kwargs)
+
 
 class _ImportWatcher:
     """A meta path finder that learns when a module has run."""

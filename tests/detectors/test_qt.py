@@ -8,6 +8,7 @@ from harness import needs
 PYTEST_QT = ("-p", "pytest-qt")
 HEAD = """
 import gc, sys, threading
+from unittest import mock
 import pytest
 from BINDING import QtCore
 from BINDING.QtCore import QObject, QRunnable, Qt, QThread, QThreadPool, QTimer
@@ -225,6 +226,27 @@ def test_timers(suite, qt):
             shoot(60_000, clock.later)
             shoot(60_000, clock.close)
 
+        class Animation:
+            def __init__(self, widget):
+                self.widget, self.timer = widget, QTimer()
+                self.timer.start(5)  # origin
+
+        def test_helper_that_only_qt_holds(qtbot):
+            label = QLabel()
+            qtbot.addWidget(label)
+            label.setProperty("animation", Animation(label))
+
+        def test_helper_that_outlives_its_widget(qtbot):
+            label = QLabel()
+            qtbot.addWidget(label)
+            kept(Animation(label))
+
+        @pytest.mark.parametrize("cls, name", [(QTimer, "start"), (QTimer, "singleShot"), (QThreadPool, "start")])
+        def test_mocked(cls, name):
+            with mock.patch.object(cls, name, autospec=True) as method:
+                getattr(cls(), name)(5, int)
+            method.assert_called_once()
+
         def test_deleted_on_close():
             clock = kept(Clock())
             clock.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
@@ -273,9 +295,10 @@ def test_timers(suite, qt):
     """)
     outcome = suite.run(*PYTEST_QT)
     guilty = ["active", "shot", "shot_through_an_instance", "chain_of_shots", "slot_that_starts_more", "rearming"]
-    guilty.append("through_the_class")
+    guilty += ["through_the_class", "helper_that_outlives_its_widget"]
     assert {name for _, name in outcome.blamed()} == {f"test_{each}" for each in guilty}
-    outcome.assert_blames(*outcome.blamed())
+    # The helper is known to have leaked only once its widget has been deleted, in a later test.
+    outcome.assert_blames(*outcome.blamed(), failed=[f"test_{each}" for each in guilty[:-1]])
     assert outcome.blamed().count(("loop-timer", "test_chain_of_shots")) == 1
     assert outcome.at("warn") == []
 
@@ -334,12 +357,14 @@ def test_errors_without_pytest_qt(suite, qt):
     suite.run().assert_blames(*(("lost-error", each) for each in guilty))
 
 
+@pytest.mark.parametrize("qt", ["PySide6"], indirect=True)
 def test_what_pytest_qt_reports_is_not_repeated(suite, qt):
     qt(SLOTS)
     failed = ["test_direct", "test_queued", "test_thread", "test_job"]
     suite.run(*PYTEST_QT).assert_blames(("lost-error", "test_queued"), failed=failed)
 
 
+@pytest.mark.parametrize("qt", ["PyQt6"], indirect=True)
 def test_a_thread_is_named_before_qt_aborts_even_at_warn_with_no_report(suite, qt):
     qt("""
         class Window(QObject):

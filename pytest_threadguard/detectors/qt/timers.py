@@ -12,6 +12,7 @@ from types import BuiltinMethodType, FrameType, MethodType
 from typing import Any
 
 from ...model.detector import Creation, Monitor, Resource, ResourceState
+from ...runtime.attributes import instance_dict
 from ...runtime.identity import IdentityMap
 from ...runtime.known_code import TESTING_PACKAGES
 from ...runtime.names import dotted_name
@@ -34,6 +35,8 @@ class _Timer:
     has_leaked = False
     repeats = 0
     """This counts how often it has armed itself again."""
+    starter: "weakref.ref[Any] | None" = None
+    """This is the object whose method started it."""
 
     def __init__(self, qt: Binding, obj: object, thread: object) -> None:
         self.qt = qt
@@ -99,6 +102,8 @@ class QtTimers(QtDetector):
             return
         timer = _Timer(qt, obj, None if Real.get_ident() == self._main_thread else qt.current_thread())
         timer.creation = self.monitor.track(timer, stands_for=timer.ref)
+        starter = next((receiver_in(frame) for frame in running_frames() if not _is_testing_tool(frame)), None)
+        timer.starter = weakref.ref(starter) if type(starter).__weakrefoffset__ else None
         self._timers.pop(obj)
         self._timers.add(obj, timer)
 
@@ -181,6 +186,8 @@ class QtTimers(QtDetector):
         target = dotted_name(type(obj if parent is None else parent))
         name = qt.call(obj, "objectName") or type(obj).__name__
         state = _state_of_a_single(timer, interval) if is_single else None
+        if parent is None and self._serves_a_doomed_object(timer):
+            state = "closing"
         details = [f"fires {'once, after' if is_single else 'every'} {interval} ms"]
         return Resource(key=id(timer), name=name, target=target, details=details, state=state)
 
@@ -202,6 +209,13 @@ class QtTimers(QtDetector):
             state=_state_of_a_single(shot, shot.delay),
             fix="wait for it, or use a QTimer that has a parent, which can be stopped",
         )
+
+    def _serves_a_doomed_object(self, timer: _Timer) -> bool:
+        """A widget may hold its helper out of our sight, as through an icon. Only its deletion will tell."""
+        values = list(instance_dict(timer.starter and timer.starter()).values())
+        doomed = (each for each in values if self._doomed.get(each))
+        is_due = any(timer.qt.call(each, "objectName") is not None for each in doomed)
+        return is_due and any(each is timer.ref() for each in values)
 
     def _is_closed_for_good(self, qt: Binding, widget: Any) -> bool:
         """Qt takes the attribute off when it closes such a widget."""
