@@ -4,14 +4,16 @@ We never run the hub, which would run the user's code after its mocks are undone
 that the hub is about to kill or wake is looked at again once a later test has let the hub run.
 """
 
+import ast
 import functools
 import gc
 import sys
 import traceback
 import weakref
-from types import MethodType, ModuleType
+from types import CodeType, MethodType, ModuleType
 from typing import Any
 
+from ..introspection.source import source_of
 from ..model.detector import Creation, Detector, ErrorState, Monitor, Resource, ResourceState
 from ..runtime import cpython
 from ..runtime.identity import IdentityMap
@@ -21,8 +23,9 @@ from ..runtime.real import Real
 _FIX_FOR_AN_ERROR = "call get() on it, or joinall() with raise_error=True, which raises the error in the test"
 _GEVENTS_OWN_STARTERS = ("gevent.thread", "gevent.resolver")
 """Beginnings of module names. A patched thread is judged as a thread, and the hub's helpers live as long as the hub."""
-_WAYS_TO_ASK = frozenset({"exception", "exc_info", "successful"})
-_LINKS_THAT_ONLY_WAIT = ("switch", "_discard")
+_LINKS_THAT_ONLY_WAIT = (".switch", "._discard")
+_LINKS_THAT_CLEAN_UP = ("gevent.threading.", "gevent.local.", "gevent._gevent_clocal.")
+"""A greenlet gets one as soon as it uses a `threading.local` or asks for its thread, as logging does."""
 _STEPS_TO_A_WAITER = 5
 """From a callback to its method, the event or queue, its list of links, the `switch` method and the greenlet."""
 
@@ -118,7 +121,7 @@ class Greenlets(Detector):
         """gevent's class cannot be patched, so only the names in its starters' code show that they look at it."""
         calls = self._monitor.calls(spawned.creation)
         is_mapped = any(call.module == "gevent.pool" and "map" in call.code.co_name for call in calls)
-        return is_mapped or any(_WAYS_TO_ASK.intersection(call.code.co_names) for call in calls if call.is_users)
+        return is_mapped or any(_asks_for_an_error(call.code) for call in calls if call.is_users)
 
     def _was_thrown_in(self, error: BaseException) -> bool:
         """Whoever calls `kill(error)` knows of that error."""
@@ -159,7 +162,17 @@ class _Links(list[object]):
 def _has_listener(greenlet: Any) -> bool:
     """What is linked to it gets the error, unless it only waits for the end."""
     greenlet.unlink(links := _Links())
-    return any(dotted_name(link).rpartition(".")[2] not in _LINKS_THAT_ONLY_WAIT for link in links)
+    names = map(dotted_name, links)
+    return not all(name.endswith(_LINKS_THAT_ONLY_WAIT) or name.startswith(_LINKS_THAT_CLEAN_UP) for name in names)
+
+
+def _asks_for_an_error(code: CodeType) -> bool:
+    """A greenlet's `exception` and `exc_info` are never called, unlike a logger's and that of `sys`."""
+    names = {"exception", "exc_info"}.intersection(code.co_names)
+    if names and (function := source_of(code).function_of(code)) is not None:
+        called = {node.func for node in ast.walk(function) if isinstance(node, ast.Call)}
+        names &= {node.attr for node in ast.walk(function) if isinstance(node, ast.Attribute) and node not in called}
+    return bool(names) or "successful" in code.co_names
 
 
 def _wakes(callback: Any, greenlet: object) -> bool:

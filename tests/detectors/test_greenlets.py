@@ -5,7 +5,7 @@ from harness import needs
 
 SOURCE = """
     import gevent, gevent.event, gevent.pool, gevent.queue, gevent.server, gevent.socket
-    import pytest
+    import logging, pytest, sys, threading
 
     POOL = gevent.pool.Pool()
 
@@ -87,6 +87,18 @@ SOURCE = """
     def test_unread_on_a_pool():
         spawn(fail, start=POOL.spawn).join()
 
+    def test_unread_after_a_log_record():
+        def work():
+            threading.local().user = "ann"
+            logging.error("trouble")
+            fail()
+
+        spawn(work)
+
+    def test_unread_beside_a_loggers_exception():
+        spawn(fail)
+        logging.exception("other trouble", exc_info=sys.exc_info())
+
     def test_read():
         with pytest.raises(KeyError):
             spawn(fail).get()
@@ -101,6 +113,7 @@ SOURCE = """
     def test_linked():
         greenlet = gevent.spawn(fail)
         greenlet.link_exception(lambda _: None)
+        greenlet.link(gevent.queue.Queue().put)
         greenlet.join()
 
     def test_killed_with_an_error():
@@ -108,8 +121,6 @@ SOURCE = """
         gevent.spawn(poll).kill(KeyError)
 
     def test_thread():
-        import threading
-
         threading.Thread(target=threading.Event().wait, daemon=True).start()  # origin
 """
 
@@ -118,11 +129,12 @@ SOURCE = """
 def test_greenlets(suite, prelude):
     needs("gevent")
     suite.write(SOURCE, prelude=prelude)
-    outcome = suite.run()
+    outcome = suite.run("--threadguard-enable=unclosed")
+    unread = ["unread_on_a_pool", "unread_after_a_log_record", "unread_beside_a_loggers_exception"]
     alive = ["polls", "spins", "breeds", "scheduled", "not_begun", "on_an_older_pool"]
     outcome.assert_blames(
         *(("task", f"test_{each}") for each in alive),
-        *(("lost-error", f"test_{each}") for each in ("unread", "only_joined", "unread_on_a_pool")),
+        *(("lost-error", f"test_{each}") for each in ("unread", "only_joined", *unread)),
         ("thread", "test_thread"),
     )
     assert outcome.at("warn") == []

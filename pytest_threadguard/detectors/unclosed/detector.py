@@ -90,7 +90,10 @@ class Unclosed(Detector):
 
     def _on_socket(self, sock: Any, /, *args: object, **kwargs: object) -> _AfterCall:
         yield
-        fileno = sys.modules["_socket"].socket.fileno  # A subclass's own would be the user's code.
+        base = sys.modules["_socket"].socket
+        if not issubclass(type(sock), base):
+            return  # gevent has put a class of its own in the module.
+        fileno = base.fileno  # A subclass's own would be the user's code.
         handle_type = HandleType("socket", "socket.socket", lambda sock: fileno(sock) >= 0)
         handle = Handle(handle_type, descriptor=fileno(sock))
         if (calls := self._track(sock, handle, _is_no_loops_own)) and calls[0].module.startswith("twisted.internet."):
