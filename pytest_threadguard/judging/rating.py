@@ -20,13 +20,14 @@ from ..model.severity import Severity
 from ..model.test_ids import without_parameters
 from ..ownership.records import Creation, Description, Event, Rating, Record
 from ..recorder.owners import Owner
+from ..runtime.known_code import RUNTIME_PACKAGES
 from ..runtime.names import code_of
 
 if TYPE_CHECKING:
     from ..baseline.known_leaks import KnownLeaks
     from ..model.baseline import Leak
 
-_STANDARD_MODULES = sys.stdlib_module_names
+_USED_FOR_ANYTHING = sys.stdlib_module_names.union(RUNTIME_PACKAGES)
 _MADE_FOR_SETUP_METHODS = ("_xunit_", "_unittest_")
 """pytest defines these fixtures itself, for setUpClass, setup_module and their like."""
 _UNCHECKED = Rating(Severity.OFF)
@@ -177,8 +178,9 @@ class Rater:
             ("kind", problem.kind),
             ("target", masked_line(target)) if target else ("name", masked_prose(problem.name)),
         ]
-        if not target or problem.kind == "process" or target.partition(".")[0] in _STANDARD_MODULES:
+        if not target or problem.kind == "process" or target.partition(".")[0] in _USED_FOR_ANYTHING:
             starters = [info for info, _ in problem.creation.stack if not info.hidden and not info.standard]
+            starters = [info for info in starters if info.package not in RUNTIME_PACKAGES] or starters
             # A library's way of running commands starts any program, so there only the user's line tells.
             users = [info for info in starters if info.user and problem.kind == "process"]
             if starters:

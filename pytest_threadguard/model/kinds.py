@@ -50,6 +50,7 @@ BUILT_IN = (
     Kind("loop-timer", "qt.timers:QtTimers", QT_MODULES, needs_judge=True),
     Kind("lost-error", "qt.slot_errors:SlotErrors", QT_MODULES, needs_judge=True),
     Kind("loop-timer", "twisted.delayed_calls:DelayedCalls", ("twisted",), needs_judge=True),
+    Kind("job", "twisted.jobs:TwistedJobs", ("twisted",), needs_judge=True),
     Kind("lost-error", "twisted.deferreds:FailedDeferreds", ("twisted",), needs_judge=True),
     Kind("task", "greenlets:Greenlets", ("gevent",), needs_judge=True),
 )

@@ -21,6 +21,7 @@ BY_DESIGN = {
     "kind=thread target=dask.threaded.* started_by=dask.threaded.get": "the default pool serves every computation",
     "started_by=joblib.externals.loky.*": "joblib keeps its workers for the next call",
     "kind=thread target=gevent.threadpool.*": "the hub's workers live as long as the hub",
+    "kind=thread target=twisted._threads.* name=PoolThread-twisted.internet.reactor-*": "its jobs are judged",
     "kind=thread target=gevent._monitor.*": "the hub's monitor lives as long as the hub",
     "kind=thread target=anyio._core._asyncio_selector_thread.*": "one selector serves every loop until exit",
     "kind=thread target=*.resource_sharer._ResourceSharer._serve": "serves every connection that is sent to a process",
@@ -174,5 +175,7 @@ ON_REAL_TIME = {
     "execnet": "waits for another process",
     "freezegun": "reads the clock that it then fakes",
 }
+RUNTIME_PACKAGES = ("PySide6", "PyQt6", "twisted", "gevent")
+"""Like the standard library, they serve every purpose, so a name of theirs does not tell one cause from another."""
 GREEN_THREAD_PACKAGES = ("gevent", "eventlet")
 """Both replace threading's functions, so that a thread is a greenlet."""

@@ -1,8 +1,12 @@
 """Ask Twisted's reactor what it is in the middle of. Nothing here imports Twisted or runs the reactor."""
 
 import sys
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
+
+QUEUES_A_JOB = "twisted._threads._team:Team.do"
+JOB = "inContext"
+"""A `ThreadPool` wraps each job in a function of this name, which refers to itself."""
 
 
 def is_stubbed() -> bool:
@@ -18,12 +22,20 @@ def reactor() -> Any:
 
 
 def is_closing_a_connection() -> bool:
-    """Tell whether one was told to close, and will once the reactor runs."""
+    """Tell whether one will close once the reactor runs, because it was told to or its client has gone."""
     if (running := reactor()) is None:
         return False
     functions = (getattr(call, "func", None) for call in running.getDelayedCalls())
     is_aborting = any(getattr(each, "__name__", "") == "connectionLost" for each in functions)
-    return is_aborting or any(getattr(each, "disconnecting", False) for each in running.getWriters())
+    is_flushing = any(getattr(each, "disconnecting", False) for each in running.getWriters())
+    return is_aborting or is_flushing or _has_lost_a_client(running)
+
+
+def _has_lost_a_client(running: Any) -> bool:
+    tcp = sys.modules["twisted.internet.tcp"]
+    ends = [each for each in running.getReaders() if isinstance(each, tcp.Connection)]
+    clients = [each.getHost() for each in ends if not isinstance(each, tcp.Server)]
+    return any(each.getPeer() not in clients for each in ends if isinstance(each, tcp.Server))
 
 
 def is_serving(descriptor: int | None) -> bool:
@@ -44,3 +56,20 @@ def log_observers() -> set[int]:
 
 def is_running_callbacks(deferred: Any) -> bool:
     return bool(deferred._runningCallbacks)
+
+
+def function_of_job(job: object) -> object:
+    """Return what a pool was asked to run, or None once that has returned."""
+    return _closed_over(getattr(job, "theWork", None), "func")
+
+
+def deferred_of_job(on_result: object) -> object:
+    """Return the Deferred that `deferToThread` fires through this callback, or None."""
+    is_twisteds = getattr(on_result, "__module__", None) == "twisted.internet.threads"
+    return _closed_over(on_result, "d") if is_twisteds else None
+
+
+def _closed_over(function: object, name: str) -> object:
+    if type(function) is not FunctionType or name not in function.__code__.co_freevars:
+        return None
+    return (function.__closure__ or ())[function.__code__.co_freevars.index(name)].cell_contents

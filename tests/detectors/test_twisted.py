@@ -41,6 +41,9 @@ def test_under_pytest_twisted(suite):
         def test_call():
             later()
 
+        def test_deferred_call():
+            sleep(60)
+
         def test_loop():
             looping()
 
@@ -90,6 +93,22 @@ def test_under_pytest_twisted(suite):
             client.transport.loseConnection()
             listen().stopListening()
 
+        class Client(protocol.Protocol):
+            def connectionMade(self):
+                self.lost = defer.Deferred()
+
+            def connectionLost(self, reason):
+                self.lost.callback(None)
+
+        @ensureDeferred
+        async def test_server_has_yet_to_see_its_client_go():
+            port = listen(Heartbeat)
+            client = await connect(port, Client)
+            await sleep(0.03)
+            await port.stopListening()
+            client.transport.loseConnection()
+            await client.lost
+
         @ensureDeferred
         async def test_port():
             await sleep(0.02)
@@ -117,6 +136,19 @@ def test_under_pytest_twisted(suite):
             await sleep(0.03)
 
         GO, JOBS = threading.Event(), []
+
+        @ensureDeferred
+        async def test_first_use_of_the_reactors_pool():
+            await defer.gatherResults([threads.deferToThread(int) for _ in range(3)])
+
+        def start_thread():
+            threading.Thread(target=threading.Event().wait, daemon=True).start()  # origin
+
+        def test_job_that_starts_a_thread():
+            return threads.deferToThread(start_thread)
+
+        def test_job_with_no_deferred():
+            reactor.callInThread(GO.wait)  # origin
 
         def test_job_that_fails_later():
             JOBS.append(threads.deferToThread(lambda: GO.wait() / 0))  # origin
@@ -162,14 +194,17 @@ def test_under_pytest_twisted(suite):
     suite.write(source, prelude=HEAD)
     outcome = suite.run("-p", "twisted", "--threadguard-enable=unclosed")
     expected = [
-        ("thread", "test_job_that_fails_later"),
-        *(("loop-timer", f"test_{each}") for each in ("call", "loop", "loop_that_waits", "chain")),
+        ("thread", "test_job_that_starts_a_thread"),
+        *(("job", f"test_job_{each}") for each in ("with_no_deferred", "that_fails_later")),
+        *(("loop-timer", f"test_{each}") for each in ("call", "deferred_call", "loop", "loop_that_waits", "chain")),
         *(("unclosed", f"test_{each}") for each in ("port", "connection")),
         *(("lost-error", f"test_{each}") for each in ("dropped_failure", "kept_failure", "failure_in_the_background")),
     ]
     failed = [*(name for _, name in expected), "test_fails_by_itself", "test_fails_later"]
     outcome.assert_blames(*expected, ("lost-error", "test_job_that_fails_later"), failed=failed)
     assert outcome.blamed("warn") == [("lost-error", "test_gathered_failure"), ("lost-error", "test_logged_failure")]
+    assert "kind=loop-timer target=twisted.internet.defer.Deferred.callback started_by=test_it.sleep" in outcome.text
+    assert "from exiting" not in outcome.text
 
 
 def test_what_trial_says_is_not_repeated(suite):

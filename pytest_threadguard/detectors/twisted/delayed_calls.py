@@ -35,7 +35,7 @@ class _Armed(NamedTuple):
 
 class DelayedCalls(Detector):
     kind = "loop-timer"
-    fix = "keep what callLater() returns and cancel() it, in the test or in a fixture's teardown"
+    fix = "cancel() what callLater() or deferLater() returned, in the test or in a fixture's teardown"
 
     def start_monitoring(self, monitor: Monitor) -> None:
         if twisted_private.is_stubbed():
@@ -48,7 +48,7 @@ class DelayedCalls(Detector):
         monitor.observe("twisted.internet.base:ReactorBase.callLater", self._on_call_later)
         monitor.observe("twisted.internet.task:LoopingCall.start", self._on_loop)
         monitor.observe("twisted.internet.abstract:FileDescriptor.__init__", self._on_transport)
-        monitor.observe("twisted.internet.threads:deferToThreadPool", self._on_job)
+        monitor.observe("twisted.python.threadpool:ThreadPool.callInThreadWithCallback", self._on_job)
         monitor.follow(self._running)
 
     def _on_call_later(self, reactor: object, /, *args: object, **kwargs: Any) -> Generator[None, Any]:
@@ -67,8 +67,9 @@ class DelayedCalls(Detector):
     def _on_transport(self, transport: object, /, *args: object, **kwargs: object) -> None:
         self._track(transport)
 
-    def _on_job(self, *args: object, **kwargs: object) -> Generator[None, object]:
-        self._track((yield))
+    def _on_job(self, pool: object, on_result: object = None, /, *args: object, **kwargs: object) -> None:
+        if (deferred := twisted_private.deferred_of_job(on_result)) is not None:
+            self._track(deferred)
 
     def _track(self, obj: object, is_immediate: bool = False) -> None:
         armed_by = self._running()
