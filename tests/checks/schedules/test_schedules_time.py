@@ -309,7 +309,7 @@ def test_each_bug_is_found_and_told(suite):
         r"The timer set at library.py:\d+ ran out while MainThread was at library.py",
         r"The deadline set at library.py:\d+ cancelled Task.* at library.py:\d+, and then the test fails",
         r"was iterating at copy.py:\d+ when .* changed `settings`",
-        r"read `bug` at library.py:\d+ when .* had changed it at",
+        r"read `bug` at library.py:\d+ before .* changed it at",
         "the test never ends, though other schedules end at once",
     ):
         assert re.search(sentence, outcome.text), sentence

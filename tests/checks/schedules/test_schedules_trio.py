@@ -1,5 +1,6 @@
 """trio's tasks and deadlines are varied."""
 
+import re
 import sys
 
 import pytest
@@ -28,6 +29,19 @@ def test_order_of_ready_tasks(safe):
         order.append(2)
     trio.run(both, first, second)
     assert (sorted(order) if safe else order) == [1, 2]
+
+def test_update_lost_under_hypothesis(safe, monkeypatch):
+    # Importing Hypothesis sets this.
+    monkeypatch.setattr(trio._core._run, "_ALLOW_DETERMINISTIC_SCHEDULING", True)
+    state, turns = {"sum": 0}, [2, 3 + safe]
+    async def add():
+        for _ in range(turns.pop()):
+            await trio.lowlevel.checkpoint()
+        total = state["sum"]
+        await trio.lowlevel.checkpoint()
+        state["sum"] = total + 1
+    trio.run(both, add, add)
+    assert state["sum"] == 2
 
 def test_cancelled_at_an_await(safe):
     idle = [1, 2]
@@ -61,5 +75,7 @@ def test_each_bug_is_found(suite):
         ("deadlock", "test_deadlock_behind_a_long_sleep[bug]"),
         ("interleaving", "test_cancelled_at_an_await[bug]"),
         ("interleaving", "test_order_of_ready_tasks[bug]"),
+        ("interleaving", "test_update_lost_under_hypothesis[bug]"),
     ]
+    assert re.search(r"task add( #2)? read `state` at \S+ task add( #2)? changed it", outcome.text)
     assert outcome.report["unchecked"] == []

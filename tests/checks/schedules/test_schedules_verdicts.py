@@ -63,6 +63,14 @@ def test_lists_that_share_an_id(guard):
         assert next(shared) == first + 1
     twice(guard, take)
 
+def test_half_done(guard):
+    address = {"host": "a", "port": 1}
+    def move():
+        assert (address["host"], address["port"]) in (("a", 1), ("b", 2))
+        address["host"] = "b"
+        address["port"] = 2
+    twice(guard, move)
+
 def test_private_data(guard):
     till = Till()
     twice(guard, lambda: till.ring(Till()))
@@ -96,6 +104,24 @@ def test_an_after_effect(guard, report):
 def test_raised_in_a_library(guard):
     jobs = [1]
     twice(guard, lambda: crashing.take(jobs))
+
+@pytest.mark.explore_schedules(include=["crashing"])
+def test_the_data_of_the_line_that_raised(guard):
+    names, things = set(), {}
+    twice(guard, lambda: crashing.get(names, things))
+
+async def test_one_of_a_group(guard):
+    busy = []
+    async def query():
+        busy.append(1)
+        await asyncio.sleep(0.01)  # cancelled
+        busy.pop()
+    async def ask():
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(query(), 0.5 if isinstance(guard, contextlib.nullcontext) else 30)
+        assert not busy, "in the group"
+    async with asyncio.TaskGroup() as group:
+        group.create_task(ask())
 
 async def test_late_work_drops_what_came_meanwhile(guard):
     state = {"hits": []}
@@ -223,9 +249,22 @@ def test_beside_an_earlier_leak():
 """
 
 
+CRASHING = """
+def take(jobs):
+    if jobs:
+        jobs.pop()
+
+def get(names, things):
+    if "a" in names:
+        return things["a"]
+    names.add("a")
+    things["a"] = 1
+"""
+
+
 def test_findings_name_what_was_really_touched(suite):
     suite.file("pytest.ini", "[pytest]\npythonpath = site-packages\n")
-    suite.file("site-packages/crashing.py", "def take(jobs):\n    if jobs:\n        jobs.pop()\n")
+    suite.file("site-packages/crashing.py", CRASHING)
     outcome = suite(SAFE + BUGS, *ASYNCIO, grace="30")
     assert outcome.blamed() == sorted(("interleaving", case.get("name")) for case in outcome.junit)
     notes = {each["test"].split("::")[1]: {note["label"]: note for note in each["notes"]} for each in outcome.errors}
@@ -236,6 +275,10 @@ def test_findings_name_what_was_really_touched(suite):
     assert "order.amount = 1" not in told["test_private_data"]
     assert "changed `lease`" in told["test_a_file"]
     assert "read `state`" in told["test_late_work_drops_what_came_meanwhile"]
+    assert re.match(r".* read `address` .* when .* had changed it .* but was still at", told["test_half_done"])
+    assert "read `things`" in told["test_the_data_of_the_line_that_raised"]
+    assert re.search(r"# cancelled +<- is cancelled here", told["test_one_of_a_group"])
+    assert "in the group" in notes["test_one_of_a_group"]["failure"]["lines"][0]
     assert "the first failure" in notes["test_an_after_effect"]["failure"]["lines"][0]
     assert notes["test_raised_in_a_library"]["raised"]["frames"][0]["source"] == "jobs.pop()"
 

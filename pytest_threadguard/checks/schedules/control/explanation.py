@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 from ....model.findings import Frame
@@ -37,6 +37,8 @@ class Conflict(NamedTuple):
     sentence: str
     touches: Sequence[Touch]
     """The sentence tells of these."""
+    is_overwritten: bool = False
+    """The thread went on from what it had read, and wrote over the change."""
 
 
 class ScheduleLog:
@@ -67,15 +69,17 @@ class ScheduleLog:
         ]
         return _table([turn for turn, told in zip(shown, [False, *is_told], strict=True) if not told])
 
-    def lines(self) -> list[str]:
-        """Show each deviation, and a little of what others did because of it."""
-        marks = [index for index, turn in enumerate(self._turns) if turn.action in (Action.DEVIATES, Action.RESUMES)]
+    def lines(self, touches: Sequence[Touch], visits: Sequence[Visit]) -> list[str]:
+        """Show each deviation, and a little of what others did because of it, to shared data if there is any."""
+        shared = {visits[touch.visit][2].frame for touch in on_shared_objects(touches) if touch.writes and touch.name}
+        turns = [turn for turn in self._turns if turn.action is not Action.RUNS or turn.frame in shared or not shared]
+        marks = [index for index, turn in enumerate(turns) if turn.action in (Action.DEVIATES, Action.RESUMES)]
         if not marks:
-            return _table(_digest(self._turns, _LINES_BETWEEN * 2))
+            return _table(_digest(turns, _LINES_BETWEEN * 2))
         room = min(max((_LINES_SHOWN - len(marks)) // len(marks), 1), _LINES_BETWEEN)
         shown = []
-        for mark, following in zip(marks, [*marks[1:], len(self._turns)], strict=True):
-            turn, between = self._turns[mark], self._turns[mark + 1 : following]
+        for mark, following in zip(marks, [*marks[1:], len(turns)], strict=True):
+            turn, between = turns[mark], turns[mark + 1 : following]
             if turn.action is Action.RESUMES:
                 between = [each for each in between[:3] if each.actor == turn.actor and each.frame != turn.frame]
                 between = [each for each in between if each.action is Action.RUNS]
@@ -104,12 +108,28 @@ def _table(turns: Sequence[Turn]) -> list[str]:
 
 
 def data_conflict(
-    visits: Sequence[Visit], touches: Sequence[Touch], holds: Sequence[int], is_on_time: bool
+    visits: Sequence[Visit], touches: Sequence[Touch], holds: Sequence[int], is_on_time: bool, failed_at: int | None
 ) -> Conflict | None:
     """`holds` are the visits at which a thread lost its turn. Return None where it cannot be told."""
     touches = on_shared_objects([touch for touch in touches if touch.name])
-    found = (conflict for hold in reversed(holds) for conflict in _conflicts_at(visits, touches, hold))
-    return next(found, None) or (next(_lost_updates(visits, touches), None) if is_on_time else None)
+    found = [conflict for hold in reversed(holds) for conflict in _conflicts_at(visits, touches, hold, failed_at)]
+    found.sort(key=lambda conflict: not conflict.is_overwritten)
+    found += islice(_lost_updates(visits, touches), int(is_on_time))
+    # The data of the line that raised is the best evidence, where another changed it.
+    for use in reversed([touch for touch in touches if touch.visit == failed_at]):
+        for conflict in found:
+            lines = [visits[each.visit][2].frame for each in conflict.touches if each.who == use.who]
+            if use.overlaps(conflict.touches[0]) and visits[use.visit][2].frame in lines:
+                return conflict
+        since = (each for each in reversed(touches) if min(holds, default=use.time) < each.time <= use.time)
+        if change := next((each for each in since if each.writes and each.who != use.who and each.overlaps(use)), None):
+            return _changed_before(visits, change, use)
+    return found[0] if found else None
+
+
+def _changed_before(visits: Sequence[Visit], change: Touch, use: Touch) -> Conflict:
+    changed, used = _at(visits[change.visit][2]), _at(visits[use.visit][2])
+    return Conflict(f"{change.who} changed `{change.name}` {changed} before {use.who} used it {used}", (change, use))
 
 
 def early_end(visits: Sequence[Visit], stall: StallRecord | None) -> str | None:
@@ -132,7 +152,9 @@ def during_hold(visits: Sequence[Visit], touches: Sequence[Touch], hold: int) ->
     return [touch for touch in touches if hold < touch.time <= resumed and touch.visit != hold]
 
 
-def _conflicts_at(visits: Sequence[Visit], touches: Sequence[Touch], hold: int) -> Iterator[Conflict]:
+def _conflicts_at(
+    visits: Sequence[Visit], touches: Sequence[Touch], hold: int, failed_at: int | None
+) -> Iterator[Conflict]:
     """Yield the likeliest cause first."""
     actor, _, stopped, held, _ = visits[hold]
     own = [touch for touch in touches if (touch.actor, touch.who) == (actor, held)]
@@ -144,8 +166,13 @@ def _conflicts_at(visits: Sequence[Visit], touches: Sequence[Touch], hold: int) 
     def at(touch: Touch) -> str:
         return _at(visits[touch.visit][2])
 
+    def closest(one: Touch, theirs: Sequence[Touch]) -> Touch | None:
+        # Merely to pass a container on counts as reading all of it, so the touch of one key says more.
+        overlapping = filter(one.overlaps, theirs)
+        return min(overlapping, key=lambda each: (each.visit != failed_at, each.member != one.member), default=None)
+
     def matches(mine: Sequence[Touch], theirs: Sequence[Touch]) -> list[tuple[Touch, Touch]]:
-        return [(one, other) for one in mine if (other := next(filter(one.overlaps, theirs), None))]
+        return [(one, other) for one in mine if (other := closest(one, theirs))]
 
     outdated = matches([touch for touch in done if not touch.writes], changes)
     for read, change in sorted(outdated, key=lambda pair: not any(map(pair[1].overlaps, to_do))):
@@ -153,16 +180,15 @@ def _conflicts_at(visits: Sequence[Visit], touches: Sequence[Touch], hold: int) 
         sentence += f" before {held} went on {_at(stopped)}"
         if visits[read.visit][2].is_loop:
             sentence = f"{held} was iterating {at(read)} when {change.who} changed `{change.name}` {at(change)}"
-        yield Conflict(sentence, (change, read, *[*filter(change.overlaps, to_do)][:1]))
+        uses = [*filter(change.overlaps, to_do)]
+        yield Conflict(sentence, (change, read, *uses[:1]), any(use.writes for use in uses))
     for change, read in matches(
         [touch for touch in done if touch.writes], [each for each in others if not each.writes]
     ):
         sentence = f"{read.who} read `{change.name}` {at(read)} when {held} had changed it {at(change)}"
         yield Conflict(f"{sentence} but was still {_at(stopped)}", (change, read))
     for use, change in matches(to_do, changes):
-        yield Conflict(
-            f"{change.who} changed `{change.name}` {at(change)} before {held} used it {at(use)}", (change, use)
-        )
+        yield _changed_before(visits, change, use)
     for change, read in matches([touch for touch in to_do if touch.writes], others):
         yield Conflict(
             f"{read.who} read `{change.name}` {at(read)} before {held} changed it {at(change)}", (change, read)
@@ -174,7 +200,7 @@ def loses_an_update(visits: Sequence[Visit], touches: Sequence[Touch], meanwhile
     updates = _lost_updates(visits, [touch for touch in touches if touch.name])
     return any(
         change in meanwhile and visits[read.visit][2].code is visits[write.visit][2].code
-        for _, (change, read, write) in updates
+        for change, read, write in (update.touches for update in updates)
     )
 
 

@@ -93,9 +93,9 @@ class ControlledLoops:
     def _running_loop(self) -> Any:
         return self._asyncio and running_loop(self._asyncio)
 
-    def _task_name(self) -> str | None:
+    def _task_name(self, scheduler: Scheduler) -> str | None:
         task = self._asyncio.current_task() if self._running_loop() else None
-        return None if task is None else _name_of(task)
+        return None if task is None else _name_of(task, scheduler)
 
     def _watch_turn(self, real: Function) -> Function:
         def run_turn(loop: Any, /) -> None:
@@ -104,7 +104,7 @@ class ControlledLoops:
                 real(loop)
                 return
             scheduler, me = control
-            me.task_name = self._task_name
+            me.task_name = functools.partial(self._task_name, scheduler)
             state, goes_on = self._state(loop), False
             state.turns += 1
             try:
@@ -132,17 +132,8 @@ class ControlledLoops:
             point = scheduler.points.turn(timer.key, _awaiting(task))
             if scheduler.stall_loop(me, point, timer, scheduler.clock.now + when - now):
                 remark = f"runs out, as the loop stalls for {(when - now) * 1000:.0f} ms"
-                scheduler.tell(me, _name_of(task) if task else me.name, Action.DEVIATES, timer.point, remark)
-                if task is not None:
-                    loop.call_at(when - 1e-9, self._tell_cancel, scheduler, me, task, timer)
+                scheduler.tell(me, _name_of(task, scheduler) if task else me.name, Action.DEVIATES, timer.point, remark)
                 return
-
-    def _tell_cancel(self, scheduler: Scheduler, me: OwnThread, task: Any, timer: Timer) -> None:
-        if explored := [frame for frame in coroutine_frames(task) if scheduler.points.is_explored(frame)]:
-            point = scheduler.points.call(PointType.TASK, explored[-1])
-            scheduler.tell(me, _name_of(task), Action.RESUMES, point, "is cancelled here")
-            if scheduler.stall is not None and scheduler.stall.plan.timer == timer.key:
-                scheduler.stall.cancelled = (_name_of(task), point)
 
     def _reorder(self, scheduler: Scheduler, me: OwnThread, loop: Any, state: _LoopState) -> None:
         ready = cpython_sync.ready_handles(loop)
@@ -158,8 +149,8 @@ class ControlledLoops:
             if choice:
                 ready.remove(handle)
                 until = state.turns + (_LONGEST_HOLD if choice == _UNTIL_IDLE else 1)
-                state.held.append((until, handle, _name_of(task), point))
-                scheduler.tell(me, _name_of(task), Action.DEVIATES, point, "is ready, and is held here")
+                state.held.append((until, handle, _name_of(task, scheduler), point))
+                scheduler.tell(me, _name_of(task, scheduler), Action.DEVIATES, point, "is ready, and is held here")
         state.to_hold.clear()
         for entry in list(state.held):
             until, handle, name, point = entry
@@ -244,7 +235,7 @@ class ControlledLoops:
         if delay <= 0 or not has_rivals or not (choice := scheduler.vary(me, point, options)):
             return when
         late = _lateness(choice, delay)
-        scheduler.tell(me, self._task_name() or me.name, Action.DEVIATES, point, f"wakes {late * 1000:.1f} ms late")
+        scheduler.tell(me, me.doer(), Action.DEVIATES, point, f"wakes {late * 1000:.1f} ms late")
         if choice == _OVERTAKEN:
             return when + late
         self._state(loop).delays[when] = late
@@ -346,9 +337,9 @@ class ControlledLoops:
 
     def _describe_tasks(self, scheduler: Scheduler, loop: Any) -> Sequence[Note]:
         notes = []
-        for task in sorted(self._asyncio.all_tasks(loop), key=_name_of):
+        for task in sorted(self._asyncio.all_tasks(loop), key=lambda task: _name_of(task, scheduler)):
             stack = await_stack(scheduler.stacks.code, task)
-            notes.append(Note("awaits", (_name_of(task),), telling(scheduler.stacks.resolve(stack))))
+            notes.append(Note("awaits", (_name_of(task, scheduler),), telling(scheduler.stacks.resolve(stack))))
         return notes[:_TASKS_SHOWN]
 
 
@@ -379,7 +370,7 @@ def _awaiting(task: Any) -> FrameType | None:
     return next((each for each in frames if not str(each.f_globals.get("__name__")).startswith("asyncio.")), None)
 
 
-def _name_of(task: Any) -> str:
+def _name_of(task: Any, scheduler: Scheduler) -> str:
     name = str(task.get_name())
     function = getattr(task.get_coro(), "__name__", "")
-    return f"{name} ({function})" if function and name.startswith("Task-") else name
+    return scheduler.task_names.of(task, f"{name} ({function})" if function and name.startswith("Task-") else name)

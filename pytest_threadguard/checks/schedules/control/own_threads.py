@@ -1,12 +1,14 @@
 """Describe the threads of one run of a test, and tell when one is stuck where the scheduler cannot see."""
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ....introspection.stacks import Stacks
 from ....model.findings import Note
 from ....runtime import cpython
+from ....runtime.identity import IdentityMap
 from ....runtime.raw_locks import Gate
 from ....runtime.thread_clocks import is_asleep
 from ...sync.held_locks import Holding
@@ -70,6 +72,10 @@ class OwnThread:
         """These lines changed something in this turn. The value is who ran each."""
         self.task_name: Callable[[], str | None] | None = None
 
+    def doer(self) -> str:
+        """Return the name of the task that it runs, or else its own. Only the thread itself may ask."""
+        return (self.task_name and self.task_name()) or self.name
+
     def is_blocked(self) -> bool:
         """Return whether it waits with no timeout, and nothing has yet ended that wait."""
         return (wait := self.wait) is not None and wait.deadline is None and not wait.is_over()
@@ -79,6 +85,21 @@ class OwnThread:
 
     def bind(self) -> None:
         self.ident, self.native_id = threading.get_ident(), threading.get_native_id()
+
+
+class TaskNames:
+    """Numbers the tasks of a run that share a name, which would otherwise be taken for one."""
+
+    def __init__(self) -> None:
+        self._names: IdentityMap[str] = IdentityMap()
+        self._times_given: Counter[str] = Counter()
+
+    def of(self, task: object, name: str) -> str:
+        if (known := self._names.get(task)) is not None:
+            return known
+        self._times_given[name] += 1
+        number = self._times_given[name]
+        return self._names.add(task, name if number == 1 else f"{name} #{number}").value
 
 
 def is_librarys_daemon(own_thread: OwnThread, stacks: Stacks) -> bool:

@@ -12,7 +12,7 @@ from ....runtime.thread_clocks import is_asleep
 from ...sync.hooks import Attempt
 from .explanation import Action, ScheduleLog
 from .other_threads import OtherThreads
-from .own_threads import OwnThread, StuckThreads, Wait
+from .own_threads import OwnThread, StuckThreads, TaskNames, Wait
 from .plans import PARK, YIELD, Chooser, Control, Start, Step, Visit
 from .stalls import SHORT, StallRecord, Timer
 from .supervisor import Setting, Supervisor
@@ -38,6 +38,7 @@ _PATIENCE_WITH_IO = 0.004
 _CYCLE_PATIENCE, _REAL_CYCLE_PATIENCE = 10.0, 0.25
 _REAL_TIME_TO_END = 2.0
 _TOO_LONG = "a schedule took far more steps than the others"
+_CANCELLATIONS = ("CancelledError", "Cancelled")
 SLEEP = "a sleep to end"
 FOR_EVER = 365 * 86400.0
 
@@ -66,6 +67,7 @@ class Scheduler(Supervisor):
             is_one_held=lambda: bool(self._parked or self._stalled),
         )
         self.log = ScheduleLog(lambda: len(self.recorder.touches))
+        self.task_names = TaskNames()
         self.visited: set[int] = set()
         self.visits: list[Visit] = []
         """These steps were taken beside other threads or tasks."""
@@ -128,7 +130,7 @@ class Scheduler(Supervisor):
             if must_wait:
                 self._await_turn(me)
                 if must_wait is Action.DEVIATES:
-                    self.log.add(me.name, Action.RESUMES, point.frame, "goes on")
+                    self.log.add(me.doer(), Action.RESUMES, point.frame, "goes on")
             is_worth_a_look = point.accesses and (point.looks_left > 0 or self._looks_at_all)
             if frame is not None and is_worth_a_look and self._begin_touches(me):
                 point.looks_left -= 1
@@ -138,7 +140,7 @@ class Scheduler(Supervisor):
                 me.point = point
                 if point.changes_state:
                     me.changes.pop(point, None)
-                    me.changes[point] = (me.task_name and me.task_name()) or me.name
+                    me.changes[point] = me.doer()
         finally:
             me.inside = False
         if me.is_doomed and not me.was_unwound:
@@ -147,8 +149,7 @@ class Scheduler(Supervisor):
     def _begin_touches(self, me: OwnThread) -> bool:
         if me.last_visit is None or self.running is not me or not self.in_control:
             return False
-        who = (me.task_name and me.task_name()) or me.name
-        self.recorder.step = (me.last_visit, len(self.visits), me.actor, who, bool(me.held))
+        self.recorder.step = (me.last_visit, len(self.visits), me.actor, me.doer(), bool(me.held))
         return True
 
     def touch_file(self, me: OwnThread, path: str, writes: bool) -> None:
@@ -158,9 +159,16 @@ class Scheduler(Supervisor):
     def note_error(self, frame: FrameType, error: BaseException) -> None:
         if frame.f_code is self.points.test and self.test_raised[0] != id(error):
             self.test_raised = (id(error), self.steps, len(self.recorder.touches))
+        if (me := self.me()) is None or not self.in_control:
+            return
+        if self.is_confirming and me.last_visit is not None:
+            self.errors_at[id(error), frame.f_code] = me.last_visit
         stall = self.stall
-        if stall and stall.timer and not stall.cancellation and not isinstance(error, Exception | GeneratorExit):
+        if stall and stall.timer and not stall.cancellation and type(error).__name__ in _CANCELLATIONS:
             stall.cancellation = error
+            if stall.timer.cancels:
+                who, point = stall.cancelled = (me.doer(), self.points.call(PointType.TASK, frame))
+                self.tell(me, who, Action.RESUMES, point, "is cancelled here")
 
     def vary(self, me: OwnThread, point: SwitchPoint, options: int) -> int:
         """Make a choice within one thread, such as an event loop's."""
@@ -231,7 +239,7 @@ class Scheduler(Supervisor):
             may_conflict = (len(self.living) > 1 and is_new) or self.stall is not None
             if self.is_confirming or (may_conflict and step[2] <= _VISITS_TOUCHING):
                 me.last_visit = len(self.visits)
-            name = (self.is_confirming and me.task_name and me.task_name()) or me.name
+            name = me.doer() if self.is_confirming else me.name
             self.visits.append((me.actor, step, point, name, len(me.held)))
         if self._stretch >= _LONG_STRETCH:
             self._end_stretch()
@@ -256,7 +264,7 @@ class Scheduler(Supervisor):
             self._begin_stall(self.stall, point)
             self._last_parked = (me, step, point)
             self.holds.append(len(self.visits) - 1)
-            self.tell(me, me.name, Action.DEVIATES, point, "is held here while time passes")
+            self.tell(me, me.doer(), Action.DEVIATES, point, "is held here while time passes")
             self._stalled, self._stretch = me, 0
             self._dispatch()
             return Action.DEVIATES
@@ -269,7 +277,7 @@ class Scheduler(Supervisor):
             inside = point.kind in (PointType.LOAD, PointType.STORE) or (
                 point.kind is PointType.SYNC and point.frame is not None
             )
-            self.tell(me, me.name, Action.DEVIATES, point, f"is held {'within' if inside else 'before'} this line")
+            self.tell(me, me.doer(), Action.DEVIATES, point, f"is held {'within' if inside else 'before'} this line")
             (self._parked if choice == PARK or not self._ready else self._ready).append(me)
             self._stretch = 0
         elif not yields and self._streak < self._quantum:

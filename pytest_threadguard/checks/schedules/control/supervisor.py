@@ -5,7 +5,7 @@ import itertools
 import logging
 import threading
 from collections.abc import Callable, Sequence
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from ....model.findings import Note
@@ -104,6 +104,8 @@ class Supervisor:
         """These notes say where the threads were when time ran out."""
         self.spared: list[OwnThread] = []
         self.steps = 0
+        self.errors_at: dict[tuple[int, CodeType], int] = {}
+        """For an error's id and a function that it passed through, this is the visit of its thread at that time."""
         self.running: OwnThread | None = None
         """Under the scheduler, this thread has the turn."""
         self.on_first_start: Callable[[], object] = tuple

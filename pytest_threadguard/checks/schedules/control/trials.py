@@ -54,6 +54,8 @@ class TrialFailure:
     is_a_check: bool = False
     """An assertion failed, wherever it stands, or the test's own code raised."""
     step: int = 0
+    visit: int | None = None
+    """The error arose at this visit. Only a run that confirms a failure knows it."""
 
 
 @dataclass
@@ -83,6 +85,8 @@ class Trial:
 
 def failure_from(error: BaseException, supervisor: Supervisor, thread: str | None = None) -> TrialFailure:
     stacks, points = supervisor.stacks, supervisor.setting.points
+    while isinstance(error, BaseExceptionGroup):  # what its later tasks raised is an after-effect
+        error = error.exceptions[0]
     stack = tracebacks.stack_of(error, stacks)
     lines = describe_error(error).splitlines()
     lines = [line for line in lines if line.strip()][:_MESSAGE_LINES]
@@ -96,7 +100,9 @@ def failure_from(error: BaseException, supervisor: Supervisor, thread: str | Non
     is_a_check = isinstance(error, supervisor.setting.assertions) or any(
         points.is_in_test_file(info.code) for info, _ in raised_at
     )
-    return TrialFailure("interleaving", what, f"{who} {lines[0]}", notes, is_a_check, supervisor.steps)
+    visits = (supervisor.errors_at.get((id(error), info.code)) for info, _ in stack)
+    visit = next((each for each in visits if each is not None), None)
+    return TrialFailure("interleaving", what, f"{who} {lines[0]}", notes, is_a_check, supervisor.steps, visit)
 
 
 def deadlock_of(supervisor: Supervisor) -> TrialFailure | None:
@@ -231,7 +237,8 @@ def _explain(trial: Trial, failure: TrialFailure, scheduler: Scheduler) -> list[
     visits, touches, stall = scheduler.visits, scheduler.recorder.touches, trial.stall
     holds = trial.holds or [index for index in scheduler.preemptions if index >= 0]
     is_cancelled = stall is not None and stall.timer is not None and stall.timer.cancels
-    conflict = None if failure.what == CYCLE else data_conflict(visits, touches, holds, not is_cancelled)
+    failed_at = None if failure.is_a_check else failure.visit  # a check only looks at what went wrong before
+    conflict = None if failure.what == CYCLE else data_conflict(visits, touches, holds, not is_cancelled, failed_at)
     cause = conflict.sentence if conflict else early_end(visits, stall)
-    steps = scheduler.log.lines_on(conflict, touches, visits) if conflict else scheduler.log.lines()
+    steps = scheduler.log.lines_on(conflict, touches, visits) if conflict else scheduler.log.lines(touches, visits)
     return [f"{cause}, and then {failure.summary.partition(': ')[0]}.", *steps] if cause else steps

@@ -3,6 +3,7 @@
 These are all the private names of trio that the check uses. tests/checks/schedules/test_schedules_trio.py needs each.
 """
 
+import functools
 import math
 import random
 import select
@@ -45,12 +46,23 @@ class _Dice(random.Random):
         batch = traced_locals(get_frame(1)).get("batch")
         if (control := controlled()) is None or batch is None:
             return super().random()
-        scheduler, me = control
-        frames = [frame for task in batch if (frame := _awaiting(task, scheduler))]
-        if len(frames) < 2 or not scheduler.vary(me, point := scheduler.points.call(PointType.TASK, frames[0]), 1):
-            return 0.0
-        scheduler.tell(me, me.name, Action.DEVIATES, point, "is ready, and the other ready tasks go first")
-        return 1.0
+        return float(_changes_order(*control, batch))
+
+    def shuffle(self, x: Any, /) -> None:
+        """Once Hypothesis is imported, trio sorts each batch and then calls this."""
+        if (control := controlled()) is None:
+            super().shuffle(x)
+        elif not _changes_order(*control, x):
+            x.reverse()  # trio takes the tasks from the end
+
+
+def _changes_order(scheduler: Scheduler, me: OwnThread, batch: list[Any]) -> bool:
+    ready = [(task, frame) for task in batch if (frame := _awaiting(task, scheduler))]
+    if len(ready) < 2 or not scheduler.vary(me, point := scheduler.points.call(PointType.TASK, ready[0][1]), 1):
+        return False
+    remark = "is ready, and the other ready tasks go first"
+    scheduler.tell(me, _name_of(ready[0][0], scheduler), Action.DEVIATES, point, remark)
+    return True
 
 
 class ControlledTrio:
@@ -69,9 +81,9 @@ class ControlledTrio:
             self._patcher.wrap(self._core.TheIOManager, "get_events", self._watch_wait)
             self._patcher.wrap(self._core.Deadlines, "add", self._watch_deadline)
 
-    def _task_name(self) -> str | None:
+    def _task_name(self, scheduler: Scheduler) -> str | None:
         task = getattr(self._core.GLOBAL_RUN_CONTEXT, "task", None)
-        return None if task is None else _name_of(task)
+        return None if task is None else _name_of(task, scheduler)
 
     def _watch_wait(self, real: Function) -> Function:
         def get_events(manager: Any, /, timeout: float) -> Any:
@@ -93,7 +105,7 @@ class ControlledTrio:
 
         def take_turn(scheduler: Scheduler, me: OwnThread, manager: Any, timeout: float) -> list[Any]:
             __tracebackhide__ = True
-            me.task_name = self._task_name
+            me.task_name = functools.partial(self._task_name, scheduler)
             scheduler.after_change()
             scheduler.point(me, scheduler.points.fixed(PointType.SYNC))
             pending = self._deadlines.get(me) or []
@@ -127,13 +139,10 @@ class ControlledTrio:
         first = now if is_busy else max(now, min(each.when for each in pending))
         early = sorted((each for each in pending if each.when > first), key=lambda each: not each.timer.cancels)
         for timer, _, when, task in early[:_DEADLINES_OFFERED]:
-            awaiting = _awaiting(task, scheduler) if timer.cancels else None
-            point = scheduler.points.turn(timer.key, awaiting)
+            point = scheduler.points.turn(timer.key, _awaiting(task, scheduler) if timer.cancels else None)
             if scheduler.stall_loop(me, point, timer, scheduler.clock.now + when - now):
                 remark = f"runs out, as the loop stalls for {(when - now) * 1000:.0f} ms"
-                scheduler.tell(me, _name_of(task), Action.DEVIATES, timer.point, remark)
-                if awaiting is not None and scheduler.stall is not None and scheduler.stall.plan.timer == timer.key:
-                    scheduler.stall.cancelled = (_name_of(task), point)
+                scheduler.tell(me, _name_of(task, scheduler), Action.DEVIATES, timer.point, remark)
                 return True
         return False
 
@@ -179,5 +188,5 @@ def _awaiting(task: Any, scheduler: Scheduler) -> FrameType | None:
     return frames[-1] if frames else None
 
 
-def _name_of(task: Any) -> str:
-    return f"task {str(task.name).rpartition('.')[2]}"
+def _name_of(task: Any, scheduler: Scheduler) -> str:
+    return scheduler.task_names.of(task, f"task {str(task.name).rpartition('.')[2]}")
