@@ -28,6 +28,8 @@ _OUR_ERRORS = frozenset({*sys.stdlib_module_names, "pytest_threadguard"})
 _USE_LOCALS = frozenset({"locals", "vars", "exec", "eval", "f_locals"})
 
 get_frame = sys._getframe
+_current_frames, _gc_is_enabled, _disable_gc, _enable_gc = sys._current_frames, gc.isenabled, gc.disable, gc.enable
+"""Our own threads call these while a test runs, and that test may have mocked them."""
 run_exit_handlers = atexit._run_exitfuncs
 CACHE_WRAPPER: type = type(functools.cache(abs))
 IMMUTABLE_TYPE = 1 << 8
@@ -438,11 +440,11 @@ def has_gil() -> bool:
 def current_frames() -> dict[int, FrameType]:
     """On 3.11 a collection inside this call deadlocks if it frees a threading.local, so none may start."""
     if sys.version_info >= (3, 12):
-        return sys._current_frames()
+        return _current_frames()
     # One C call does it all, so that no other thread sees the collector off.
     results: list[Any] = []
-    steps: Any = (gc.isenabled, gc.disable, sys._current_frames)
-    results.extend(map(operator.call, itertools.chain(steps, itertools.compress([gc.enable], results))))
+    steps: Any = (_gc_is_enabled, _disable_gc, _current_frames)
+    results.extend(map(operator.call, itertools.chain(steps, itertools.compress([_enable_gc], results))))
     return results.pop(2)  # type: ignore[no-any-return]  # It has this very frame, so a variable would make a cycle.
 
 

@@ -47,7 +47,7 @@ class HangsInReports:
     def _is_only_ours(self, error: BaseException) -> bool:
         if isinstance(error, BaseExceptionGroup):
             return all(map(self._is_only_ours, error.exceptions))
-        return isinstance(error, self._interruption)
+        return isinstance(error, self._interruption | pytest.xfail.Exception)  # as unittest's expectedFailure makes it
 
 
 class EarlyEnd:

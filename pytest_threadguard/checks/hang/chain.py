@@ -3,15 +3,17 @@
 A wait for several is followed to the first few that stand at different lines. A long chain loses its middle.
 """
 
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...model.findings import Frame, Note
 from ...recorder.owners import Owner
 from ...recorder.threads import ThreadWatcher
 from ...reports.text import counted
 from ...run import Run
+from ...runtime.names import code_of
 from ...runtime.thread_clocks import Raw
 from .actors import Actor, Actors
 from .fork_notes import ForkNotes
@@ -53,7 +55,8 @@ class Chain:
         self._stacks = run.stacks
         self._stuck = stuck
         self._actors = Actors(stuck, run)
-        self._runtimes = Runtimes(self._actors, stuck, owner.code)
+        self._code = _written_code(owner)
+        self._runtimes = Runtimes(self._actors, stuck, self._code)
         self._waits = Waits(self._actors, ProcessActors(run, fork_notes), run.stacks, self._runtimes)
         self._cycle: list[Actor] = []
 
@@ -74,7 +77,7 @@ class Chain:
 
     def _own_task(self) -> Actor | None:
         """Each runner has its own way from the loop to an async test, so look for the test's code."""
-        code = self._owner.code
+        code = self._code
         if code is None or not self._waits.runs_idle_loop(self._stuck):
             return None
         tasks = self._actors.tasks.values()
@@ -186,6 +189,12 @@ class Chain:
         counts = {noun: sum(each not in told for each in group) for noun, group in groups.items()}
         text = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
         return [Note("others", (f"{text}, not on this chain",))] if text else []
+
+
+def _written_code(owner: Owner) -> Any:
+    """A plugin may have put a function of its own in the item, but the module or class still has the user's."""
+    home = getattr(getattr(owner.body, "parent", None), "obj", None)
+    return code_of(inspect.getattr_static(home, getattr(owner.body, "originalname", ""), None)) or owner.code
 
 
 def _branches(actors: Sequence[Actor]) -> list[Actor]:

@@ -15,10 +15,11 @@ from ...run import RUN
 from ...runtime import cpython, pytest_private
 from ...runtime.real import Real
 from ...session.outcomes import replace_outcome
+from ...settings.markers import markers_of
 from ...shutdown.early_end import EarlyEnd, HangsInReports
 from ...shutdown.forced_exit import end_now
 from .last_resort import ExitTimer
-from .watchdog import BETWEEN_PHASES, BodyPhase, Phase, Watchdog, is_debugged
+from .watchdog import BETWEEN_PHASES, BodyPhase, Phase, Watchdog, is_debugged, stops_the_clock
 
 if TYPE_CHECKING:
     from .explainer import Explainer
@@ -41,13 +42,17 @@ class Stuck(OverTimeLimit, pytest.fail.Exception):  # type: ignore[name-defined,
 
 
 class _LateHangs:
-    """A plugin may run a test again while it makes the report, after our hook for that report has had its turn."""
+    """A plugin may run a test again while it makes the report, after our hook for that report has had its turn.
+
+    This hook is the outermost, so what it raises to end a test's subtests passes through no other plugin's.
+    """
 
     def __init__(self, take: Callable[[str], list[Finding]]) -> None:
         self._take = take
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None, object, object]:
+        __tracebackhide__ = True
         if findings := self._take(report.nodeid):
             replace_outcome(report, render(findings))
         return (yield)
@@ -62,7 +67,7 @@ class Hangs:
     def __init__(self, config: pytest.Config) -> None:
         run = config.stash[RUN]
         self._config = config
-        self._base = run.policies.base
+        self._policies, self._base = run.policies, run.policies.base
         self._ownership = run.ownership
         self._session_end = run.session_end
         self._queue, self._results = run.queue, run.results
@@ -76,6 +81,7 @@ class Hangs:
             self._dump_after = float(config.getini("faulthandler_timeout") or 0)
         self._timer = ExitTimer(self._early_end.stderr, shares_faulthandler=bool(self._dump_after))
         self._watchdog = Watchdog(self, run, self._timer, self._guard, Stuck)
+        self._item: pytest.Item | None = None
         self._limit, self._exit_limit = 0.0, self._base.timeout
         self._level = self._base.kind_levels.get("hang", Severity.ERROR)
         self._level_of_others = max(min(self._base.severity("hang"), Severity.WARN), Severity.INFO)
@@ -103,24 +109,31 @@ class Hangs:
             raise
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        test = self._ownership.test
-        # A test that runs beside others has no owner, and so only the run's limit.
-        limit = self._base.timeout if test is None else test.lifetime.policy.timeout
-        self._limit = limit = 0.0 if is_debugged() else limit
+        self._turn_to(item)
         if self._dump_after:
             self._take_over_faulthandler_timeout()
-        if limit:
-            self._watchdog.begin("setup", item, limit)
+        if self._limit or (self._watchdog.is_running and self._ownership.test is None and not is_debugged()):
+            self._watchdog.begin("setup", item, self._limit)  # Tests that run beside this one keep their limits.
         else:
             self._watchdog.stop()
 
+    def _turn_to(self, item: pytest.Item) -> None:
+        """A test that runs beside others has no owner, and their phases may come between its own."""
+        test = self._ownership.test
+        policy = self._policies.policy_of(markers_of(item))[0] if test is None else test.lifetime.policy
+        self._item, self._limit = item, 0.0 if is_debugged() else policy.timeout
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_call(self, item: pytest.Item) -> None:
+        if item is not self._item:
+            self._turn_to(item)
         if self._limit:
             self._watchdog.begin("call", item, self._limit)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> None:
+        if item is not self._item:
+            self._turn_to(item)
         if self._limit or (self._base.timeout and not is_debugged()):  # a wider fixture has its own
             self._watchdog.begin("teardown", item, self._limit)
 
@@ -202,17 +215,20 @@ class Hangs:
         return hang.end is not None and phase.interrupts <= _REQUESTS and hang.end(error_if_still_stuck)
 
     def _take_hangs(self, item: pytest.Item, when: str) -> tuple[Sequence[Finding], bool]:
-        __tracebackhide__ = True
         phases = [each for each in self._stuck if each.hangs and (each.item, each.name) == (item, when)]
-        if any(each is self._watchdog.phase and each.includes(cpython.get_frame()) for each in phases):
-            raise Stuck  # A subtest has caught the interruption, and is being reported. The next would hang too.
-        if phases:
+        if phases and not self._is_inside(phases):
             return self._take(phases), True
         return self._ended_by_others.pop(item, ()), False
 
     def _take_late_hangs(self, test_id: str) -> list[Finding]:
-        phases = [each for each in self._stuck if each.item is not None and each.item.nodeid == test_id]
-        return self._take([each for each in phases if each.hangs and not each.includes(cpython.get_frame())])
+        __tracebackhide__ = True
+        phases = [each for each in self._stuck if each.hangs and each.item is not None and each.item.nodeid == test_id]
+        if self._is_inside(phases):
+            raise Stuck  # A subtest has caught the interruption, and is being reported. The next would hang too.
+        return self._take([each for each in phases if not each.includes(cpython.get_frame())])
+
+    def _is_inside(self, phases: list[Phase]) -> bool:
+        return any(each is self._watchdog.phase and each.includes(cpython.get_frame()) for each in phases)
 
     def _take(self, phases: list[Phase]) -> list[Finding]:
         for phase in phases:
@@ -258,8 +274,10 @@ class Hangs:
 
     def on_keyboard_interrupt(self, error: BaseException) -> None:
         with self._guard:
-            name, seconds = pytest_private.running_phase(frame for frame, _ in reversed(frames_of(error)))
-            if self._ownership.test is not None and seconds >= _SECONDS_TO_BE_STUCK:
+            frames = [frame for frame, _ in reversed(frames_of(error))]
+            name, seconds = pytest_private.running_phase(frames)
+            is_stuck = seconds >= _SECONDS_TO_BE_STUCK and not any(map(stops_the_clock, frames))
+            if self._ownership.test is not None and is_stuck:
                 state = f"had run for {seconds:.0f} s when Ctrl-C ended it"
                 if hang := self._explainer.of_interrupt(error, name, state, self._level_of_others):
                     self._early_end.print_in_worker(self._record([hang.finding]))  # the controller has stopped

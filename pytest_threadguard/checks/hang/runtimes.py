@@ -23,6 +23,9 @@ from .source import value_of
 ErrorIfStuck = Callable[[], BaseException | None]
 """A runtime may get round to our request only when the test is over."""
 _TRIO_RUNS = ("trio._core._run.run", "anyio._backends._trio.TestRunner._call_in_runner_task")
+_TRIO_YIELDS = "trio._core._traps"
+"""Every wait ends in this module, so its frames say nothing."""
+_TRIO_WORKER = "trio._threads.to_thread_run_sync.<locals>.worker_fn"
 _TRIO_SIGNALS = {
     "trio.Event.wait": EVENT,
     "trio.MemoryReceiveChannel.receive": Signal("an item from a channel", ("send", "send_nowait"), "send one"),
@@ -77,7 +80,8 @@ class Runtimes:
         return any(place.frame.f_code is self._code for place in places)
 
     def _trio_task(self, task: Any) -> Actor:
-        return self._actor("trio task", task.name, _awaiting_in(task.coro), task)
+        places = [each for each in _awaiting_in(task.coro) if self._actors.info(each).module != _TRIO_YIELDS]
+        return self._actor("trio task", task.name, places, task)
 
     def _find_trio(self, stuck: Actor) -> None:
         runs = (each.frame for each in stuck.places if self._actors.info(each).dotted == _TRIO_RUNS[0])
@@ -150,9 +154,17 @@ class Runtimes:
                 return Awaited([self._trio_task(each) for each in list(subject.child_tasks)])
             if name == "trio._LockImpl.acquire" and (holder := subject.statistics().owner) is not None:
                 return Awaited([self._trio_task(holder)])
+            if name == "trio.to_thread_run_sync" and (workers := self._trio_workers(actor.subject)):
+                return Awaited(workers)
+            if name in ("trio.sleep", "trio.sleep_until", "trio.sleep_forever"):
+                return Awaited([], what="the end of a sleep")
             if name in _TRIO_SIGNALS:
                 return Awaited([], _TRIO_SIGNALS[name], subject)
         return None
+
+    def _trio_workers(self, task: object) -> list[Actor]:
+        workers = self._actors.frames_in(_TRIO_WORKER)
+        return [each for each, frame in workers if cpython.frame_values(frame, ("task_register",))[0] == [task]]
 
     def _awaited_in_greenlet(self, place: LiveFrame) -> Awaited | None:
         """gevent is compiled, so only the caller's source tells what it is asked to wait for."""
@@ -202,12 +214,19 @@ def _through(
 
 
 def _abort_trio_task(task: Any, error: BaseException) -> None:
+    """A wait can be asked only once to end. A task that polls is never seen to wait."""
+
     def throw() -> None:
         raise error
 
     if task._abort_func is not None:
         task._attempt_abort(throw)
-    elif task._next_send_fn is not None:  # it polls, so it is never seen to wait
+    elif task.child_nurseries and (nursery := task.child_nurseries[-1])._parent_waiting_in_aexit:
+        for child in nursery.child_tasks:  # They have been cancelled, and go on.
+            _abort_trio_task(child, error)
+    else:
+        if task._next_send_fn is None:  # Its wait has refused to end, as that for a thread does.
+            task._runner.reschedule(task)
         task._next_send_fn, task._next_send = task.coro.throw, error
 
 

@@ -236,7 +236,7 @@ class Watchdog:
         if phase.includes(innermost) or is_debugger_attached():
             return None
         frames = outwards_from(innermost)
-        if any(map(_stops_the_clock, frames)):
+        if any(map(stops_the_clock, frames)):
             self.bodies.forget()
         body = self.bodies.overdue(frames, self._clock)
         return None if body is None else BodyPhase(body, self.bodies, now)
@@ -265,7 +265,7 @@ class Watchdog:
         own = threads.get(self.ident)
         # A breakpoint may be in any thread, but looking at them all is too slow for every tick.
         frames = (frame for innermost in (threads.values() if is_due else [own]) for frame in outwards_from(innermost))
-        return not phase.includes(own) or any(map(_stops_the_clock, frames))
+        return not phase.includes(own) or any(map(stops_the_clock, frames))
 
     def _insist(self, phase: Phase, now: float) -> None:
         waited = now - phase.stuck_at
@@ -343,7 +343,7 @@ def _frames_of_others() -> dict[int, FrameType]:
     return threads
 
 
-def _stops_the_clock(frame: FrameType) -> bool:
+def stops_the_clock(frame: FrameType) -> bool:
     module = _module_of(frame)
     return (module, frame.f_code.co_name) in DEBUGGER_PROMPTS or module in _RUNS_A_TEST_MANY_TIMES
 

@@ -7,6 +7,10 @@ import pytest
 from harness import ASYNCIO, needs
 
 posix = pytest.mark.skipif(os.name != "posix", reason="it needs signals and fork")
+SOONER_LAST_RESORT = """
+    from pytest_threadguard.checks.hang import last_resort
+    last_resort._LEAST_DELAY, last_resort._MOST_DELAY = 1.5, 2
+"""
 
 
 def test_every_phase_has_the_limit_and_the_run_goes_on(suite):
@@ -46,6 +50,10 @@ def test_every_phase_has_the_limit_and_the_run_goes_on(suite):
                 while True:
                     pass
 
+            @unittest.expectedFailure
+            def test_expected_failure(self):
+                NEVER.wait()
+
         @pytest.mark.xfail
         @pytest.mark.allow_leak
         def test_xfail_on_a_frozen_clock():
@@ -63,10 +71,11 @@ def test_every_phase_has_the_limit_and_the_run_goes_on(suite):
         """,
         "--threadguard-timeout=0.5",
     )
-    stuck = ["test_busy", "test_swallows", "test_xfail_on_a_frozen_clock"]
+    stuck = ["test_busy", "test_expected_failure", "test_swallows", "test_xfail_on_a_frozen_clock"]
     assert outcome.blamed() == sorted(("hang", name) for name in ["before", "after", "wide", *stuck])
     assert outcome.failed == {"test_setup", "test_teardown", "test_last_user", *stuck}
     assert outcome.report["complete"]
+    assert "XFailed" not in outcome.text
 
 
 def test_a_marker_limits_one_test_and_leaves_its_leaks_at_the_runs_level(suite):
@@ -159,6 +168,8 @@ def test_other_loops_and_greenlets_are_interrupted(suite):
     outcome = suite(
         """
         import gevent, uvloop
+        from pytest_threadguard.checks.hang import watchdog
+        watchdog._INTERRUPTS_AFTER = (0, 0.5, 2, 2.4, 2.7, 3)
 
         @pytest.fixture(scope="module")
         def anyio_backend():
@@ -221,6 +232,9 @@ def test_a_fork_sees_nothing_of_ours_and_the_limit_survives_it(suite):
 
 
 UNENDING = """
+    from pytest_threadguard.checks.hang import watchdog
+    watchdog._GIVE_UP_AFTER = 0.3
+
     def test_leaks():
         leak()
 
@@ -256,6 +270,7 @@ def test_under_xdist_it_costs_only_the_worker(suite):
 def test_c_code_that_keeps_the_gil_is_ended_with_its_stack(suite):
     if not getattr(sys, "_is_gil_enabled", lambda: True)():
         pytest.skip("there is no GIL")
+    suite.file("conftest.py", SOONER_LAST_RESORT)
     outcome = suite("def test_sums():\n    sum(range(10**15))", "--threadguard-timeout=0.1")
     assert (outcome.status, outcome.report["complete"]) == (1, False)
     assert " in test_sums" in outcome.text
@@ -273,7 +288,7 @@ def test_the_exit_has_the_limit(suite):
 @posix
 def test_an_unreached_limit_changes_nothing(suite):
     source = """
-        import os, signal, weakref
+        import contextlib, os, signal, weakref
         from unittest import mock
 
         def test_locals_are_freed():
@@ -284,9 +299,11 @@ def test_an_unreached_limit_changes_nothing(suite):
             assert use()() is None
 
         def test_mocks_are_not_called():
-            with mock.patch("signal.getsignal") as one, mock.patch("faulthandler.register") as other:
+            names = ("signal.getsignal", "faulthandler.register", "sys._current_frames", "gc.disable")
+            with contextlib.ExitStack() as stack:
+                mocks = [stack.enter_context(mock.patch(name, side_effect=OSError)) for name in names]
                 time.sleep(0.4)
-            assert not one.called and not other.called
+            assert not any(each.called for each in mocks)
 
         def test_a_blocked_signal_stays_pending():
             signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR1})
@@ -296,9 +313,10 @@ def test_an_unreached_limit_changes_nothing(suite):
 
         @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the last resort is faulthandler's timer")
         def test_suspended():
-            subprocess.run(f"kill -STOP {os.getpid()}; sleep 7; kill -CONT {os.getpid()}", shell=True)
+            subprocess.run(f"kill -STOP {os.getpid()}; sleep 4.2; kill -CONT {os.getpid()}", shell=True)
             time.sleep(0.3)
     """
+    suite.file("conftest.py", SOONER_LAST_RESORT)
     suite(source, "--threadguard-timeout=2").assert_clean()
 
 
@@ -320,6 +338,34 @@ def test_a_body_outside_its_phase_fails_alone(suite):
     outcome = suite(source, "--threadguard-timeout=0.5")
     assert (outcome.blamed(), outcome.failed) == ([("hang", "test_it[600]")], {"test_it[600]"})
     assert outcome.report["complete"]
+
+
+def test_tests_that_overlap_keep_their_own_limits(suite):
+    plugin = """
+        from _pytest.runner import call_and_report
+
+        def pytest_runtestloop(session):
+            for phase in ("setup", "call"):
+                for item in session.items:
+                    session._setupstate.stack.clear()
+                    call_and_report(item, phase)
+            return True
+    """
+    source = """
+        @pytest.mark.threadguard(timeout=0)
+        def test_unlimited():
+            time.sleep(0.8)
+
+        def test_stuck():
+            NEVER.wait()
+
+        @pytest.mark.threadguard(timeout=0)
+        def test_set_up_last():
+            pass
+    """
+    suite.file("conftest.py", plugin)
+    text = suite(source, "--threadguard-timeout=0.3").text
+    assert "FAILED test_it.py::test_stuck" in text and "1 failed, 2 passed" in text
 
 
 @posix

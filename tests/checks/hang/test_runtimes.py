@@ -19,7 +19,9 @@ def test_trio_gevent_and_hypothesis(suite):
     for library in ("trio", "gevent", "hypothesis"):
         needs(library)
     source = """
-        import gevent, hypothesis, hypothesis.strategies, trio
+        import gevent, hypothesis, hypothesis.strategies, trio, unittest
+        from pytest_threadguard.checks.hang import watchdog
+        watchdog._INTERRUPTS_AFTER = (0, 0.3, 0.6, 2.4, 2.7, 3)
 
         async def child(lock):
             async with lock:
@@ -37,6 +39,20 @@ def test_trio_gevent_and_hypothesis(suite):
                     await trio.sleep(0.001)
             trio.run(main)
 
+        def test_thread_in_a_nursery():
+            def call():
+                NEVER.wait()  # root
+            async def main():
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(trio.to_thread.run_sync, call)
+            trio.run(main)
+
+        class Case(unittest.TestCase):
+            def test_subtests(self):
+                for number in range(100):
+                    with self.subTest(number):
+                        NEVER.wait()
+
         def test_greenlet():
             def work():
                 gevent.sleep(100)  # root
@@ -52,10 +68,13 @@ def test_trio_gevent_and_hypothesis(suite):
             trio.run(trio.sleep, 0)
             gevent.sleep(0)
     """
-    hangs = messages(suite(source, "--threadguard-timeout=1", level="info"))
-    assert set(hangs) == {"test_nursery", "test_polls", "test_greenlet", "test_examples"}
-    assert "# root" in hangs["test_nursery"]
-    assert "# root" in hangs["test_greenlet"]
+    wrapper = "import pytest\n@pytest.hookimpl(hookwrapper=True)\ndef pytest_runtest_makereport():\n    yield"
+    suite.file("conftest.py", wrapper)  # pluggy warns of an exception that passes through such a hook.
+    outcome = suite(source, "--threadguard-timeout=0.7", level="info")
+    hangs, rooted = messages(outcome), {"test_nursery", "test_thread_in_a_nursery", "test_greenlet"}
+    assert set(hangs) == {"test_polls", "test_subtests", "test_examples", *rooted}
+    assert {name for name in rooted if "# root" in hangs[name]} == rooted
+    assert "PluggyTeardownRaisedWarning" not in outcome.text
 
 
 def test_twisted(suite):
