@@ -18,6 +18,8 @@ def what_runs(recorder: Recorder) -> Moment:
     if recorder.test is not None:  # The judge may have taken some already.
         notes += [record.creation.note for record in recorder.test.lifetime.resources.copy()]
     notes = [note for note in notes if note.kind in _WORK and note.pool is None and not note.is_over()]
+    # Ask this now, since unittest cleans up before the report is made, and a task that it cancels is then spared.
+    notes = [note for note in notes if not getattr(note, "spared", False)]
     frames = cpython.current_frames()
     moment = {note: recorder.code.capture(frames.get(_thread_of(note) or 0)) for note in notes}
     frames.clear()  # This frame is among them, and the cycle would keep every thread's locals.

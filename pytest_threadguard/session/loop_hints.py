@@ -1,7 +1,9 @@
 """Tell a failing test which earlier test unset or closed its event loop, or bound its lock or queue to another."""
 
+import gc
 import traceback
 from collections.abc import Iterator
+from types import FrameType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
 import pytest
@@ -18,6 +20,10 @@ if TYPE_CHECKING:
 TITLE = "threadguard: an earlier test changed the event loop"
 _MOST_ERRORS = 50
 """A group may hold an error for each of thousands of tasks."""
+_STEPS_TO_A_LOOP = 4
+"""They go from a variable to its dict, a future in that, and the future's loop."""
+_MOST_OBJECTS = 10_000
+_LEAD_EVERYWHERE = (type, ModuleType, FunctionType, FrameType)
 
 
 class Change(NamedTuple):
@@ -72,9 +78,26 @@ def _change_behind(recorder: Recorder, error: BaseException, victim: str) -> Cha
         loop = loops.get(raiser) or loops.get(watcher.current_loop())  # uvloop raises from no frame of its own.
         fix = "close only a loop that no later test uses, directly or through an object that keeps it"
         return Change(loop.closed_by, "closed this event loop", fix) if loop and loop.closed_by else None
+    if message.endswith("attached to a different loop"):
+        loops = recorder.watcher(LoopWatcher).notes
+        made = (loop for each in _near(frames[-1]) if (loop := loops.get(each)) and not _is_by(loop, victim))
+        loop = next((each for each in made if each.foreground.lifetime.test), None)  # A wider one is no test's doing.
+        fix = "make the future, task or connection in the loop that awaits it, or let the tests share one loop"
+        return Change(loop, "made the event loop to which the awaited object belongs", fix) if loop else None
     if message.startswith("There is no current event loop in thread 'MainThread'"):
         call, last = watcher.unset_by, watcher.last_unset_by
         did_it_itself = last is not None and _is_by(last, victim) and any(info.user for info, _ in last.stack)
         fix = "give this test a loop of its own, as with asyncio.run(), or set the earlier loop again"
         return Change(call, "left no current event loop", fix) if call and not did_it_itself else None
     return None
+
+
+def _near(frame: FrameType) -> Iterator[object]:
+    """The error does not hold the future, so look at what the awaiting function can reach, the nearest first."""
+    code = frame.f_code
+    names = (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
+    objects = [*cpython.frame_values(frame, names), *map(frame.f_globals.get, code.co_names)]
+    for _ in range(_STEPS_TO_A_LOOP):
+        objects = [each for each in objects[:_MOST_OBJECTS] if not issubclass(type(each), _LEAD_EVERYWHERE)]
+        yield from objects
+        objects = gc.get_referents(*objects)

@@ -50,7 +50,7 @@ def _is_at_work(parts: Parts, record: Record, error: BaseException) -> bool:
         # A loop that has ended cancelled its tasks. They were alive at the failure only if that came out of a loop.
         modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__))
         was_alive = not note.fate or (note.loop.closed and "asyncio.base_events" in modules)
-        return was_alive and not (note.spared or note.is_runners_own or _has_only_an_unread_error(note))
+        return was_alive and not (note.is_runners_own or _has_only_an_unread_error(note))
     if isinstance(note, PoolNote):
         return False  # Its jobs are listed.
     # What has ended since the failure is the best clue. What is still there may be a library's idle worker.

@@ -71,6 +71,12 @@ def test_a_failure_lists_its_own_work_as_it_was_at_that_instant(suite):
             start("cleaned-up", self.addCleanup)
             self.fail()
 
+    class AsyncCase(unittest.IsolatedAsyncioTestCase):
+        async def test_cancelled_by_its_clean_up(self):
+            self.addCleanup(asyncio.create_task(listen()).cancel)
+            await asyncio.sleep(0)
+            self.fail()
+
     def test_jobs(request):
         pool, began, release = ThreadPoolExecutor(1), threading.Event(), threading.Event()
         request.addfinalizer(lambda: (release.set(), pool.shutdown()))
@@ -119,6 +125,7 @@ def test_a_failure_lists_its_own_work_as_it_was_at_that_instant(suite):
     assert "thread 'server'" in found["test_fixture"] and "thread 'server'" in found["test_setup"]
     assert "thread 'cleaned-up'" in found["test_unittest"]
     assert "job 'hold', and 2 more like it" in found["test_jobs"] and "queued" in found["test_jobs"]
+    assert "task 'listen'" in found["test_cancelled_by_its_clean_up"]
     assert "pid " in found["test_child"]
     assert "# listens" in found["test_task"] and "# listens" in found["test_inside_asyncio_run"]
     assert not [text for text in found.values() if "stranger" in text or "hunter2" in text]
@@ -204,11 +211,29 @@ def test_the_test_that_changed_the_loop_is_named(suite):
         loop.close()
         loop.call_soon(int)
 
+    class Client:
+        async def connect(self):
+            self.reply = asyncio.get_running_loop().create_future()
+            return self
+
+        async def ask(self):
+            await self.reply
+
+    def test_connects():
+        KEPT.append(asyncio.run(Client().connect()))  # connects
+
+    def test_attached():
+        asyncio.run(KEPT[0].ask())
+
+    def test_attached_by_itself():
+        asyncio.run(asyncio.run(Client().connect()).ask())
+
     def test_unrelated():
         raise RuntimeError("no")
     """
     found = {name: text for name, text in sections(run(suite, source), CHANGED).items() if text}
-    assert set(found) == {"test_no_loop", "test_bound", "test_closed"}
+    assert set(found) == {"test_no_loop", "test_bound", "test_closed", "test_attached"}
+    assert "test_connects made the event loop" in found["test_attached"] and "# connects" in found["test_attached"]
     assert "test_unsets left no current event loop" in found["test_no_loop"] and "# unsets" in found["test_no_loop"]
     assert "test_unsets bound this Queue" in found["test_bound"] and "# binds" in found["test_bound"]
     assert "test_closes closed this event loop" in found["test_closed"] and "# closes" in found["test_closed"]
