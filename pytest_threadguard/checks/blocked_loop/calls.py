@@ -41,13 +41,9 @@ class BlockingCalls:
         self._observer = Observer(run.patcher, run.queue.guard(KIND, f"the {KIND} check"))
         self._reported: set[object] = set()
 
-    def start(self, leaves_sleep: bool) -> None:
-        """The timing check replaces `time.sleep` only if it finds the built-in there."""
+    def start(self) -> None:
         observer = self._observer
-        if leaves_sleep:
-            self._run.queue.cannot_check(f"{KIND} does not see time.sleep in a run that also checks timing")
-        else:
-            self._observe_sleep()
+        self._observe_sleep()
         observer.when_imported("socket", self._observe_sockets)
         for method in "read", "do_handshake":
             observer.observe(f"ssl:SSLSocket.{method}", functools.partial(self._on_socket, method))

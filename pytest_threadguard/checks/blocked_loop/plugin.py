@@ -68,8 +68,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
     config.pluginmanager.register(AroundTests(config, MARKER, _PARSERS, make), "threadguard-blocking-hooks")
     if KIND not in run.policies.base.disabled:
-        replays_a_stall = str(config.getoption("threadguard_replay")).startswith("stall-")
-        BlockingCalls(run).start(leaves_sleep=config.getoption("threadguard_timing") is not None or replays_a_stall)
+        BlockingCalls(run).start()
 
 
 class LoopBlockingCheck:

@@ -20,7 +20,7 @@ def replace_built_ins(patcher: Patcher, makers: dict[str, Callable[[Function], F
     """`makers` go by the function's name in `time`. What is imported later gets the stand-ins by itself."""
     # Its C module takes what it finds in `time` for C functions, also as it is imported, and would crash on ours.
     time_machine = importlib.util.find_spec("_time_machine") and importlib.import_module("_time_machine")
-    built_ins = {name: real for name in makers if type(real := getattr(time, name)) is BuiltinFunctionType}
+    built_ins = {name: real for name in makers if isinstance(real := getattr(time, name), BuiltinFunctionType)}
     stand_ins = {id(real): StandIn.of(time, name, makers[name](real)) for name, real in built_ins.items()}
     for module_name, module in list(sys.modules.items()):
         if type(module) is ModuleType and module_name.partition(".")[0] not in _LEFT_ALONE:

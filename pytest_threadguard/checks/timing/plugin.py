@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import sys
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from types import CodeType
 from typing import Any
 
@@ -11,7 +11,7 @@ import pytest
 
 from ...model.findings import Note
 from ...model.severity import Severity
-from ...ownership.records import Description, Event
+from ...ownership.records import Description, Event, State
 from ...recorder.owners import Owner
 from ...recorder.processes import ProcessWatcher
 from ...reports.text import counted
@@ -19,7 +19,8 @@ from ...run import RUN
 from ...runtime.known_code import DEBUGGERS
 from ...runtime.names import code_of
 from ...runtime.patching import Patcher
-from ...runtime.real import Real, uses_green_threads
+from ...runtime.real import Real, pause, uses_green_threads
+from ...session.outcomes import add_section
 from .. import progress
 from ..repeating import Repeater, cancel_timeout, key_of, replay_command, split_teardown, target_of
 from . import options
@@ -44,6 +45,10 @@ _FIXES = {
     Action.WAIT: "give a wait that must succeed a generous limit, and let an event decide what must come first",
     Action.CLOCK: "give the code a fake clock, or assert the order of events and allow a generous time",
 }
+_AFTER_EXTRA_RUNS = (
+    "What the extra runs of --threadguard-timing wrote to a wider fixture, a global or a database has stayed.\n"
+    "If this test passes without the option, that is the likely cause."
+)
 _FIX_OF_WORK = "keep the work waiting on an event until the test has looked, and not for a set time"
 
 
@@ -51,7 +56,7 @@ def probes_of(config: pytest.Config) -> Probes:
     """The first call should come before the first conftest.py is loaded."""
     if _PROBES not in config.stash:
         config.stash[_PROBES] = probes = Probes()
-        config.add_cleanup(probes.remove)
+        config.add_cleanup(probes.clock_patcher.undo)
     return config.stash[_PROBES]
 
 
@@ -69,6 +74,7 @@ class Timing:
         self.probes = probes_of(config)
         self.children = Children(run.ownership.recorder.watcher(ProcessWatcher).table)
         self.stamps = TimeStamps()
+        self.has_repeated = False
         self.progress = progress.Progress(config, "stalled", "with nothing to stall")
         self._test: TimedTest | None = None
         if token is None:
@@ -95,8 +101,12 @@ class Timing:
             self._test = TimedTest(self, item, owner)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    def pytest_runtest_makereport(
+        self, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
+        if report.failed and self.has_repeated and call.excinfo is not None and call.when != "teardown":
+            add_section(report, "threadguard: earlier tests were run again", _AFTER_EXTRA_RUNS)
         if self._test is not None and (report.failed or (report.skipped and not hasattr(report, "context"))):
             self._test.has_passed = False
         return report
@@ -130,6 +140,11 @@ def _severity(owner: Owner) -> Severity:
     return policy.marker_level or policy.kind_levels.get("timing", Severity.ERROR)
 
 
+def _body_of(item: pytest.Function) -> CodeType:
+    code: Any = code_of(inspect.unwrap(item.function)) or code_of(item.function)
+    return code or type(item).runtest.__code__
+
+
 class TimedTest:
     """Watches the normal run of one test, and stalls it in the middle of its teardown."""
 
@@ -137,6 +152,8 @@ class TimedTest:
         self.has_passed = True
         self.patcher = Patcher()
         self._check, self._run, self._item, self._owner = check, check.run, item, owner
+        self._body = _body_of(item)  # Now, since a plugin may put its own function in the item for the call.
+        self._began = check.run.checker.now()
         self._normal = Trace(check.run.ownership.recorder, owner)
         self._short_sites: set[int] | None = None
         self._failures: dict[Stall, Outcome] = {}
@@ -162,11 +179,6 @@ class TimedTest:
         except Exception as error:
             self._check.guard.caught(error)
 
-    @property
-    def _body(self) -> CodeType:
-        code: Any = code_of(inspect.unwrap(self._item.function)) or code_of(self._item.function)
-        return code or type(self._item).runtest.__code__
-
     def _stall(self, stash: dict[Any, Any]) -> None:
         check, began = self._check, Real.monotonic()
         stalls = self._choose() if check.token is None else {check.token.stall: None}
@@ -189,11 +201,28 @@ class TimedTest:
                 check.stamps.note(step, outcome.failure is not None)
             return outcome
 
-        with runs.unheard():
+        check.has_repeated = True
+        with self._minding_leaks(), runs.unheard():
             verdict = search(list(stalls)[:_MOST_STALLS], run)
         for name in dict.fromkeys(f"{record.kind} '{record.name}'" for record in runs.left):
             self._run.queue.cannot_check(f"an extra run of the timing check left {name}, which could not be ended")
         self._conclude(verdict, len(stalls), f"{counted(runs.count, 'extra run')} in {Real.monotonic() - began:.1f} s")
+
+    @contextlib.contextmanager
+    def _minding_leaks(self) -> Iterator[None]:
+        """The test is judged only after its extra runs, which would otherwise pass for its grace period."""
+        leaks, inventory = self._run.checker.since(self._began, None), self._run.inventory
+        for seconds in leaks.pauses():
+            pause(seconds)
+        outliving = [(group.root, finding) for group, finding in leaks.leaks() if not finding.baselined]
+        yield
+        inventory.new_look()
+        for record, finding in outliving:
+            if inventory.state_of(record) is State.GONE:
+                self._run.queue.cannot_check(
+                    f"{finding.kind} '{finding.name}' outlived the test and ended during its extra runs. "
+                    "Run it without --threadguard-timing to check for the leak"
+                )
 
     def _choose(self) -> dict[Stall, Step | None]:
         check, normal, queue = self._check, self._normal, self._run.queue

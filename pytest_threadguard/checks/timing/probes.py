@@ -56,11 +56,12 @@ class Probes:
         self.is_extra_run = False
         self.sockets: dict[int, Any] = {}
         """By thread, this has the socket on which it is blocked."""
-        self._patcher = Patcher()
+        self._patcher, self.clock_patcher = Patcher(), Patcher()
+        """The clocks are patched before the recorder and other checks make their patches, and the rest after."""
         self.inside: set[int] = set()
         """These threads are in a call that we see. The calls that it makes in turn are no steps."""
         self._timers: dict[int, tuple[weakref.ref[Any], Step]] = {}
-        clocks.replace_built_ins(self._patcher, {"sleep": self._sleep} | dict.fromkeys(clocks.CLOCKS, self._clock))
+        clocks.replace_built_ins(self.clock_patcher, {"sleep": self._sleep} | dict.fromkeys(clocks.CLOCKS, self._clock))
 
     def install(self, guard: CrashGuard) -> None:
         """Call this after the recorder has made its patches, and `remove` before it undoes them."""

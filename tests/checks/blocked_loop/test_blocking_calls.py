@@ -92,7 +92,7 @@ def test_a_fixture_may_add_the_one_marker_when_the_run_has_only_the_other(suite,
     assert added in outcome.text and "'wrong'" in outcome.text
 
 
-def test_it_does_not_blind_the_timing_check(suite):
+def test_it_and_the_timing_check_both_see_a_sleep(suite):
     source = """
         def test_relies_on_a_sleep():
             thread = threading.Thread(target=KEPT.append, args=[None])
@@ -101,10 +101,15 @@ def test_it_does_not_blind_the_timing_check(suite):
             time.sleep(0.1)
             assert KEPT
             thread.join()
+
+        def test_sleeps_on_the_loop():
+            async def main():
+                time.sleep(0.01)
+            asyncio.run(main())
     """
     outcome = suite(source, "--threadguard-enable=blocked-loop", "--threadguard-timing=0.3")
-    assert outcome.blamed() == [("timing", "test_relies_on_a_sleep")]
-    assert outcome.errors[0]["origin"]["source"] == "time.sleep(0.1)"
+    assert outcome.blamed() == [("blocked-loop", "test_sleeps_on_the_loop"), ("timing", "test_relies_on_a_sleep")]
+    assert {each["origin"]["source"] for each in outcome.errors} == {"time.sleep(0.1)", "time.sleep(0.01)"}
 
 
 def test_a_thread_that_only_sleeps_keeps_its_target(suite):

@@ -3,6 +3,7 @@
 import re
 import shlex
 import sys
+import textwrap
 
 import pytest
 from harness import ASYNCIO, XDIST, needs
@@ -10,6 +11,11 @@ from harness import ASYNCIO, XDIST, needs
 TIMING = "--threadguard-timing=0.4"
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="children cannot be stopped there")
 
+BRIEFLY = """
+    from pytest_threadguard.checks.timing import search
+    search._HALVINGS, search._FAILURES_NEEDED = 0, 1
+"""
+"""This halves the extra runs. test_timing_search.py tries the whole rule for blame, as does the test under xdist."""
 SLEEPS = """
     def test_sleeps():
         sent = []
@@ -19,6 +25,10 @@ SLEEPS = """
         assert sent, "nothing was sent"
         thread.join()
 """
+
+
+def briefly(source):
+    return textwrap.dedent(BRIEFLY) + textwrap.dedent(source)
 
 
 def assert_blames_fragile(outcome):
@@ -134,7 +144,7 @@ def test_threads_pools_and_clocks(suite):
             time.sleep(0.03)
             assert datetime.datetime.now() - began >= datetime.timedelta(seconds=0.01)
     """
-    assert_blames_fragile(suite(source, TIMING))
+    assert_blames_fragile(suite(briefly(source), TIMING))
 
 
 def test_loops_and_a_wider_fixtures_server(suite):
@@ -197,7 +207,7 @@ def test_loops_and_a_wider_fixtures_server(suite):
             with pytest.raises(TimeoutError):
                 await asyncio.wait_for(asyncio.Event().wait(), 0.01)
     """
-    assert_blames_fragile(suite(source, TIMING, *ASYNCIO))
+    assert_blames_fragile(suite(briefly(source), TIMING, *ASYNCIO))
 
 
 @posix_only
@@ -227,7 +237,7 @@ def test_children_and_the_pools_of_multiprocessing(suite):
                 pool.apply(int)
                 pool.apply_async(int).get(0.2)  # origin
     """
-    assert_blames_fragile(suite(source, TIMING))
+    assert_blames_fragile(suite(briefly(source), TIMING))
 
 
 @posix_only
@@ -264,7 +274,7 @@ def test_extra_runs_leave_nothing_although_the_test_skips_its_clean_up(suite):
             assert threading.active_count() == 1
             assert psutil.Process().children(recursive=True) == []
     """
-    outcome = suite(source, TIMING, "-W", "error", grace="5")
+    outcome = suite(briefly(source), TIMING, "-W", "error", grace="5")
     assert_blames_fragile(outcome)
     assert "Warning" not in outcome.text
 
@@ -294,18 +304,19 @@ def test_ctrl_c_continues_a_stopped_child(suite):
             time.sleep(0.1)
             if server.status() == "stopped":
                 KEPT.append(leak(daemon=False))
+                time.sleep(1)  # This is long enough to be taken for a hang, but the extra runs are our own time.
                 os.kill(os.getpid(), signal.SIGINT)
     """
-    outcome = suite(source, "--threadguard-timing=5")
+    outcome = suite(source, "--threadguard-timing=2")
     assert outcome.status == pytest.ExitCode.INTERRUPTED
     assert (suite.path / "status").read_text() != "stopped"
     assert (suite.path / "worker").read_text() == "True"
-    assert outcome.errors == []
+    assert outcome.findings == []
 
 
 def test_what_runs_once_what_cannot_be_repeated_and_what_leaks(suite):
     source = """
-        RUNS = []
+        RUNS, NEXT_RUN = [], threading.Event()
 
         def test_has_nothing_to_stall():
             RUNS.append(1)
@@ -326,6 +337,16 @@ def test_what_runs_once_what_cannot_be_repeated_and_what_leaks(suite):
             began = time.time()  # origin
             assert time.time() - began < 0.2
 
+        def test_leak_ends_meanwhile():
+            if "earlier" in globals():
+                NEXT_RUN.set()
+                earlier.join()
+            globals()["earlier"] = leak("brief", until=NEXT_RUN)
+            time.sleep(0.01)
+
+        def test_meets_what_extra_runs_wrote():
+            assert KEPT == [1]
+
         @pytest.fixture(scope="module")
         def slow():
             time.sleep(0.01)
@@ -333,15 +354,18 @@ def test_what_runs_once_what_cannot_be_repeated_and_what_leaks(suite):
         def test_uses_slow(slow):
             pass
     """
-    outcome = suite(source, TIMING)
-    outcome.assert_blames(("thread", "test_leaks_and_sleeps"), ("timing", "test_leaks_and_sleeps"))
+    outcome = suite(briefly(source), TIMING)
+    leaks, meets = "test_leaks_and_sleeps", "test_meets_what_extra_runs_wrote"
+    outcome.assert_blames(("thread", leaks), ("timing", leaks), failed=[leaks, meets])
+    assert outcome.text.count("threadguard: earlier tests were run again") == 1
     reasons = {each["test"].partition("::")[2]: each["reason"] for each in outcome.report["unchecked"]}
-    assert reasons.keys() == {"test_passes_once", "test_uses_slow"}
+    assert reasons.keys() == {"test_passes_once", "test_uses_slow", "test_leak_ends_meanwhile"}
+    assert reasons["test_leak_ends_meanwhile"].startswith("thread 'brief' outlived the test")
     assert reasons["test_passes_once"].startswith("inconclusive")
-    assert "1 test stalled (1 with a finding), 1 inconclusive, 3 with nothing to stall" in outcome.text
+    assert "2 tests stalled (1 with a finding), 1 inconclusive, 3 with nothing to stall" in outcome.text
 
 
-def test_xdist_order_replay_rules_and_baseline(suite):
+def test_xdist_order_replay_rules_baseline_and_other_checks(suite):
     source = """
     def test_a_roomy():
         began = time.time()  # origin
@@ -357,16 +381,12 @@ def test_xdist_order_replay_rules_and_baseline(suite):
     assert "1 failed" in replay.text
     assert "AssertionError: nothing was sent" in replay.text
 
+    suite.write(briefly(source + SLEEPS))
     options = (TIMING, "--threadguard-baseline=known.json", "--threadguard-ignore=kind=timing target=*.test_a_roomy")
-    suite.run(*options, "--threadguard-write-baseline")
-    known = suite.run(*options)
+    suite.run(*options, "--threadguard-write-baseline", "-k", "test_sleeps")
+    known = suite.run(*options, "--threadguard-explore=3", "--threadguard-timeout=2")
     assert known.status == 0
     assert [(each["name"], each["baselined"]) for each in known.findings] == [("test_sleeps", True)]
-
-
-def test_it_works_beside_exploring_and_a_time_limit(suite):
-    outcome = suite(SLEEPS, TIMING, "--threadguard-explore=3", "--threadguard-timeout=2")
-    outcome.assert_blames(("timing", "test_sleeps"))
 
 
 @pytest.mark.parametrize("library", ["freezegun", "time_machine"])
@@ -388,7 +408,7 @@ def test_fake_clocks_still_work(suite, library):
 
 
 @pytest.mark.parametrize("option", ["timing=soon", "timing=0", "timing=500", "replay=stall-start-500ms-1-2-1-00"])
-def test_a_bad_value_is_a_usage_error(pytester, option):
-    result = pytester.runpytest_subprocess("-p", "threadguard", f"--threadguard-{option}")
+def test_a_bad_value_is_a_usage_error(suite, option):
+    result = suite.pytester.runpytest_subprocess("-p", "threadguard", f"--threadguard-{option}")
     assert result.ret == pytest.ExitCode.USAGE_ERROR
     assert f"--threadguard-{option.partition('=')[0]}: " in result.stderr.str()
