@@ -7,17 +7,15 @@ from typing import TypeVar
 import pytest
 
 from .detectors.aio.loops import Loops
-from .judging.grace import LeakGroup
-from .judging.snapshots import LeakError, LeaksSince, Snapshot, moment_of, take_snapshot
+from .judging.snapshots import LeakError, Leaks, LeaksSince, Snapshot, moment_of, take_snapshot
 from .model.findings import Finding, Frame
 from .model.parsing import BadValue, parse_duration, parse_severity
 from .model.severity import Severity
 from .ownership.records import Rating
 from .reports.text import frame_lines, printable, render
-from .run import RUN
+from .run import RUN, Run
 from .runtime import cpython
-from .runtime.real import pause
-from .session.async_wait import next_turn, wait_out
+from .session.async_wait import wait_out
 
 T = TypeVar("T")
 
@@ -47,30 +45,23 @@ class ThreadGuard:
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._queue = config.stash[RUN].queue
-        self._inventory = config.stash[RUN].inventory
-        self._checker = config.stash[RUN].checker
-        self._stacks = config.stash[RUN].stacks
-        self._loader = config.stash[RUN].loader
+        self._run = config.stash[RUN]
 
     def snapshot(self) -> Snapshot:
         """What is alive now."""
-        return take_snapshot(self._inventory, self._checker.now())
+        return take_snapshot(self._run.inventory, self._run.checker.now())
 
     def leaks_since(self, before: Snapshot, *, grace: float | str | None = None) -> list[Finding]:
         """What the caller started since `before` and is still there after grace. Fails nothing."""
         __tracebackhide__ = True
         if not isinstance(before, Snapshot):
             raise TypeError(f"threadguard: leaks_since takes the result of snapshot(), not {type(before).__name__}.")
-        leaks = self._checker.since(moment_of(before), _grace(grace))
-        for seconds in leaks.pauses():
-            pause(seconds)
-        return [finding for _, finding in leaks.leaks()]
+        return [finding for _, finding in self._run.checker.since(moment_of(before), _grace(grace)).wait()]
 
     def no_leaks(self, *, grace: float | str | None = None, severity: Severity | str = "error") -> "NoLeaks":
         """For `with` or `async with`: raise LeakError if the block leaves anything behind."""
         __tracebackhide__ = True
-        return NoLeaks(self._config, _grace(grace), checked("severity", severity, parse_severity))
+        return NoLeaks(self._run, _grace(grace), checked("severity", severity, parse_severity))
 
     def register(
         self,
@@ -94,9 +85,9 @@ class ThreadGuard:
             methods, stopped = checked("register", obj, lambda obj: arguments.how_to_see_stop(obj, methods))
         elif not callable(stopped):
             raise TypeError("threadguard: stopped= takes a function of the object, such as lambda obj: obj.closed.")
-        self._loader.load("lifecycles")
-        with self._queue.guard("resource"):
-            self._loader.built_in(Resources).register(obj, cpython.get_frame(1), methods or (), stopped, level)
+        self._run.loader.load("lifecycles")
+        with self._run.queue.guard("resource"):
+            self._run.loader.built_in(Resources).register(obj, cpython.get_frame(1), methods or (), stopped, level)
         return obj
 
     def check_lifecycle(
@@ -115,11 +106,9 @@ class ThreadGuard:
         __tracebackhide__ = True
         from .checks.lifecycles.contract import ThreadedContract
 
-        contract = ThreadedContract(
-            self._config.stash[RUN], start, stop, checked("timeout", timeout, parse_duration), _grace(grace)
-        )
+        contract = ThreadedContract(self._run, start, stop, checked("timeout", timeout, parse_duration), _grace(grace))
         contract.check(_checked_factory(factory))
-        raise_or_record(self._config, contract.leaks, contract.broken)
+        raise_or_record(self._run, contract.leaks, contract.broken)
 
     async def acheck_lifecycle(
         self,
@@ -133,21 +122,10 @@ class ThreadGuard:
         """check_lifecycle under asyncio, where the factory, start and stop may each be async."""
         __tracebackhide__ = True
         from .checks.lifecycles.contract import AsyncContract
-        from .recorder.aio.coroutines import await_stack
 
-        loops, stacks = self._loader.built_in(Loops), self._stacks
-        if loops.running_loop() is None:
-            raise RuntimeError("threadguard: acheck_lifecycle needs a running asyncio loop.")
-        contract = AsyncContract(
-            self._config.stash[RUN], start, stop, checked("timeout", timeout, parse_duration), _grace(grace)
-        )
-        await contract.check(
-            _checked_factory(factory),
-            next_turn=lambda: next_turn(loops),
-            wait_out=lambda leaks: wait_out(leaks, loops),
-            stack_of=lambda task: stacks.resolve(await_stack(stacks.code, task)),
-        )
-        raise_or_record(self._config, contract.leaks, contract.broken)
+        contract = AsyncContract(self._run, start, stop, checked("timeout", timeout, parse_duration), _grace(grace))
+        await contract.check(_checked_factory(factory))
+        raise_or_record(self._run, contract.leaks, contract.broken)
 
     def watch(self, obj: T, *, severity: Severity | str = "error") -> T:
         """Report data races on `obj` until the caller ends. Use the object that this returns."""
@@ -159,22 +137,18 @@ class ThreadGuard:
 
 
 class NoLeaks:
-    def __init__(self, config: pytest.Config, grace: float | None, severity: Severity) -> None:
-        self._config = config
-        self._checker = config.stash[RUN].checker
+    def __init__(self, run: Run, grace: float | None, severity: Severity) -> None:
+        self._run = run
         self._grace = grace
         self._severity = severity
 
     def __enter__(self) -> None:
-        self._moment = self._checker.now()
+        self._moment = self._run.checker.now()
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         __tracebackhide__ = True
         if error is None:  # otherwise the block had no chance to clean up, and its own error matters more
-            leaks = self._leaks()
-            for seconds in leaks.pauses():
-                pause(seconds)
-            raise_or_record(self._config, leaks.leaks())
+            raise_or_record(self._run, self._leaks().wait())
 
     async def __aenter__(self) -> None:
         self.__enter__()
@@ -182,26 +156,22 @@ class NoLeaks:
     async def __aexit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         __tracebackhide__ = True
         if error is None:
-            raise_or_record(self._config, await wait_out(self._leaks(), self._config.stash[RUN].loader.built_in(Loops)))
+            raise_or_record(self._run, await wait_out(self._leaks(), self._run.loader.built_in(Loops)))
 
     def _leaks(self) -> LeaksSince:
-        return self._checker.since(self._moment, self._grace, self._severity)
+        return self._run.checker.since(self._moment, self._grace, self._severity)
 
 
-def raise_or_record(
-    config: pytest.Config,
-    leaks: Sequence[tuple[LeakGroup, Finding]],
-    broken: Sequence[tuple[str, Sequence[Frame]]] = (),
-) -> None:
+def raise_or_record(run: Run, leaks: Leaks, broken: Sequence[tuple[str, Sequence[Frame]]] = ()) -> None:
     """`broken` holds the clauses of a lifecycle contract that were not kept."""
     __tracebackhide__ = True
     errors = [finding for _, finding in leaks if finding.severity is Severity.ERROR]
     for group, finding in leaks:
         if finding.severity is not Severity.ERROR:
             group.mark_rated(Rating(finding.severity, finding.baselined))
-            config.stash[RUN].queue.add(finding, group.root)
+            run.queue.add(finding, group.root)
     if errors or broken:
         lines = [line for message, frames in broken for line in (message, *(f"  {row}" for row in frame_lines(frames)))]
         error = LeakError("\n".join([*map(printable, lines), render(errors)]).strip(), findings=errors)
-        config.stash[RUN].outcomes.expect(error.findings, leaks)
+        run.outcomes.expect(error.findings, leaks)
         raise error

@@ -10,7 +10,7 @@ from .judging.finding_queue import FindHolders, FindingQueue
 from .judging.holders import Holders
 from .judging.inventory import Inventory
 from .judging.leak_checker import LeakChecker
-from .judging.monitor import Parts
+from .judging.parts import Parts
 from .judging.rating import Rater
 from .model.rules import Rule
 from .ownership.ownership import Ownership
@@ -52,16 +52,13 @@ def build(config: pytest.Config, recorder: Recorder, beginning: Beginning) -> Ru
     rater.add_library_rules(Rule.parse(line, policies.kinds) for line in known_code.BY_DESIGN)
     queue = FindingQueue(ownership, rater, stacks, _holder_search(settings, stacks))
     inventory = Inventory(ownership, queue)
+    parts = Parts(ownership, queue, inventory, rater, stacks)
     holders = Holders(
-        ownership,
-        queue,
-        inventory,
-        stacks,
+        parts,
         fixtures_of=lambda owner: pytest_private.fixture_functions(owner.body),
         kept_on_config=lambda: pytest_private.kept_on(config),
     )
-    checker = LeakChecker(ownership, queue, inventory, rater, stacks, holders)
-    parts = Parts(ownership, queue, inventory, rater, stacks)
+    checker = LeakChecker(parts, holders)
     loader, results = Loader(config, policies, parts), Results(config, queue)
     stale, reporting = StaleExemptions(config, settings, policies, rater), Reporting(config, settings, results)
     session_end = SessionEnd(

@@ -10,6 +10,7 @@ from pytest_threadguard.judging.grace import Clock
 from pytest_threadguard.judging.holders import Holders
 from pytest_threadguard.judging.inventory import Inventory
 from pytest_threadguard.judging.leak_checker import LeakChecker
+from pytest_threadguard.judging.parts import Parts
 from pytest_threadguard.judging.rating import Rater
 from pytest_threadguard.model.kinds import KINDS
 from pytest_threadguard.model.policy import Policy
@@ -56,9 +57,8 @@ class FakeRun:
         self.ownership = Ownership(self.recorder)
         self.queue = FindingQueue(self.ownership, self.rater, self.stacks)
         self.inventory = Inventory(self.ownership, self.queue)
-        holders = Holders(self.ownership, self.queue, self.inventory, self.stacks)
-        clock = Clock(lambda: self.time, self.advance)
-        self.checker = LeakChecker(self.ownership, self.queue, self.inventory, self.rater, self.stacks, holders, clock)
+        self.parts = Parts(self.ownership, self.queue, self.inventory, self.rater, self.stacks)
+        self.checker = LeakChecker(self.parts, Holders(self.parts), Clock(lambda: self.time, self.advance))
 
     def advance(self, seconds):
         self.time += seconds
@@ -66,6 +66,10 @@ class FakeRun:
     def begin(self, name="test_a", **policy):
         self.recorder.begin_test(name, self.policy._replace(**policy), None)
         return self.ownership.test
+
+    def end_test(self):
+        self.recorder.end_test()
+        self.checker.judge()
 
     def wide_fixture(self, name="client", returns=None):
         owner = Owner("fixture", name, Lifetime(self.policy), scope="module")

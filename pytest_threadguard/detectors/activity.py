@@ -10,7 +10,7 @@ from ..runtime.real import Real, uses_green_threads
 from ..runtime.thread_clocks import cpu_of_process, cpu_of_thread
 from .aio.task_record import TaskRecord
 from .pools import JobRecord
-from .processes.record import ProcessRecord
+from .processes.detector import ProcessRecord
 
 
 def progress_of(record: Record, stacks: Stacks) -> object:

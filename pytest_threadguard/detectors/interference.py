@@ -1,6 +1,6 @@
 """Work whose owner has ended acts on a later test's mocks, tmp_path, working directory or environment.
 
-- Nothing is observed unless a leak that can still run exists. adapters/leaked_exit.py deals with `os._exit`.
+- Nothing is observed unless a leak that can still run exists. shutdown/leaked_exit.py deals with `os._exit`.
 - Only a mock that the running test or its function-scoped fixtures made counts, so a leak may go on calling its own.
 - Files, the directory and the environment are seen by an audit hook, which no `from os import chdir` escapes.
 - What runs here may find any function mocked, so findings are written at the next test boundary.

@@ -2,12 +2,13 @@
 
 import ast
 import functools
-import gc
 import itertools
 import linecache
 import warnings
 from collections.abc import Iterator
 from types import CodeType
+
+from ..runtime.references import collection_paused
 
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _FILES_KEPT = 8
@@ -17,16 +18,12 @@ _FILES_KEPT = 8
 def parse(text: str) -> ast.Module | None:
     """Return None if this is not Python, as when the file was edited after its import."""
     # A finalizer that logs a traceback parses too, and CPython 3.11 and 3.12 fail a parse that another interrupts.
-    was_collecting = gc.isenabled()
-    gc.disable()
+    # The user has had its warnings once, and may make them errors.
     try:
-        with warnings.catch_warnings(action="ignore"):  # The user has had these once, and may make them errors.
+        with collection_paused(), warnings.catch_warnings(action="ignore"):
             return ast.parse(text)
     except (SyntaxError, ValueError, RecursionError):
         return None
-    finally:
-        if was_collecting:
-            gc.enable()
 
 
 class SourceFile:

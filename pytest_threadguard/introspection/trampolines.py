@@ -12,7 +12,7 @@ from types import CodeType, CoroutineType, FunctionType, MethodType
 from typing import Any
 
 from ..recorder.code_info import CodeInfo, RawStack
-from ..runtime.attributes import own_attributes
+from ..runtime.attributes import find_attribute, own_attributes
 from ..runtime.names import is_cython_function
 from .stacks import Stacks
 
@@ -68,7 +68,7 @@ def _code_run_by(function: Any) -> CodeType | None:
     if type(function) is MethodType:
         function = function.__func__
     if type(function) is not FunctionType:
-        function = next((vars(cls)["__call__"] for cls in type(function).__mro__ if "__call__" in vars(cls)), None)
+        function = find_attribute(type(function), "__call__")
     return function.__code__ if type(function) is FunctionType else None
 
 

@@ -13,16 +13,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-from ..introspection.stacks import Stacks
 from ..model.findings import Finding
 from ..model.severity import Severity
 from ..ownership.records import Creation, Rating, Record, State
 from ..recorder.owners import Lifetime
 from ..runtime.real import Real, pause
-from .finding_queue import FindingQueue
 from .holders import Holders
-from .inventory import Inventory
-from .rating import Rater
+from .parts import Parts
 
 Waiting = Callable[[], AbstractContextManager[object]]
 _FEWEST_LOOKS = 3
@@ -62,27 +59,18 @@ class GracePeriod:
     """Resources that share one grace period."""
 
     def __init__(
-        self,
-        inventory: Inventory,
-        rater: Rater,
-        holders: Holders,
-        clock: Clock,
-        candidates: Callable[[], Iterable[Record]],
-        grace: float,
-        has_ended: bool = True,
+        self, waiter: "GraceWaiter", candidates: Callable[[], Iterable[Record]], grace: float, has_ended: bool = True
     ) -> None:
         """`has_ended` is false for a check in the middle of a test, when a holder may yet let go."""
         self.grace = grace
-        self.deadline = clock.now() + grace
+        self.deadline = waiter.clock.now() + grace
         self.ratings: dict[Record, Rating] = {}
         """Provisional, from the first look at each group."""
         self.baselined_in_grace: list[Record] = []
-        self._inventory = inventory
-        self._rater = rater
-        self._clock = clock
+        self._inventory, self._rater = waiter.parts.inventory, waiter.parts.rater
+        self._holders, self._clock = waiter.holders, waiter.clock
         self._candidates = candidates
         self._ignored: dict[Record, bool] = {}
-        self._holders = holders
         self._has_ended = has_ended
         self._searched: set[Record] = set()
         self._kept: set[Creation] = set()
@@ -154,47 +142,32 @@ class GracePeriod:
         return self._rater.finding(group.root, rating, description, late if waited else "", outlived)
 
 
-def need_grace(groups: Sequence[LeakGroup], everything: Sequence[LeakGroup]) -> list[LeakGroup]:
-    """Those of `groups` that waiting could clear."""
-    anything_runs = any(State.RUNNING in group.states for group in everything)
-    helped = {State.RUNNING, State.WAITING} if anything_runs else set()
-    return [group for group in groups if group.states & helped]
+def need_grace(groups: Sequence[LeakGroup]) -> list[LeakGroup]:
+    """Return the groups that waiting could clear. With nothing running, there are none."""
+    if not any(State.RUNNING in group.states for group in groups):
+        return []
+    return [group for group in groups if group.states & {State.RUNNING, State.WAITING}]
 
 
 class GraceWaiter:
-    def __init__(
-        self, queue: FindingQueue, inventory: Inventory, rater: Rater, holders: Holders, stacks: Stacks, clock: Clock
-    ) -> None:
+    def __init__(self, parts: Parts, holders: Holders, clock: Clock) -> None:
+        self.parts, self.holders, self.clock = parts, holders, clock
         self.deferred: dict[Lifetime, GracePeriod] = {}
-        self._queue = queue
-        self._inventory = inventory
-        self._rater = rater
-        self._holders = holders
-        self._stacks = stacks
-        self._clock = clock
+        _, self._queue, self._inventory, self._rater, self._stacks = parts
         self._watched_closely: set[Lifetime] = set()
         self._last_sweep = 0.0
 
     def open(self, lifetimes: Sequence[Lifetime], waiting: Waiting) -> None:
         """Judge owners that have just ended. The run blocks only for a group that could fail it."""
         for lifetime in lifetimes:
-            self.deferred[lifetime] = GracePeriod(
-                self._inventory,
-                self._rater,
-                self._holders,
-                self._clock,
-                functools.partial(self._inventory.resources_of, lifetime),
-                lifetime.policy.grace,
-            )
+            resources = functools.partial(self._inventory.resources_of, lifetime)
+            self.deferred[lifetime] = GracePeriod(self, resources, lifetime.policy.grace)
         for lifetime in lifetimes:
             period = self.deferred[lifetime]
             groups = self._look(period)
             if self._must_block(period, groups):
                 with waiting():
-                    for seconds in period.pauses():
-                        self._clock.pause(seconds)
-                        if not self._must_block(period, groups := self._look(period)):
-                            break
+                    groups = self._wait_while(self._must_block, period, groups)
             else:
                 groups = self._wait_briefly_for_known(period, groups, waiting)
                 running = [group.root for group in groups if State.RUNNING in group.states]
@@ -202,32 +175,35 @@ class GraceWaiter:
                     record.before_deferring(running)
             self._conclude(lifetime, period, groups)
 
+    def _wait_while(
+        self, is_needed: Callable[[GracePeriod, list[LeakGroup]], object], period: GracePeriod, groups: list[LeakGroup]
+    ) -> list[LeakGroup]:
+        """Return the groups of the last look. The caller has seen that `groups` need a wait."""
+        for seconds in period.pauses():
+            self.clock.pause(seconds)
+            groups = self._look(period)
+            if not is_needed(period, groups):
+                break
+        return groups
+
     def _wait_briefly_for_known(
         self, period: GracePeriod, groups: list[LeakGroup], waiting: Waiting
     ) -> list[LeakGroup]:
         known = self._rater.known
-        if known is None:
+        if known is None or not (pending := self._known_in_need(period, groups)):
             return groups
-
-        def pending() -> list[Record]:
-            needy = need_grace(self._worth_waiting_for(groups), groups)
-            return [group.root for group in needy if period.ratings[group.root].baselined]
-
-        if waits := [known.seconds_to_wait(self._rater.leak(record)) for record in pending()]:
-            end = self._clock.now() + max(waits)
-            with waiting():
-                for seconds in period.pauses():
-                    self._clock.pause(seconds)
-                    groups = self._look(period)
-                    if not pending() or self._clock.now() >= end:
-                        break
-            for record in pending():
-                known.outlasted_the_wait(self._rater.leak(record))
+        end = self.clock.now() + max(known.seconds_to_wait(self._rater.leak(record)) for record in pending)
+        with waiting():
+            groups = self._wait_while(
+                lambda period, groups: self._known_in_need(period, groups) and self.clock.now() < end, period, groups
+            )
+        for record in self._known_in_need(period, groups):
+            known.outlasted_the_wait(self._rater.leak(record))
         return groups
 
     def look_again(self) -> None:
         """At a test boundary. Periods are swept only now and then, so that many leaks do not slow each test."""
-        now = self._clock.now()
+        now = self.clock.now()
         sweep = now - self._last_sweep > _SECONDS_BETWEEN_SWEEPS
         if sweep:
             self._last_sweep = now
@@ -245,11 +221,8 @@ class GraceWaiter:
         try:
             for lifetime, period in list(self.deferred.items()):
                 groups = self._look(period)
-                for seconds in period.pauses():
-                    if not need_grace(self._worth_waiting_for(groups), groups):
-                        break
-                    self._clock.pause(seconds)
-                    groups = self._look(period)
+                if self._in_need(period, groups):
+                    groups = self._wait_while(self._in_need, period, groups)
                 period.baselined_in_grace = []  # no test ran meanwhile, so what ended did so by itself
                 self._conclude(lifetime, period, groups, last=True)
         finally:  # Ctrl-C may leave some unjudged
@@ -275,18 +248,19 @@ class GraceWaiter:
                     self._inventory.mark_leaked(record)
         return groups
 
-    def _worth_waiting_for(self, groups: list[LeakGroup]) -> list[LeakGroup]:
-        # What the session owns is expected to be there, unless it would hang the exit.
-        return [
-            each
-            for each in groups
-            if each.root.creation.owner.type != "session" or self._rater.holds_up_exit(each.root)
-        ]
+    def _in_need(self, period: GracePeriod, groups: list[LeakGroup]) -> list[Record]:
+        """Return the roots that are worth a wait. The session's are expected to stay, unless they hold up the exit."""
+        roots = (group.root for group in need_grace(groups))
+        return [each for each in roots if each.creation.owner.type != "session" or self._rater.holds_up_exit(each)]
+
+    def _known_in_need(self, period: GracePeriod, groups: list[LeakGroup]) -> list[Record]:
+        return [root for root in self._in_need(period, groups) if period.ratings[root].baselined]
 
     def _must_block(self, period: GracePeriod, groups: list[LeakGroup]) -> bool:
-        least = {group.root: Severity.WARN if group.root.is_urgent() else Severity.ERROR for group in groups}
-        grave = [group for group in groups if period.ratings[group.root].severity >= least[group.root]]
-        return bool(need_grace(self._worth_waiting_for(grave), groups))
+        return any(
+            period.ratings[root].severity >= (Severity.WARN if root.is_urgent() else Severity.ERROR)
+            for root in self._in_need(period, groups)
+        )
 
     def _report(self, period: GracePeriod, group: LeakGroup) -> None:
         # Rated again, since it may have changed: a child process may have become a zombie.
@@ -322,8 +296,8 @@ class GraceWaiter:
         period.baselined_in_grace = [each for each in period.baselined_in_grace if each in alive]
 
     def _conclude(self, lifetime: Lifetime, period: GracePeriod, groups: list[LeakGroup], last: bool = False) -> None:
-        in_grace = not last and self._clock.now() < period.deadline
-        waiting = {group.root for group in need_grace(groups, groups)} if in_grace else set()
+        in_grace = not last and self.clock.now() < period.deadline
+        waiting = {group.root for group in need_grace(groups)} if in_grace else set()
         excused = {group.root for group in groups if group.is_excused}
         with self._stacks.one_look_at_threads():
             for group in groups:

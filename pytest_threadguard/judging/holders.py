@@ -9,14 +9,11 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from ..introspection.singletons import cache_on
-from ..introspection.stacks import Stacks
 from ..model.findings import Note
-from ..ownership.ownership import Ownership
 from ..ownership.records import Creation, Description, Record, State
 from ..recorder.owners import Owner
 from ..runtime.references import holds
-from .finding_queue import FindingQueue
-from .inventory import Inventory
+from .parts import Parts
 
 if TYPE_CHECKING:
     from ..ownership.older_objects import Holder
@@ -32,18 +29,13 @@ _TESTS_THAT_MAKE_A_LEAK = 3
 class Holders:
     def __init__(
         self,
-        ownership: Ownership,
-        queue: FindingQueue,
-        inventory: Inventory,
-        stacks: Stacks,
+        parts: Parts,
         fixtures_of: Callable[[Owner], Sequence[object]] = lambda owner: (),
         kept_on_config: Callable[[], Sequence[object]] = tuple,
     ) -> None:
-        self.ages = ownership.recorder.ages
-        self._session = ownership.session
+        ownership, queue, self._inventory, _, self._stacks = parts
+        self._ages, self._session = ownership.recorder.ages, ownership.session
         self._guard = queue.guard("the search for holders")
-        self._inventory = inventory
-        self._stacks = stacks
         self._fixtures_of, self._kept_on_config = fixtures_of, kept_on_config
         self._searches: Counter[object] = Counter()
         self._given: dict[Record, Holder] = {}
@@ -116,7 +108,7 @@ class Holders:
 
             cause = tuple((each.info.dotted, each.offset) for each in record.starting_calls())
             is_full = self._searches[cause] < _FULL_SEARCHES_A_CAUSE or bool(record.creation.kept_by)
-            holder = older_holder(record, self.ages, is_full, self._kept_on_config() if is_full else ())
+            holder = older_holder(record, self._ages, is_full, self._kept_on_config() if is_full else ())
             self._searches[cause] += holder is None
             return holder
         return None

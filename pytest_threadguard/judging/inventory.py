@@ -65,7 +65,7 @@ class Inventory:
 
     def _prune(self, lifetime: Lifetime) -> None:
         """Memory must not grow with what a long-lived owner has finished with."""
-        self.look += 1
+        self.new_look()
         for record in lifetime.resources.copy():
             if record.is_over():
                 record.forget()

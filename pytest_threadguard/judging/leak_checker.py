@@ -9,45 +9,23 @@
 import contextlib
 from typing import TYPE_CHECKING
 
-from ..introspection.stacks import Stacks
 from ..model.severity import Severity
-from ..ownership.ownership import Ownership
 from ..recorder.owners import Owner
 from ..runtime.references import collection_paused
-from .finding_queue import FindingQueue, drain
+from .finding_queue import drain
 from .grace import REAL_CLOCK, Clock, GracePeriod, GraceWaiter, Waiting
 from .holders import Holders
-from .inventory import Inventory
-from .rating import Rater
+from .parts import Parts
 
 if TYPE_CHECKING:
     from .snapshots import LeaksSince, Moment
 
 
 class LeakChecker:
-    def __init__(
-        self,
-        ownership: Ownership,
-        queue: FindingQueue,
-        inventory: Inventory,
-        rater: Rater,
-        stacks: Stacks,
-        holders: Holders,
-        clock: Clock = REAL_CLOCK,
-    ) -> None:
-        self._ownership = ownership
-        self._queue = queue
-        self._inventory = inventory
-        self._rater = rater
-        self._holders = holders
-        self._clock = clock
-        self._waiter = GraceWaiter(queue, inventory, rater, holders, stacks, clock)
-        self._recorder = ownership.recorder
-        self.end = self._recorder.end
-
-    def end_test(self) -> None:
-        self._recorder.end_test()
-        self.judge()
+    def __init__(self, parts: Parts, holders: Holders, clock: Clock = REAL_CLOCK) -> None:
+        self._ownership, self._queue, self._inventory, self._rater, _ = parts
+        self._recorder = parts.ownership.recorder
+        self._waiter = GraceWaiter(parts, holders, clock)
 
     def judge(self, waiting: Waiting = contextlib.nullcontext) -> None:
         """Judge the owners that have ended since the last boundary. Any sleep happens inside `waiting()`."""
@@ -64,7 +42,7 @@ class LeakChecker:
         """End it without blame."""
         if owner is self._ownership.test:
             self._ownership.set_test(None)
-        self.end(owner)
+        self._recorder.end(owner)
         self._recorder.ended.remove(owner.lifetime)
         self._inventory.settle(owner.lifetime)
 
@@ -78,8 +56,8 @@ class LeakChecker:
         # A pool may start its first worker after its maker was found clean.
         self._recorder.ended += [lifetime for lifetime in self._inventory.lifetimes() if lifetime.settled]
         self._judge_ended(contextlib.nullcontext)
-        self._holders.find_dropped()
-        self.end(self._ownership.session)
+        self._waiter.holders.find_dropped()
+        self._recorder.end(self._ownership.session)
         self._judge_ended(contextlib.nullcontext)
         self._waiter.finish()
         self._inventory.notify("flush", True)
@@ -95,7 +73,7 @@ class LeakChecker:
         from .snapshots import Moment  # only for a test that asks
 
         self._inventory.notify("sweep")
-        return Moment(self._ownership.next_serial(), self._clock.now())
+        return Moment(self._ownership.next_serial(), self._waiter.clock.now())
 
     def since(self, moment: "Moment", grace: float | None, severity: Severity = Severity.ERROR) -> "LeaksSince":
         """What the current owner has left since `moment`. Without `grace`, its own applies."""
@@ -105,13 +83,7 @@ class LeakChecker:
         caller = self._ownership.current
         seconds = caller.lifetime.policy.grace if grace is None else grace
         period = GracePeriod(
-            self._inventory,
-            self._rater,
-            self._holders,
-            self._clock,
-            lambda: moment.later(self._inventory.records(), caller),
-            seconds,
-            has_ended=False,
+            self._waiter, lambda: moment.later(self._inventory.records(), caller), seconds, has_ended=False
         )
         return LeaksSince(period, self._rater, severity)
 

@@ -10,16 +10,13 @@
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import ModuleType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-from ..introspection.refcounts import freed_with
-from ..introspection.stacks import Stacks
 from ..model import detector as public
 from ..model.detector import Call, Detector, ErrorState, Resource, Rows
 from ..model.findings import Note
 from ..model.kinds import KINDS
 from ..model.severity import Severity
-from ..ownership.ownership import Ownership
 from ..ownership.records import Creation, Description, Event, Record, State
 from ..recorder.boundaries import Boundary
 from ..recorder.failures.failure import Failure, is_error
@@ -28,46 +25,30 @@ from ..recorder.observing import Observer, observed_caller
 from ..recorder.owners import Lifetime, Owner
 from ..runtime.identity import Entry, IdentityMap
 from ..runtime.patching import Patcher
-from ..runtime.references import finalizers_of, holds, variables_of
+from ..runtime.references import finalizers_of, freed_with, holds, variables_of
 from .aftermath import Aftermath, notes_of
-from .finding_queue import FindingQueue
-from .inventory import Inventory
-from .rating import Rater
+from .parts import Parts
 
 D = TypeVar("D", bound="BuiltInDetector")
 _STATES = {"running": State.RUNNING, "idle": State.WAITING, "closing": State.EXCUSED, "lost": State.STUCK}
 _NOT_DESCRIBED = Resource(key=None, name="")
 
 
-class Parts(NamedTuple):
-    """These are the parts of the judge that a detector is connected to."""
-
-    ownership: Ownership
-    queue: FindingQueue
-    inventory: Inventory
-    rater: Rater
-    stacks: Stacks
-
-
 class DetectorMonitor:
     """The `Monitor` of one detector."""
 
-    def __init__(
-        self, detector: Detector, ownership: Ownership, queue: FindingQueue, inventory: Inventory, observer: Observer
-    ) -> None:
+    def __init__(self, detector: Detector, parts: Parts, observer: Observer) -> None:
         self._detector = detector
-        self._ownership = ownership
-        self._queue = queue
-        self._inventory = inventory
+        self._ownership, self._queue, self._inventory, _, _ = parts
         self._observer = observer
-        self._guard = queue.guard(detector.kind)
+        self._guard = parts.queue.guard(detector.kind)
         self._tracked: IdentityMap[_TrackedRecord] = IdentityMap(lambda _, record: record.forget())
         self._scanned: dict[Hashable, _ScannedRecord] = {}
         self._scanned_at_look = -1
-        self._aftermath = Aftermath(detector.kind, queue)
+        self._aftermath = Aftermath(detector.kind, parts.queue)
         self._test: object = None
         """The item of the test whose teardown ran last."""
-        self.session = ownership.creation_for(ownership.session)
+        self.session = parts.ownership.creation_for(parts.ownership.session)
 
     def start(self) -> None:
         detector = self._detector

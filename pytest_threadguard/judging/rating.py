@@ -17,7 +17,7 @@ from ..model.masking import masked_finding, masked_line, masked_prose
 from ..model.policy import Allowance
 from ..model.rules import Facts, Rule, spellings_of_test
 from ..model.severity import Severity
-from ..model.test_ids import without_parameters
+from ..model.test_ids import MADE_FOR_SETUP_METHODS, without_parameters
 from ..ownership.records import Creation, Description, Event, Rating, Record
 from ..recorder.owners import Owner
 from ..runtime.known_code import RUNTIME_PACKAGES
@@ -28,8 +28,6 @@ if TYPE_CHECKING:
     from ..model.baseline import Leak
 
 _USED_FOR_ANYTHING = sys.stdlib_module_names.union(RUNTIME_PACKAGES)
-_MADE_FOR_SETUP_METHODS = ("_xunit_", "_unittest_")
-"""pytest defines these fixtures itself, for setUpClass, setup_module and their like."""
 _UNCHECKED = Rating(Severity.OFF)
 
 
@@ -58,9 +56,8 @@ class Rater:
             return _UNCHECKED
         if isinstance(problem, Record):
             is_sessions = owner.type == "session"
-            if problem.is_harmless() or (
-                is_sessions and not self.holds_up_exit(problem) and not problem.creation.why_it_leaks
-            ):
+            is_expected = is_sessions and not self.holds_up_exit(problem) and not problem.creation.why_it_leaks
+            if is_expected or problem.is_harmless():
                 return Rating(Severity.INFO)
             severity = min(severity, Severity.WARN if is_sessions else problem.ceiling())
         if self.known and self.known.covers(self.leak(problem)):
@@ -95,12 +92,7 @@ class Rater:
         return Leak(entry, creation.owner.lifetime.test or creation.during)
 
     def finding(
-        self,
-        problem: Record | Event,
-        rating: Rating,
-        description: Description,
-        late: str = "",
-        outlived: str = "",
+        self, problem: Record | Event, rating: Rating, description: Description, late: str = "", outlived: str = ""
     ) -> Finding:
         """`late` says by how much a resource outlived its owner; `outlived` names a check in the owner's place."""
         creation = problem.creation
@@ -138,9 +130,8 @@ class Rater:
     def _created(self, creation: Creation) -> tuple[Frame, ...]:
         """Behind a blocking wrapper the starting stack ends at a task or thread, so the test's own line is added."""
         stack, body = creation.stack, creation.owner.code
-        if any(info.code is body for info, _ in creation.test_stack) and all(
-            info.code is not body for info, _ in stack
-        ):
+        is_begun_by_body = any(info.code is body for info, _ in creation.test_stack)
+        if is_begun_by_body and not any(info.code is body for info, _ in stack):
             stack = [*stack, *(raw for raw in creation.test_stack if raw[0].user and raw not in stack)]
         return self._stacks.resolve(stack)
 
@@ -150,7 +141,7 @@ class Rater:
         return self.fixture_name(owner.name, owner.scope, owner.body, owner.lifetime.node)
 
     def fixture_name(self, name: str, scope: str | None, function: object, node: str) -> OwnerName:
-        if function is None or name.startswith(_MADE_FOR_SETUP_METHODS):  # The first is a collector's own set-up.
+        if function is None or name.startswith(MADE_FOR_SETUP_METHODS):  # The first is a collector's own set-up.
             return OwnerName("fixture", name, scope, node.partition("::")[0])
         code: Any = code_of(function)
         if code is None:
@@ -162,10 +153,8 @@ class Rater:
         return {
             "kind": [problem.kind],
             "name": [problem.name, *(problem.other_names() if isinstance(problem, Record) else ())],
-            "target": [
-                problem.target,
-                *filter(None, [problem.creation.note.target]),
-            ],  # A rule may name a library's trampoline.
+            # A rule may name a library's trampoline, which is what the note has.
+            "target": [problem.target, *filter(None, [problem.creation.note.target])],
             "started_by": self._stacks.starters(problem.creation.stack),
             "test": spellings_of_test(owner.lifetime.test),
             "fixture": [owner.name] if owner.type == "fixture" else [],

@@ -12,6 +12,7 @@ from ..model.findings import Finding
 from ..model.severity import Severity
 from ..ownership.records import Rating, Record
 from ..recorder.owners import Owner
+from ..runtime.real import pause
 from .grace import GracePeriod, LeakGroup, need_grace
 from .inventory import Inventory
 from .rating import Rater
@@ -19,6 +20,8 @@ from .rating import Rater
 if TYPE_CHECKING:
     import asyncio
     import threading
+
+Leaks = list[tuple[LeakGroup, Finding]]
 
 
 class Moment(NamedTuple):
@@ -80,7 +83,7 @@ class LeakError(AssertionError):
 
 
 class LeaksSince:
-    """One question: what did the caller leave since a moment? Sleep through `pauses()`, then read `leaks()`."""
+    """This is what the caller has left since a moment. A coroutine sleeps through `pauses()`, then reads `leaks()`."""
 
     def __init__(self, period: GracePeriod, rater: Rater, severity: Severity) -> None:
         self._period = period
@@ -91,12 +94,18 @@ class LeaksSince:
     def pauses(self) -> Iterator[float]:
         self._look()
         for seconds in self._period.pauses():
-            if not need_grace(self._groups, self._groups):
+            if not need_grace(self._groups):
                 return
             yield seconds
             self._look()
 
-    def leaks(self) -> list[tuple[LeakGroup, Finding]]:
+    def wait(self) -> Leaks:
+        """Sleep through the grace period, and return what is left."""
+        for seconds in self.pauses():
+            pause(seconds)
+        return self.leaks()
+
+    def leaks(self) -> Leaks:
         ratings = [(group, self._rating(group)) for group in self._groups if not group.is_excused]
         return [(group, self._period.finding(group, rating, "the check")) for group, rating in ratings]
 

@@ -69,15 +69,6 @@ class Report(NamedTuple):
     def is_clean(self) -> bool:
         return not self.findings and not self.unchecked and self.complete is not False
 
-    def as_published(self) -> "Report":
-        """A run that checked nothing says so in the fields that readers of its report look at."""
-        if not self.checked.why_nothing:
-            return self
-        if self.findings:  # such as a hang during collection
-            return self._replace(checked=self.checked._replace(why_nothing=""))
-        unchecked = dict.fromkeys([Unchecked(None, self.checked.why_nothing), *self.unchecked])
-        return self._replace(complete=False, unchecked=list(unchecked))
-
 
 def cause_name(finding: Finding) -> str:
     """How a span refers to its cause."""

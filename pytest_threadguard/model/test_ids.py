@@ -1,4 +1,7 @@
-"""The parts of a test's id."""
+"""The names that pytest gives to tests and fixtures."""
+
+MADE_FOR_SETUP_METHODS = ("_xunit_", "_unittest_")
+"""The fixtures that pytest defines itself, for setUpClass, setup_module and their like, begin so."""
 
 
 def without_parameters(nodeid: str) -> str:

@@ -7,11 +7,11 @@ from ..model.findings import Finding
 from ..model.severity import Severity
 from .text import by_cause, details, printable
 
-# GitHub shows ten annotations of each level for a step, and rejects a summary over 1 MiB.
 _ANNOTATIONS_PER_LEVEL = 10
-"""GitHub shows no more than this."""
+"""GitHub shows no more than this for a step."""
 _LONGEST_MESSAGE = 4000
 _MOST_ROWS = 100
+"""GitHub rejects a summary over 1 MiB."""
 _COMMANDS = {Severity.ERROR: "error", Severity.WARN: "warning"}
 
 
@@ -32,13 +32,7 @@ def job_summary(findings: Sequence[Finding]) -> str:
     groups = by_cause(finding for finding in findings if finding.severity in _COMMANDS)
     if not groups:
         return ""
-    lines = [
-        "",
-        "### threadguard",
-        "",
-        "| Level | Kind | Origin | Finding | Count |",
-        "|---|---|---|---|---|",
-    ]
+    lines = ["\n### threadguard\n", "| Level | Kind | Origin | Finding | Count |", "|---|---|---|---|---|"]
     for group in groups[:_MOST_ROWS]:
         first = group[0]
         origin = f"{first.origin.file}:{first.origin.line}" if first.origin else ""

@@ -11,7 +11,7 @@ from . import summary
 from .html_timeline import Extent, Timeline, escaped, swatch
 from .offered_rules import offered_setting
 from .publishing import published
-from .text import cause_headline, counted, first_few, rows
+from .text import by_cause, cause_headline, counted, first_few, rows
 
 _BYTES_FOR_CAUSES = 1_650_000
 """This keeps the page under 2 MB. With very many causes, the last ones are brief or only counted."""
@@ -34,7 +34,7 @@ def render(report: Report) -> str:
 
 
 def _body(report: Report) -> Iterator[str]:
-    causes, timeline = summary.causes_in_order(report.findings), Timeline(report)
+    causes, timeline = by_cause(report.findings), Timeline(report)
     # The same counts as in the terminal, which leaves out what needs no action.
     listed = [group for group in causes if summary.needing_action([group[:1]])] or causes
     yield "<h1>threadguard report</h1>"

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ..model.findings import Finding, Frame, OwnerName
 from ..model.severity import Severity
-from ..model.test_ids import without_parameters
+from ..model.test_ids import MADE_FOR_SETUP_METHODS, without_parameters
 
 _MOST_PLACES = 3
 _TEST_CODE = r"(^|/)(conftest\.py$|test(s|ing)?[/_.])|_tests?[/.]"
@@ -63,7 +63,7 @@ def _candidates(owner: OwnerName, created: Sequence[Frame]) -> Iterator[tuple[_C
     home, _, names = without_parameters(owner.name).partition("::")
     test_class, _, own_name = names.rpartition("::")
     is_named = False
-    if owner.type == "fixture" and not owner.name.startswith(("_xunit_", "_unittest_")):
+    if owner.type == "fixture" and not owner.name.startswith(MADE_FOR_SETUP_METHODS):
         home, own_name, is_named = owner.defined_in or "", owner.name, True
         yield _Candidate(f"fixture {owner.name!r}", home), next((each.line for each in frames if each.file == home), 0)
     called = [frame for frame in frames if frame.function != own_name]

@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 
-from ..model.findings import Finding
+from ..model.findings import Finding, Unchecked
 from ..model.masking import MASK, masked_test_id
 from ..model.report import Report
 
 
 def published(report: Report) -> Report:
-    report, mask = report.as_published(), functools.cache(masked_test_id)
+    report, mask = _with_why_nothing(report), functools.cache(masked_test_id)
 
     def finding(found: Finding) -> Finding:
         test, during, name = found.test and mask(found.test), found.during and mask(found.during), found.owner.name
@@ -29,3 +29,13 @@ def published(report: Report) -> Report:
         timeline=[lane._replace(tests=list(map(mask, lane.tests))) for lane in report.timeline],
         checked=report.checked._replace(left_out=left_out),
     )
+
+
+def _with_why_nothing(report: Report) -> Report:
+    """A run that checked nothing says so in the fields that readers of its report look at."""
+    if not report.checked.why_nothing:
+        return report
+    if report.findings:  # There may have been a hang during collection.
+        return report._replace(checked=report.checked._replace(why_nothing=""))
+    unchecked = dict.fromkeys([Unchecked(None, report.checked.why_nothing), *report.unchecked])
+    return report._replace(complete=False, unchecked=list(unchecked))

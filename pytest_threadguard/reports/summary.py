@@ -16,7 +16,7 @@ _BOLD = {"bold": True}
 
 def lines(report: Report, verbose: bool, notices: Iterable[Line] = (), printed: Container[str] = ()) -> Iterator[Line]:
     """`notices` are what only the run or the command has to say. `printed` are headlines shown in full above."""
-    causes = causes_in_order(finding for finding in report.findings if verbose or finding.severity > Severity.INFO)
+    causes = by_cause(finding for finding in report.findings if verbose or finding.severity > Severity.INFO)
     if causes:
         yield from ((line, _BOLD) for line in opening(causes))
         yield "", PLAIN
@@ -37,11 +37,6 @@ def lines(report: Report, verbose: bool, notices: Iterable[Line] = (), printed: 
         gravest = max({finding.severity for finding in report.findings})
         hint = " (-v lists them all)" if sum(map(len, causes)) < len(report.findings) else ""
         yield f"threadguard: {tally(report.findings)}{hint}", _MARKUP.get(gravest, PLAIN)
-
-
-def causes_in_order(findings: Iterable[Finding]) -> list[list[Finding]]:
-    """A hang comes first at its level, since it may be what ended the run."""
-    return sorted(by_cause(findings), key=lambda group: (group[0].severity, group[0].kind == "hang"), reverse=True)
 
 
 def without_findings(report: Report) -> str:

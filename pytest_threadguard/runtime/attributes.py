@@ -21,6 +21,11 @@ def instance_dict(obj: object) -> dict[str, Any]:
     return {}
 
 
+def find_attribute(cls: type, name: str) -> Any:
+    """Return an attribute as it stands in a class body, without running a descriptor."""
+    return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
+
+
 def slots_of(cls: type) -> dict[str, MemberDescriptorType]:
     return {
         name: member

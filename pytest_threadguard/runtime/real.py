@@ -100,3 +100,8 @@ def current_ident() -> int:
     if function is not Real.get_ident and str(getattr(function, "__module__", "")).startswith(GREEN_THREAD_PACKAGES):
         return function()
     return Real.get_ident()
+
+
+def is_main_thread() -> bool:
+    """Under gevent, only the main greenlet is."""
+    return current_ident() == threading.main_thread().ident

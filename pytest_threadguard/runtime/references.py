@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import logging
+import sys
 import weakref
 from collections.abc import Container, Iterator
 from itertools import compress, repeat
@@ -75,6 +76,30 @@ def holds(holder: object, ids: Container[int], avoiding: object = None) -> bool:
         if not level or len(seen) > _MOST_OBJECTS:
             break
     return any(id(each) in ids for each in level)
+
+
+def freed_with(container: object) -> set[int]:
+    """Return the ids of what reference counting would free with `container`. That leaves out what is in a cycle."""
+    objects: dict[int, object] = {0: object()}
+    own_references = sys.getrefcount(objects[0])
+    references: dict[int, int] = {}
+    freed = [id(container)]
+    objects[freed[0]] = container
+    for key in freed:
+        inner = _note_referents(objects, key)
+        for each in inner:
+            references[each] = references.get(each, 0) + 1
+        freed += [each for each in set(inner) if sys.getrefcount(objects[each]) - own_references == references[each]]
+        if len(freed) > _MOST_OBJECTS:
+            break
+    return set(freed)
+
+
+def _note_referents(objects: dict[int, object], key: int) -> list[int]:
+    """This is a function of its own so that no variable is left holding one."""
+    referents = gc.get_referents(objects[key])
+    objects.update(zip(map(id, referents), referents, strict=True))
+    return list(map(id, referents))
 
 
 @contextlib.contextmanager

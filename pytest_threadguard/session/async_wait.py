@@ -3,9 +3,7 @@
 import sys
 
 from ..detectors.aio.loops import Loops
-from ..judging.grace import LeakGroup
-from ..judging.snapshots import LeaksSince
-from ..model.findings import Finding
+from ..judging.snapshots import Leaks, LeaksSince
 from ..runtime.real import Real
 
 _TURN = 0.001
@@ -20,7 +18,7 @@ async def next_turn(loops: Loops) -> None:
     Real.sleep(_TURN)
 
 
-async def wait_out(leaks_since: LeaksSince, loops: Loops) -> list[tuple[LeakGroup, Finding]]:
+async def wait_out(leaks_since: LeaksSince, loops: Loops) -> Leaks:
     loop = loops.running_loop()
     if loop is not None:
         loop.awaited += 1

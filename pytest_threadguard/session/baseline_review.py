@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from ..baseline import matching as matching
+from ..baseline import matching
 from ..baseline.definitions import Definitions
 from ..baseline.known_leaks import KnownLeaks
 from ..judging.rating import Rater

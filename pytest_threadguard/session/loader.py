@@ -5,7 +5,8 @@ from typing import Any
 
 import pytest
 
-from ..judging.monitor import BuiltInDetector, D, DetectorMonitor, Parts
+from ..judging.monitor import BuiltInDetector, D, DetectorMonitor
+from ..judging.parts import Parts
 from ..model.detector import Detector
 from ..model.kinds import BUILT_IN, REPLACEABLE, Kind
 from ..model.severity import Severity
@@ -98,9 +99,8 @@ class Loader:
         self.built_in(getattr(own_modules.load(f"{own_modules.PACKAGE}.detectors.{module}"), name))
 
     def _start(self, detector: Detector) -> None:
-        ownership, queue, inventory, _, _ = self.parts
-        observer = Observer(self._recorder.patcher, queue.guard(detector.kind, f"the {detector.kind} detector"))
+        observer = Observer(self._recorder.patcher, self._queue.guard(detector.kind, f"the {detector.kind} detector"))
         if isinstance(detector, BuiltInDetector):
             detector.connect(self.parts, observer, self.built_in)
-        self._monitors.append(DetectorMonitor(detector, ownership, queue, inventory, observer))
+        self._monitors.append(DetectorMonitor(detector, self.parts, observer))
         self._monitors[-1].start()

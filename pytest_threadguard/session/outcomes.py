@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Callable, Generator, Sequence
+from typing import TYPE_CHECKING
 
 import pytest
 
 from ..judging.finding_queue import FindingQueue
-from ..judging.grace import LeakGroup
 from ..judging.inventory import Inventory
 from ..model.findings import Finding
 from ..model.severity import Severity
@@ -16,6 +16,9 @@ from ..runtime import pytest_private
 from .hints import Hints
 from .reruns import Reruns
 from .results import Results
+
+if TYPE_CHECKING:
+    from ..judging.snapshots import Leaks
 
 _NAME = "the explanation of failures"
 
@@ -69,12 +72,7 @@ class Outcomes:
     """Its hook is registered only once something has leaked, so clean runs do not pay for it."""
 
     def __init__(
-        self,
-        config: pytest.Config,
-        queue: FindingQueue,
-        inventory: Inventory,
-        hints: Hints,
-        results: Results,
+        self, config: pytest.Config, queue: FindingQueue, inventory: Inventory, hints: Hints, results: Results
     ) -> None:
         self._results = results
         self._config = config
@@ -83,7 +81,7 @@ class Outcomes:
         self._registered = False
         self._teardown_failures: dict[pytest.Item, list[str]] = {}
         self._failed_by_us: pytest.TestReport | None = None
-        self._raised: dict[int, Sequence[tuple[LeakGroup, Finding]]] = {}
+        self._raised: dict[int, Leaks] = {}
         self._inventory = inventory
         config.pluginmanager.register(Reruns(), "threadguard-reruns")
         queue.on_urgent = self._print_now
@@ -116,7 +114,7 @@ class Outcomes:
         self._register()
         self._teardown_failures.setdefault(item, []).append(text)
 
-    def expect(self, findings: list[Finding], leaks: Sequence[tuple[LeakGroup, Finding]]) -> None:
+    def expect(self, findings: list[Finding], leaks: "Leaks") -> None:
         """If the LeakError with these `findings` fails the test, the leaks count as reported. It may be caught."""
         self._register()
         self._raised[id(findings)] = leaks
@@ -152,6 +150,38 @@ class Outcomes:
                 group.mark_rated(Rating(finding.severity))
                 self._queue.add(finding, group.root)
                 self._results.take_from_queue()  # now, or they would fail the teardown as well
+
+
+class HangsInReports:
+    """Its hook is registered only once something has hung."""
+
+    def __init__(
+        self,
+        config: pytest.Config,
+        interruption: type[BaseException],
+        take: Callable[[pytest.Item, str], tuple[Sequence[Finding], bool]],
+    ) -> None:
+        """`take` gives the hangs of a phase, and whether they fail even a test that caught the interruption."""
+        self._interruption = interruption
+        self._take = take
+        self._failing = Failing(config, self._edit)
+
+    def register(self) -> None:
+        self._failing.register("threadguard-hangs-in-reports")
+
+    def _edit(self, item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport) -> str:
+        findings, fails = self._take(item, call.when)
+        has_own_failure = report.failed and not (call.excinfo is not None and self._is_only_ours(call.excinfo.value))
+        if fails and not has_own_failure:
+            replace_outcome(report, render(findings))
+        elif findings and report.failed:
+            add_section(report, "threadguard", render(findings))
+        return render(findings) if fails else ""
+
+    def _is_only_ours(self, error: BaseException) -> bool:
+        if isinstance(error, BaseExceptionGroup):
+            return all(map(self._is_only_ours, error.exceptions))
+        return isinstance(error, self._interruption | pytest.xfail.Exception)  # as unittest's expectedFailure makes it
 
 
 def replace_outcome(report: pytest.TestReport, text: str) -> None:

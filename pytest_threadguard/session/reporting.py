@@ -160,15 +160,16 @@ class Reporting:
         from ..reports.graphs import write_graphs
 
         try:
-            self._notices += [(printable(line), PLAIN) for line in write_graphs(self._results.findings, folder)]
+            for line in write_graphs(self._results.findings, folder):
+                self.notice(line)
         except OSError as error:
-            self._notices.append((printable(f"cannot write the graphs: {error}"), YELLOW))
+            self.notice(f"cannot write the graphs: {error}", YELLOW)
 
     def _write(self, session: pytest.Session, path: Path, text: str) -> None:
         try:
             files.write_whole(path, text)
         except OSError as error:
-            self._notices.append((printable(f"cannot write {path}: {error.strerror}"), RED))
+            self.notice(f"cannot write {path}: {error.strerror}", RED)
             self.fail(session, "a report that could not be written", pytest.ExitCode.USAGE_ERROR)
 
     # Outermost, to be around pytest's own list of errors.

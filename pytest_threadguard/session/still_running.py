@@ -3,7 +3,7 @@
 import traceback
 from dataclasses import replace
 
-from ..judging.monitor import Parts
+from ..judging.parts import Parts
 from ..model.findings import Finding, Note
 from ..model.severity import Severity
 from ..ownership.records import Rating, Record, State

@@ -1,8 +1,8 @@
-"""Put a hang into its test's report, or report from another thread a run that will never reach its end."""
+"""Report, from another thread, a run that will never reach its end."""
 
 import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import pytest
@@ -12,42 +12,9 @@ from ..model.findings import Finding
 from ..model.severity import Severity
 from ..reports.text import render
 from ..runtime import pytest_private
-from ..session.outcomes import Failing, add_section, replace_outcome
 from ..session.results import Results
 from .forced_exit import flush_streams
 from .session_end import SessionEnd
-
-
-class HangsInReports:
-    """Its hook is registered only once something has hung."""
-
-    def __init__(
-        self,
-        config: pytest.Config,
-        interruption: type[BaseException],
-        take: Callable[[pytest.Item, str], tuple[Sequence[Finding], bool]],
-    ) -> None:
-        """`take` gives the hangs of a phase, and whether they fail even a test that caught the interruption."""
-        self._interruption = interruption
-        self._take = take
-        self._failing = Failing(config, self._edit)
-
-    def register(self) -> None:
-        self._failing.register("threadguard-hangs-in-reports")
-
-    def _edit(self, item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport) -> str:
-        findings, fails = self._take(item, call.when)
-        has_own_failure = report.failed and not (call.excinfo is not None and self._is_only_ours(call.excinfo.value))
-        if fails and not has_own_failure:
-            replace_outcome(report, render(findings))
-        elif findings and report.failed:
-            add_section(report, "threadguard", render(findings))
-        return render(findings) if fails else ""
-
-    def _is_only_ours(self, error: BaseException) -> bool:
-        if isinstance(error, BaseExceptionGroup):
-            return all(map(self._is_only_ours, error.exceptions))
-        return isinstance(error, self._interruption | pytest.xfail.Exception)  # as unittest's expectedFailure makes it
 
 
 class EarlyEnd:

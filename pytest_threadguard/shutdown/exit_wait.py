@@ -7,29 +7,29 @@ Whatever we cannot see into counts as running.
 
 import contextlib
 import math
-import re
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
+from ..detectors.processes.family import children_by_parent, descendants_of, is_helper
 from ..judging.inventory import Inventory
 from ..judging.rating import Rater
 from ..ownership.records import Record
 from ..recorder.threads import RawThreadNote
 from ..reports.text import first_few, printable
 from ..runtime import cpython, cpython_waits, kernel_waits, thread_clocks
-from ..runtime.known_code import HELPER_COMMANDS
 from ..runtime.process_table import open_table
 from ..runtime.real import Real
-from .forced_exit import Ending, named
 
 _CPU_SECONDS_WHEN_IDLE = 0.005
 """What the helpers that we leave out may use between two looks."""
 
 
 class ExitWait:
-    def __init__(self, ending: Ending, inventory: Inventory, rater: Rater, run_began: float) -> None:
-        self._ending = ending
+    def __init__(
+        self, idle_threads: Sequence[threading.Thread], inventory: Inventory, rater: Rater, run_began: float
+    ) -> None:
+        self._idle_threads = idle_threads
         self._inventory = inventory
         self._rater = rater
         self._run_began = run_began
@@ -38,12 +38,14 @@ class ExitWait:
         """The CPU time of our other threads and of each child, if all were asleep."""
 
     def is_at_a_standstill(self, seconds: float) -> bool:
+        """Return whether nothing has moved since the last call, and nothing will for that long."""
         before, self._last_look = self._last_look, None
         if any(self._seconds_asleep(thread) < seconds for thread in self._threads()):
             return False
         if self._seconds_raw_threads_are_asleep() < seconds:
             return False
-        children = list(self._descendants())
+        descendants = descendants_of(Real.getpid(), children_by_parent(self._table))
+        children = [pid for pid in descendants if not is_helper(self._table, pid)]
         if any(self._seconds_child_is_asleep(pid) < seconds for pid in children):
             return False
         # Two threads that wake each other may both be asleep whenever we look.
@@ -62,7 +64,7 @@ class ExitWait:
         """Leave out the main thread, which waits for the rest, and the helpers that a library keeps for itself."""
         records = (each for each in self._inventory.records() if each.kind == "thread")
         helpers = [each.subject() for each in records if self._rater.is_by_design(each)]
-        left_out = set(map(id, [*helpers, *self._ending.idle_threads]))
+        left_out = set(map(id, [*helpers, *self._idle_threads]))
         threads = cpython.running_threads().copy().values()
         return [each for each in threads if id(each) not in left_out and not cpython.is_foreign(each)]
 
@@ -88,26 +90,16 @@ class ExitWait:
             min((kernel_waits.seconds_asleep(pid, each or 0, longest_so_far) for each in others), default=0),
         )
 
-    def _descendants(self) -> Iterator[int]:
-        parents = self._table.parents()
-        family = [Real.getpid()]
-        for parent in family:  # it grows
-            for pid in (pid for pid, its_parent in parents.items() if its_parent == parent and pid not in family):
-                family.append(pid)
-                # A fork server's children have its command line.
-                if parent != family[0] or not self._is_helper(pid):
-                    yield pid
-
-    def _is_helper(self, pid: int) -> bool:
-        command = " ".join(self._table.command(pid))
-        return any(re.search(pattern, command) for pattern in HELPER_COMMANDS)
-
     def _seconds_child_is_asleep(self, pid: int) -> float:
         threads, age = kernel_waits.threads_of(pid), self._table.age(pid)
         return min((kernel_waits.seconds_asleep(pid, thread, age) for thread in threads), default=0)
 
 
+def named(blockers: Sequence[Record], verbose: bool) -> Sequence[str]:
+    return first_few([f"  {each.kind} '{each.name}' of {each.creation.owner}" for each in blockers], verbose)
+
+
 def _say(heading: str, stuck: Sequence[Record]) -> None:
-    lines = [f"threadguard: {heading}{':' if stuck else ''}", *first_few(named(stuck), verbose=False)]
+    lines = [f"threadguard: {heading}{':' if stuck else ''}", *named(stuck, verbose=False)]
     with contextlib.suppress(OSError, ValueError):  # nobody reads the stream any longer
         print(*map(printable, lines), sep="\n", file=sys.__stderr__, flush=True)

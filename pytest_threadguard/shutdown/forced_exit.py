@@ -10,14 +10,17 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
-from typing import NoReturn, Protocol
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NoReturn
 
 from ..judging.inventory import Inventory
 from ..model.severity import Severity
 from ..ownership.records import Record
 from ..runtime import cpython
 from ..runtime.real import Real, pause
+
+if TYPE_CHECKING:
+    from .exit_wait import ExitWait
 
 SECONDS_TO_FINISH = 10.0
 """Enough for a writer to finish its file, and short enough that nobody takes it for a hang."""
@@ -32,22 +35,8 @@ SYSTEM = sys.modules[os.name]
 """The module behind `os`, which tests' mocks and our own stand-in for `os._exit` leave alone."""
 
 
-class Onlooker(Protocol):
-    """Judges and reports what a forced exit waits for."""
-
-    def is_at_a_standstill(self, seconds: float) -> bool:
-        """Return whether nothing has moved since the last call, and nothing will for that long."""
-
-    def on_waiting(self, stuck: Sequence[Record], seconds: float) -> None: ...
-    def on_cutting_off(self, stuck: Sequence[Record]) -> None: ...
-
-
 def failed_the_run(record: Record) -> bool:
     return record.creation.rating is not None and record.creation.rating.severity is Severity.ERROR
-
-
-def named(blockers: Sequence[Record]) -> list[str]:
-    return [f"  {each.kind} '{each.name}' of {each.creation.owner}" for each in blockers]
 
 
 def flush_streams() -> None:
@@ -102,11 +91,11 @@ class Ending:
         while True:
             pause(60)
 
-    def force(self, onlooker: Onlooker, has_failed_late: Callable[[], bool]) -> None:
+    def force(self, wait: "ExitWait", has_failed_late: Callable[[], bool]) -> None:
         """Arrange to finish the interpreter's exit if it gets stuck, or if the run fails while it waits."""
         self._has_failed_late = has_failed_late
         # They start now, because 3.12 refuses new threads during shutdown.
-        self._watcher = Real.Thread(target=self._watch, args=(onlooker,), name="threadguard-exit", daemon=True)
+        self._watcher = Real.Thread(target=self._watch, args=(wait,), name="threadguard-exit", daemon=True)
         deadline = Real.Thread(target=self._enforce_deadline, name="threadguard-exit-deadline", daemon=True)
         for thread in (self._watcher, deadline):
             self.idle_threads.append(thread)
@@ -121,28 +110,28 @@ class Ending:
                 atexit.unregister(self._first_exit_handler)
                 end_now(self.status(), cpython.run_exit_handlers)
 
-    def _watch(self, onlooker: Onlooker) -> None:
+    def _watch(self, wait: "ExitWait") -> None:
         self._exiting.wait()
         deadline = Real.monotonic() + self._seconds_to_finish
         pause(_SECONDS_FOR_NORMAL_EXIT)
         try:
-            self._let_finish(onlooker, deadline)
+            self._let_finish(wait, deadline)
         finally:  # a fault in looking must not leave the process hanging
             self._take_over()
 
-    def _let_finish(self, onlooker: Onlooker, deadline: float) -> None:
+    def _let_finish(self, wait: "ExitWait", deadline: float) -> None:
         looks = 0
         while True:
             stuck = self._until_stuck()
             seconds_left = deadline - Real.monotonic()
             if seconds_left <= 0:
-                onlooker.on_cutting_off(stuck)
+                wait.on_cutting_off(stuck)
                 return
-            if onlooker.is_at_a_standstill(seconds_left):
+            if wait.is_at_a_standstill(seconds_left):
                 return
             looks += 1
             if looks == 3:  # a standstill shows at the second look, or the third if a thread was just waking
-                onlooker.on_waiting(stuck, self._seconds_to_finish)
+                wait.on_waiting(stuck, self._seconds_to_finish)
             pause(_SECONDS_BETWEEN_LOOKS)
 
     def _until_stuck(self) -> list[Record]:

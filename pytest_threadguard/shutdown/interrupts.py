@@ -87,12 +87,10 @@ class Interrupts:
 class ReportsSoFar:
     """SIGKILL gives no warning, so the report files are replaced at the start, and again as findings come."""
 
-    def __init__(self, config: pytest.Config, write: Callable[[], None]) -> None:
-        self._config = config
+    def __init__(self, write: Callable[[], None]) -> None:
         self._write = write
         self._began = Real.monotonic()
         self._seconds_spent = 0.0
-        self._catching_up = _AfterEachTest(self._write_if_cheap)
         self._is_behind = self._is_over = False
         write()
 
@@ -102,22 +100,16 @@ class ReportsSoFar:
     def pytest_threadguard_finding(self) -> None:
         self._is_behind = True
         self._write_if_cheap()
-        if self._is_behind and not self._config.pluginmanager.is_registered(self._catching_up):
-            self._config.pluginmanager.register(self._catching_up, "threadguard-catching-up")
+
+    def pytest_runtest_logfinish(self) -> None:
+        if self._is_behind:
+            self._write_if_cheap()
 
     def _write_if_cheap(self) -> None:
         """Each writing holds every finding, so thousands of them would take quadratic time."""
         now = Real.monotonic()
         allowed = _FREE_WRITING_SECONDS + _SHARE_FOR_WRITING * (now - self._began)
-        if self._is_behind and not self._is_over and self._seconds_spent < allowed:
+        if not self._is_over and self._seconds_spent < allowed:
             self._is_behind = False
             self._write()
             self._seconds_spent += Real.monotonic() - now
-
-
-class _AfterEachTest:
-    def __init__(self, call: Callable[[], None]) -> None:
-        self._call = call
-
-    def pytest_runtest_logfinish(self) -> None:
-        self._call()

@@ -17,12 +17,12 @@ from typing import NoReturn
 import pytest
 
 from ..judging.leak_checker import LeakChecker
-from ..judging.monitor import Parts
+from ..judging.parts import Parts
 from ..model.findings import Note
 from ..ownership.records import Creation, Description, Event
 from ..reports.text import frame_lines, printable
 from ..runtime import cpython, pytest_private
-from ..runtime.real import current_ident
+from ..runtime.real import is_main_thread
 from ..session.results import Results
 from .forced_exit import Ending, end_now
 from .session_end import SessionEnd
@@ -86,7 +86,7 @@ class LeakedExit:
         return final
 
     def _may_hold(self, is_zero: bool) -> bool:
-        if self._finished is None or _is_main_thread():
+        if self._finished is None or is_main_thread():
             return False
         # Plain pytest would wait for a thread that is no daemon, and end with its status.
         return cpython.is_daemon(threading.current_thread()) or (is_zero and self._ending.is_ours)
@@ -108,7 +108,7 @@ class LeakedExit:
 
     def _cut_short(self, actor: Creation, status: int, caller: FrameType, final: int) -> None:
         config, stacks = self._config, self._stacks
-        if not _is_main_thread():
+        if not is_main_thread():
             config.pluginmanager.register(_NoFurtherTests(self._ending))
         # First what cannot fail or be ignored.
         lines = [f"threadguard: {self._deed(actor, status)}"]
@@ -127,7 +127,3 @@ class LeakedExit:
         early_end = EarlyEnd(self._config, self._results, self._checker, self._session_end)
         item = test.body if test and isinstance(test.body, pytest.Item) else None
         early_end.report(item, "call", (), f"os._exit({status})")
-
-
-def _is_main_thread() -> bool:
-    return current_ident() == threading.main_thread().ident

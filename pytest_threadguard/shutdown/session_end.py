@@ -12,7 +12,7 @@ from ..model.findings import Unchecked
 from ..model.severity import Severity
 from ..ownership.records import Rating, Record
 from ..recorder.owners import Owner
-from ..reports.text import PLAIN, RED, YELLOW, Line, counted, first_few
+from ..reports.text import PLAIN, RED, YELLOW, Line, counted
 from ..runtime import pytest_private
 from ..session.loader import Loader
 from ..session.reporting import GREEN, Reporting
@@ -43,32 +43,27 @@ class Closing(NamedTuple):
 class SessionEnd:
     def __init__(self, config: pytest.Config, parts: Closing, began: float, command_line: FrameType | None) -> None:
         self._config = config
-        settings, policies, loader, checker, results, stale, reporting = parts
-        _, _, inventory, rater, _ = loader.parts
-        self._settings = settings
-        self._policies = policies
-        self._recorder = loader.parts.ownership.recorder
-        self._inventory = inventory
-        self._checker = checker
-        self._rater = rater
-        self._results = results
-        self._stale = stale
-        self._reporting = reporting
+        self._settings, self._policies, loader, self._checker, self._results, self._stale, self._reporting = parts
+        ownership, _, self._inventory, self._rater, _ = loader.parts
+        self._recorder = ownership.recorder
+        settings, results = parts.settings, parts.results
         self.session: pytest.Session | None = None
         self._began = began
         self._command_line = command_line
         seconds = forced_exit.SECONDS_TO_FINISH_IN_A_WORKER if results.is_worker else forced_exit.SECONDS_TO_FINISH
-        self.ending = Ending(inventory, results.is_worker or self._command_line is not None, seconds, self._status)
+        self.ending = Ending(
+            self._inventory, results.is_worker or self._command_line is not None, seconds, self._status
+        )
         self.ending.forces_any = settings.force_exit
         self._postponed: list[Record] = []
         self.has_reported = self._is_ending = self._has_late_error = False
         self.before_exit: list[Callable[[float | None], None]] = []
         """Told how long our own forced exit may take, or None if the process is not ours to end."""
-        self.interrupts = Interrupts(config, policies, loader, results)
+        self.interrupts = Interrupts(config, parts.policies, loader, results)
         config.pluginmanager.register(self.interrupts, "threadguard-interrupts")
         self._so_far = None
         if (settings.json_path or settings.html_path) and not results.is_worker:
-            self._so_far = ReportsSoFar(config, reporting.write_so_far)
+            self._so_far = ReportsSoFar(parts.reporting.write_so_far)
             config.pluginmanager.register(self._so_far, "threadguard-reports-so-far")
 
     def foresee_failure(self, session: pytest.Session) -> None:
@@ -152,7 +147,7 @@ class SessionEnd:
         return postponed
 
     def _judge_again(self, owner: Owner) -> None:
-        self._checker.end(owner)
+        self._recorder.end(owner)
         self._checker.judge()
         self._checker.end_grace()
 
@@ -224,6 +219,8 @@ class SessionEnd:
     def _exit_notice(self, stuck: Sequence[Record]) -> list[str]:
         if not stuck:
             return []
+        from .exit_wait import named
+
         if not self.ending.is_ours:
             advice = "pytest runs inside another program, so threadguard leaves the process alone"
         elif self._settings.force_exit or all(map(failed_the_run, stuck)):
@@ -233,7 +230,7 @@ class SessionEnd:
         # Threads are joined before the exit handlers run, and children after them.
         doubt = ", unless an exit handler stops them" if all(each.kind == "process" for each in stuck) else ""
         heading = f"these would keep the interpreter from exiting{doubt}; {advice}:"
-        return [heading, *first_few(forced_exit.named(stuck), self._config.getoption("verbose", 0) > 0)]
+        return [heading, *named(stuck, self._config.getoption("verbose", 0) > 0)]
 
     def stop(self) -> None:
         try:
@@ -254,7 +251,9 @@ class SessionEnd:
         if is_forced:
             from .exit_wait import ExitWait  # Most runs never need it.
 
-            ending.force(ExitWait(ending, self._inventory, self._rater, self._began), self._has_failed_late)
+            ending.force(
+                ExitWait(ending.idle_threads, self._inventory, self._rater, self._began), self._has_failed_late
+            )
 
     def _has_failed_late(self) -> bool:
         """Report what failed while the exit waited, and return whether that turns a green run red."""

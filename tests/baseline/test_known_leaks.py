@@ -15,7 +15,7 @@ def writing(**policy):
 def leaking_test(run, name="test_a", **resource):
     run.begin(name)
     run.start(**resource)
-    run.checker.end_test()
+    run.end_test()
 
 
 def test_writing_waits_out_one_grace_period_for_all():

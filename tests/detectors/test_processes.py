@@ -81,7 +81,7 @@ def test_a_child_that_exits_while_it_is_assessed_is_info(suite):
 
 def test_a_child_that_is_gone_by_the_time_it_is_described(suite):
     outcome = suite(f"""{CHILD}
-        from pytest_threadguard.detectors.processes.record import ProcessRecord
+        from pytest_threadguard.detectors.processes.detector import ProcessRecord
 
         def test_leaks():
             child, describe = subprocess.Popen(WAITS, stdin=subprocess.PIPE), ProcessRecord.describe  # origin

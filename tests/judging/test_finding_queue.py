@@ -12,7 +12,7 @@ def test_an_event_is_held_until_its_owner_ends():
     run = FakeRun()
     report(run, run.begin())
     assert run.queue.is_empty()
-    run.checker.end_test()
+    run.end_test()
     assert run.found() == [("error", "counter", "test_a")]
     assert run.queue.is_empty()
 
@@ -20,7 +20,7 @@ def test_an_event_is_held_until_its_owner_ends():
 def test_an_event_of_an_owner_that_has_ended_is_queued_at_once():
     run = FakeRun()
     first = run.begin()
-    run.checker.end_test()
+    run.end_test()
     run.begin("test_b")
     report(run, first)
     assert run.found() == [("error", "counter", "test_a")]
@@ -29,7 +29,7 @@ def test_an_event_of_an_owner_that_has_ended_is_queued_at_once():
 def test_an_ignored_event_is_dropped():
     run = FakeRun(rules=["kind=race"])
     report(run, run.begin())
-    run.checker.end_test()
+    run.end_test()
     assert run.found() == []
 
 
@@ -59,7 +59,7 @@ def test_a_record_that_crashes_blames_nobody():
     run = FakeRun()
     run.begin()
     run.start().state = lambda: 1 / 0
-    run.checker.end_test()
+    run.end_test()
     findings, [crash] = run.queue.drain()
     assert (findings, crash.crash) == ([], True)
 

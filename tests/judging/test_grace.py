@@ -9,7 +9,7 @@ def test_a_leak_is_waited_for_as_long_as_grace_and_no_longer():
     run = FakeRun(grace=2)
     run.begin()
     run.start()
-    run.checker.end_test()
+    run.end_test()
     assert run.found() == [("error", "worker", "test_a")]
     assert run.time == pytest.approx(2)
 
@@ -18,7 +18,7 @@ def test_the_wait_ends_with_the_resource():
     run = FakeRun(grace=60)
     run.begin()
     run.start(lasts=0.5)
-    run.checker.end_test()
+    run.end_test()
     assert run.found() == []
     assert 0.5 <= run.time < 0.53
 
@@ -28,7 +28,7 @@ def test_nothing_that_cannot_fail_the_run_is_waited_for(settings):
     run = FakeRun(**settings)
     run.begin()
     run.start()
-    run.checker.end_test()
+    run.end_test()
     assert (run.time, run.found()) == (0, [])
 
 
@@ -36,11 +36,11 @@ def test_a_warning_gets_its_grace_while_later_tests_run():
     run = FakeRun(Severity.WARN)
     first = run.begin()
     run.start("slow", lasts=0.5), run.start("leak")
-    run.checker.end_test()
+    run.end_test()
     assert run.checker.is_in_grace(first)
     run.begin("test_b")
     run.advance(1.5)
-    run.checker.end_test()
+    run.end_test()
     assert run.found() == [("warn", "leak", "test_a")]
     assert not run.checker.is_in_grace(first)
 
@@ -50,7 +50,7 @@ def test_open_periods_share_one_wait_at_the_end():
     for name in "abc":
         run.begin(name)
         run.start()
-        run.checker.end_test()
+        run.end_test()
     run.checker.finish()
     assert [owner for _, _, owner in run.found()] == ["a", "b", "c"]
     assert run.time == pytest.approx(1)
@@ -60,11 +60,11 @@ def test_what_cannot_end_by_itself_is_waited_for_only_beside_something_that_runs
     run = FakeRun()
     run.begin()
     run.start("socket", state=State.WAITING)
-    run.checker.end_test()
+    run.end_test()
     assert (run.time, run.found()) == (0, [("error", "socket", "test_a")])
     run.begin("test_b")
     run.start("socket", lasts=0.2, state=State.WAITING), run.start("closer", lasts=0.2)
-    run.checker.end_test()
+    run.end_test()
     assert run.found() == []
 
 
@@ -73,7 +73,7 @@ def test_the_parts_of_a_whole_are_one_finding():
     run.begin()
     pool = run.start("pool")
     run.start("job", whole=pool), run.start("job", whole=pool)
-    run.checker.end_test()
+    run.end_test()
     assert [(each.name, each.fix) for each in run.queue.drain()[0]] == [("pool", "stop it and 2 more")]
 
 
@@ -102,9 +102,9 @@ def test_a_wide_fixture_is_judged_only_after_the_others_have_had_their_turn():
     run.recorder.foreground.append(fixture := run.wide_fixture())
     run.start(lasts=1)
     run.recorder.leave(fixture)
-    run.checker.end(fixture)
+    run.recorder.end(fixture)
     run.advance(1)  # another fixture's teardown stops it
-    run.checker.end_test()
+    run.end_test()
     assert run.found() == []
 
 
@@ -126,6 +126,6 @@ def test_a_timer_that_fires_late_in_its_grace_is_a_warning(level, fired_at, foun
     run.begin()
     for _ in range(2):  # One that rearms itself is one finding.
         run.start("timer", lasts=0.5).fired_at = lambda: fired_at
-    run.checker.end_test()
+    run.end_test()
     run.checker.finish()
     assert run.found() == found

@@ -125,7 +125,7 @@ def test_a_tracked_object_has_its_line_and_is_held_weakly(run, monitor):
     returned = Lease.make()
     returned.is_open = False
     monitor.track(kept)
-    run.checker.end_test()
+    run.end_test()
     [finding] = run.queue.drain()[0]
     assert (finding.kind, finding.fix, finding.origin.source[-6:]) == ("lease", "return it", "# here")
 
@@ -136,7 +136,7 @@ def test_from_a_listener_the_line_is_the_one_that_called_it(run, monitor):
 
     run.begin()
     listener(kept := Lease())  # here
-    run.checker.end_test()
+    run.end_test()
     assert kept.is_open
     assert run.queue.drain()[0][0].origin.source.endswith("# here")
 
@@ -157,7 +157,7 @@ def test_a_record_of_the_detectors_own_stands_for_an_object(run, start):
     run.begin()
     leases = [take(1), take(2, whole=1)]
     assert [each.subject() for each in run.inventory.records()] == [each.number for each in leases]
-    run.checker.end_test()
+    run.end_test()
     assert [(each.name, each.fix) for each in run.queue.drain()[0]] == [("lease 1", "free it")]
 
 
@@ -171,7 +171,7 @@ def test_a_scan_adds_only_what_was_not_tracked(run, start):
     run.begin()
     leases += [Lease(), Lease()]
     monitor.track(leases[0])
-    run.checker.end_test()
+    run.end_test()
     assert [name for _, name, _ in run.found()] == ["lease", "scanned"]
 
 
@@ -180,7 +180,7 @@ def test_an_event_of_background_work_goes_to_its_owner(run, monitor):
     assert monitor.running() is None
     creation = monitor.track(Lease())
     assert creation.seconds_since_owner_ended is None
-    run.checker.end_test()
+    run.end_test()
     run.begin("test_b")
     run.recorder.act_as(creation.note)
     assert monitor.running().seconds_since_owner_ended is not None

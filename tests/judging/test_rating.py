@@ -47,7 +47,7 @@ def test_the_offered_rule_hides_its_own_cause():
         run = FakeRun(rules=rules, grace=0)
         run.begin()
         run.start()
-        run.checker.end_test()
+        run.end_test()
         return run.queue.drain()[0]
 
     [finding] = leak()

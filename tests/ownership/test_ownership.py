@@ -44,7 +44,7 @@ def test_background_work_passes_its_owner_on():
     first = run.begin()
     # With two ratings in one test, a child cannot get the right one from its owner alone.
     parents = [run.start("ignored"), run.start("reported")]
-    run.checker.end_test()
+    run.end_test()
     run.begin("test_b")
     for parent, severity in zip(parents, (Severity.OFF, Severity.ERROR), strict=True):
         run.recorder.act_as(parent.creation.note)
@@ -56,7 +56,7 @@ def test_background_work_passes_its_owner_on():
 def test_a_callback_of_an_owner_that_was_clean_blames_nobody():
     run = FakeRun()
     callback = run.ownership.creation_for(run.begin())
-    run.checker.end_test()
+    run.end_test()
     run.begin("test_b")
     run.recorder.act_as(callback.note)
     assert run.start().creation.owner is run.ownership.session

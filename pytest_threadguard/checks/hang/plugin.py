@@ -14,9 +14,9 @@ from ...reports.text import render
 from ...run import RUN
 from ...runtime import cpython, pytest_private
 from ...runtime.real import Real
-from ...session.outcomes import replace_outcome
+from ...session.outcomes import HangsInReports, replace_outcome
 from ...settings.markers import markers_of
-from ...shutdown.early_end import EarlyEnd, HangsInReports
+from ...shutdown.early_end import EarlyEnd
 from ...shutdown.forced_exit import end_now
 from .last_resort import ExitTimer
 from .watchdog import BETWEEN_PHASES, BodyPhase, Phase, Watchdog, is_debugged, stops_the_clock

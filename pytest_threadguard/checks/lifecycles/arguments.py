@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from ...model.parsing import BadValue
 from ...model.policy import STOP_METHODS, StopRequirement
 from ...model.severity import Severity
+from ...runtime.attributes import find_attribute
 from ...runtime.names import code_of, describe_error, safe_repr
-from .class_watch import can_be_patched, find_attribute
+from .class_watch import can_be_patched
 
 _USE_A_PREDICATE = "threadguard.register(obj, stopped=lambda obj: ...)"
 _EXITS = ("__exit__", "__aexit__")

@@ -8,6 +8,7 @@ from types import FrameType, FunctionType
 from typing import Any
 
 from ...runtime import cpython
+from ...runtime.attributes import find_attribute
 from ...runtime.patching import Function, Patcher
 
 Watched = tuple[type, tuple[str, ...]]
@@ -18,11 +19,6 @@ _ORIGINAL = "_threadguard_original"
 
 def can_be_patched(cls: type) -> bool:
     return not cls.__flags__ & cpython.IMMUTABLE_TYPE
-
-
-def find_attribute(cls: type, name: str) -> Any:
-    """Return an attribute as it stands in a class body, without running a descriptor."""
-    return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
 
 
 def _is_ours(attribute: object) -> bool:

@@ -4,23 +4,24 @@ import asyncio
 import inspect
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
+from ...detectors.aio.loops import Loops
 from ...introspection import tracebacks
 from ...introspection.stacks import Stacks
-from ...judging.grace import LeakGroup
-from ...judging.snapshots import LeaksSince, Moment
-from ...model.findings import Finding, Frame
+from ...judging.snapshots import Leaks, LeaksSince, Moment
+from ...model.findings import Frame
 from ...model.policy import STOP_METHODS
 from ...model.severity import Severity
 from ...ownership.records import Rating
+from ...recorder.aio.coroutines import await_stack
 from ...run import Run
 from ...runtime.names import describe_error
 from ...runtime.real import Real, pause
+from ...session.async_wait import next_turn, wait_out
 
-Leaks = list[tuple[LeakGroup, Finding]]
 _PATIENCE_IN_LOCKSTEP = 0.2
 """After this long we take the other call to be blocked, and stop waiting for it."""
 _LINES_IN_LOCKSTEP = 200
@@ -33,9 +34,8 @@ class Contract:
     def __init__(self, run: Run, start: str | None, stop: str | None, timeout: float, grace: float | None) -> None:
         self.broken: list[tuple[str, Sequence[Frame]]] = []
         self.leaks: Leaks = []
-        self._inventory = run.inventory
-        self._checker = run.checker
-        self._stacks = run.stacks
+        self._run = run
+        self._checker, self._stacks = run.checker, run.stacks
         self._start = start
         self._stop = stop
         self._timeout = timeout
@@ -74,7 +74,7 @@ class Contract:
     def _timed_out(self, clause: str, frames: Sequence[Frame], helpers: Sequence[object]) -> None:
         self._hung = True
         self.broken.append((f"{self._call} {clause}did not return within {self._timeout:g} s", frames))
-        for record in self._inventory.records():
+        for record in self._run.inventory.records():
             if any(record.subject() is helper for helper in helpers):
                 record.creation.rating = Rating(Severity.OFF)  # ours, and this message covers it
 
@@ -85,11 +85,11 @@ class ThreadedContract(Contract):
         moment = self._checker.now()
         stop = self._make(factory)
         stopped = self._call_from_threads(stop, 1, "")
-        self._look(moment, "")
+        self._left_behind(self._leaks_since(moment).wait(), "")
         if stopped and self._call_from_threads(stop, 1, "is not safe to call twice: the second call "):
             moment = self._checker.now()
             self._call_from_threads(self._make(factory), 2, "is not safe from two threads at once: one call ")
-            self._look(moment, " when called from two threads at once")
+            self._left_behind(self._leaks_since(moment).wait(), " when called from two threads at once")
 
     def _make(self, factory: Callable[[], object]) -> Callable[[], Any]:
         __tracebackhide__ = True
@@ -102,12 +102,6 @@ class ThreadedContract(Contract):
             _refuse_awaitable(self._method(obj, [self._start], prefer_async=False)(), f"{self._start}()")
         self._call = call
         return stop
-
-    def _look(self, moment: Moment, occasion: str) -> None:
-        leaks = self._leaks_since(moment)
-        for seconds in leaks.pauses():
-            pause(seconds)
-        self._left_behind(leaks.leaks(), occasion)
 
     def _call_from_threads(self, stop: Callable[[], Any], count: int, clause: str) -> bool:
         """Call `stop` on threads of ours, even for one call, so that a stop that hangs can be left behind."""
@@ -170,24 +164,21 @@ def _refuse_awaitable(result: object, source: str) -> object:
 
 
 class AsyncContract(Contract):
-    async def check(
-        self,
-        factory: Callable[[], object],
-        next_turn: Callable[[], Awaitable[None]],
-        wait_out: Callable[[LeaksSince], Awaitable[Leaks]],
-        stack_of: Callable[[object], Sequence[Frame]],
-    ) -> None:
-        """The callables wait without the loop's clock, and read a suspended task."""
+    async def check(self, factory: Callable[[], object]) -> None:
         __tracebackhide__ = True
-        self._next_turn, self._stack_of = next_turn, stack_of
+        self._loops = self._run.loader.built_in(Loops)
+        if self._loops.running_loop() is None:
+            raise RuntimeError("threadguard: acheck_lifecycle needs a running asyncio loop.")
         moment = self._checker.now()
         stop = await self._make(factory)
         stopped = await self._call_from_tasks(stop, 1, "")
-        self._left_behind(await wait_out(self._leaks_since(moment)), "")
+        self._left_behind(await wait_out(self._leaks_since(moment), self._loops), "")
         if stopped and await self._call_from_tasks(stop, 1, "is not safe to call twice: the second call "):
             moment = self._checker.now()
             await self._call_from_tasks(await self._make(factory), 2, "is not safe from two tasks at once: one call ")
-            self._left_behind(await wait_out(self._leaks_since(moment)), " when called from two tasks at once")
+            self._left_behind(
+                await wait_out(self._leaks_since(moment), self._loops), " when called from two tasks at once"
+            )
 
     async def _make(self, factory: Callable[[], object]) -> Callable[[], Any]:
         __tracebackhide__ = True
@@ -200,14 +191,14 @@ class AsyncContract(Contract):
     async def _call_from_tasks(self, stop: Callable[[], Any], count: int, clause: str) -> bool:
         tasks = [asyncio.ensure_future(_error_of(stop)) for _ in range(count)]
         deadline = Real.monotonic() + self._timeout
-        await self._next_turn()
+        await next_turn(self._loops)
         while not all(task.done() for task in tasks) and Real.monotonic() < deadline:
-            await self._next_turn()
+            await next_turn(self._loops)
         if stuck := [task for task in tasks if not task.done()]:
-            self._timed_out(clause, self._stack_of(stuck[0]), stuck)
+            self._timed_out(clause, self._stacks.resolve(await_stack(self._stacks.code, stuck[0])), stuck)
             for task in stuck:
                 task.cancel()
-            await self._next_turn()
+            await next_turn(self._loops)
         elif errors := [error for task in tasks if (error := task.result())]:
             self._raised(errors[0], clause)
         return not stuck and not errors

@@ -13,17 +13,18 @@ from .resources import Resources
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    policies = config.stash[RUN].policies
+    run = config.stash[RUN]
+    policies = run.policies
     policies.add_reader("must_stop", _read_marker)
-    config.stash[RUN].loader.built_in(Resources)
+    run.loader.built_in(Resources)
     requirements = []
-    for line in config.stash[RUN].settings.must_stop:
+    for line in run.settings.must_stop:
         with blaming(f"{Source(config).where_in_ini('threadguard_must_stop')}, in {line!r}"):
             requirements.append(arguments.requirement_from_line(line))
     if requirements:
-        session = config.stash[RUN].ownership.session.lifetime
+        session = run.ownership.session.lifetime
         policies.base = session.policy = policies.base._replace(must_stop=tuple(requirements))
-        config.stash[RUN].inventory.notify("begin", session)
+        run.inventory.notify("begin", session)
 
 
 def _read_marker(mark: pytest.Mark, policy: Policy) -> Policy:

@@ -9,8 +9,8 @@ from ...judging.monitor import BuiltInDetector
 from ...model.findings import Note
 from ...model.policy import StopRequirement
 from ...ownership.records import Creation, Description, Record, State
+from ...runtime.attributes import find_attribute
 from ...runtime.names import code_of, describe_error, dotted_name
-from .class_watch import find_attribute
 
 _TREE_LINES_SHOWN = 20
 

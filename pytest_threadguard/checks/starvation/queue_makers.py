@@ -61,10 +61,8 @@ class QueueMakers:
         while frame is not None:
             info = self._stacks.of(frame)
             is_generated = info.code.co_filename.startswith("<") and info.code.co_name == "__init__"
-            is_ours = info.module.startswith("pytest_threadguard.")
-            if not (
-                is_generated or is_ours or info.module in _GO_BETWEENS or (info.module, info.class_name) in classes
-            ):
+            is_own_method = (info.module, info.class_name) in classes
+            if not (is_generated or is_own_method or info.is_ours or info.module in _GO_BETWEENS):
                 return info
             frame = frame.f_back
         return None

@@ -6,7 +6,6 @@ Setting the event that it waited for, or feeding its queue, shows afterwards.
 """
 
 import sys
-import threading
 from collections.abc import Iterable
 from types import FrameType
 from typing import Any
@@ -14,7 +13,7 @@ from typing import Any
 from ...recorder.aio import coroutines
 from ...recorder.recorder import Recorder
 from ...runtime.known_code import ASYNC_TEST_RUNNERS
-from ...runtime.real import current_ident
+from ...runtime.real import is_main_thread
 from .task_record import TaskRecord
 
 _STOPPING_CALLS = ("cancel", "cancelled", "done")
@@ -39,7 +38,7 @@ class LateCancel:
                     _spare_with_starters(record)
 
     def start(self) -> None:
-        if self._records and self._recorder.is_tearing_down and sys.getprofile() is None and _is_main_thread():
+        if self._records and self._recorder.is_tearing_down and sys.getprofile() is None and is_main_thread():
             sys.setprofile(self._on_call)
 
     def _on_call(self, frame: FrameType, event: str, function: Any) -> None:
@@ -54,10 +53,6 @@ class LateCancel:
 def _spare_with_starters(record: TaskRecord | None) -> None:
     while record is not None:
         record.note.spared, record = True, record.starter
-
-
-def _is_main_thread() -> bool:
-    return current_ident() == threading.main_thread().ident
 
 
 def _is_or_serves(record: TaskRecord | None, task: object) -> bool:

@@ -16,8 +16,7 @@ from ...recorder.code_info import CodeInfo
 from ...runtime import cpython
 from ...runtime.names import dotted_name
 from .loops import LoopRecord, Loops
-from .private_work import can_be_stopped, library_calls
-from .task_record import TaskRecord, awaits_cleanup, in_leaked_thread
+from .task_record import TaskRecord, awaits_cleanup, can_be_stopped, in_leaked_thread, library_calls
 from .tasks import Tasks
 
 

@@ -1,7 +1,6 @@
 """Event loops, as the judge sees them: whose they are, and what becomes of the work that is pending on them."""
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from ...judging.monitor import BuiltInDetector
@@ -55,15 +54,9 @@ class Loops(BuiltInDetector):
     def start_monitoring(self, monitor: Monitor) -> None:
         self._watcher = self.recorder.watcher(LoopWatcher)
 
-    def for_each_loop_class(self, patch: Callable[[type], None]) -> None:
-        self._watcher.for_each_loop_class(patch)
-
     def record_of_note(self, note: Any) -> LoopRecord:
         record: LoopRecord = note.record or vars(note).setdefault("record", LoopRecord(note, self.ownership))
         return record
-
-    def record_of(self, loop: object) -> LoopRecord:
-        return self.record_of_note(self._watcher.note_of(loop))
 
     def records(self) -> list[LoopRecord]:
         notes = self._watcher.notes.by_id.copy().values()
@@ -72,7 +65,7 @@ class Loops(BuiltInDetector):
     def running_loop(self) -> LoopRecord | None:
         asyncio = sys.modules.get("asyncio")
         loop = asyncio and cpython.running_loop(asyncio)
-        return None if loop is None else self.record_of(loop)
+        return None if loop is None else self.record_of_note(self._watcher.note_of(loop))
 
     def ends_with(self, loop: LoopRecord, owner: Owner) -> bool:
         """False if `owner` lives on while the loop ends, so that nothing on the loop outlives it."""

@@ -1,6 +1,7 @@
 """When an asyncio task counts as leaked, and what we say of it."""
 
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from inspect import CO_ASYNC_GENERATOR
 from typing import Any
 
@@ -10,16 +11,35 @@ from ...model.findings import Note
 from ...ownership.records import Creation, Description, NotedRecord, Record, State
 from ...recorder.aio import coroutines
 from ...recorder.aio.tasks import TaskNote
-from ...recorder.code_info import RawStack
+from ...recorder.code_info import CodeInfo, RawStack
 from ...runtime import cpython
+from ...runtime.attributes import instance_dict
 from ...runtime.known_code import SUPERVISING_MODULES
 from .loops import LoopRecord
-from .private_work import can_be_stopped, library_calls
 
 _PARTS_SHOWN = 3
-
-
 _UNSUPERVISED_CALLS = {"create_task", "ensure_future", "_ensure_future", "callback", "factory"}
+_WAYS_TO_STOP = ("close", "aclose", "stop", "shutdown", "disconnect", "dispose", "terminate")
+
+
+def library_calls(stack: RawStack) -> list[CodeInfo]:
+    """Return the calls of a library between the start and the user's code. There are none if the user started it."""
+    calls = []
+    for info, _ in stack:
+        if info.user:
+            break
+        if not info.hidden and not info.standard:
+            calls.append(info)
+    return calls
+
+
+def can_be_stopped(calls: Iterable[CodeInfo]) -> bool:
+    """Tell whether one of these is a method of a class that the user could have stopped or closed."""
+    for info in calls:
+        cls: Any = instance_dict(sys.modules.get(info.module)).get(info.class_name)
+        if issubclass(type(cls), type) and any(name in vars(base) for base in cls.__mro__ for name in _WAYS_TO_STOP):
+            return True
+    return False
 
 
 def awaits_cleanup(parent: "TaskRecord | None", creation: Creation, loop: LoopRecord) -> bool:

@@ -79,7 +79,8 @@ class Tasks(BuiltInDetector):
     def _pending_on(self, loop: LoopRecord) -> list[TaskRecord]:
         event_loop = loop.ref()
         tasks = () if event_loop is None else self._watcher.all_tasks(event_loop)
-        notes = sorted((self._watcher.notes.get(task) or self._note_unseen(task, loop) for task in tasks), key=_serial)
+        notes = [self._watcher.notes.get(task) or self._note_unseen(task, loop) for task in tasks]
+        notes.sort(key=lambda note: note.serial)
         records: list[TaskRecord] = [self.inventory.record_of(note) for note in notes if not (note.fate or note.spared)]
         return [record for record in records if not record.creation.rating]
 
@@ -101,11 +102,10 @@ class Tasks(BuiltInDetector):
             return False
         if self._loops.running_loop() is not None:
             return False
-        groups = [
-            each for each in records if not each.note.is_runners_own and self.rater.rate(each).severity > Severity.OFF
-        ]
+        of_the_user = (each for each in records if not each.note.is_runners_own)
+        awaited = [each for each in of_the_user if self.rater.rate(each).severity > Severity.OFF]
         deadline = Real.monotonic() + max(graces.values())
-        while any(record.pending_task() for record in groups) and Real.monotonic() < deadline:
+        while any(record.pending_task() for record in awaited) and Real.monotonic() < deadline:
             event_loop.call_soon(event_loop.stop)
             event_loop.run_forever()
             self.inventory.grace_pauses += 1
@@ -113,14 +113,8 @@ class Tasks(BuiltInDetector):
         return True
 
 
-def _serial(note: TaskNote) -> int:
-    return note.serial
-
-
 def _serves_a_runner(record: TaskRecord) -> bool:
     starter = record.starter
-    return (
-        starter is not None
-        and starter.pending_task() is not None
-        and (starter.note.is_runners_own or _serves_a_runner(starter))
-    )
+    if starter is None or starter.pending_task() is None:
+        return False
+    return starter.note.is_runners_own or _serves_a_runner(starter)

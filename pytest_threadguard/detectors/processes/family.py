@@ -8,10 +8,11 @@ from typing import Any
 from ...judging.inventory import Inventory
 from ...recorder.processes import Launch, ProcessWatcher
 from ...runtime.known_code import HELPER_COMMANDS
+from ...runtime.process_table import PsutilTable
 from ...runtime.real import Real
 from .orphans import Orphans
 
-_SUPPORT_COMMAND = "|".join(HELPER_COMMANDS)
+_HELPER_COMMAND = "|".join(HELPER_COMMANDS)
 
 
 class Family:
@@ -44,24 +45,33 @@ class Family:
             self._newest_tag_at_scan = self._watcher.tags.next()
             self._scan = (self._inventory.look, self._watcher.tags.scan())
         running = (pid for pid in self._scan[1].get(tag, ()) if (info := self.table.info(pid)) and not info.is_zombie)
-        return [pid for pid in running if pid != Real.getpid() and not self.is_support(pid)]
+        return [pid for pid in running if pid != Real.getpid() and not is_helper(self.table, pid)]
 
     def descendants(self, pid: int) -> list[int]:
         """One scan serves a whole look."""
         if self._children[0] != self._inventory.look:
-            children: dict[int, list[int]] = {}
-            for child, parent in self.table.parents().items():
-                children.setdefault(parent, []).append(child)
-            self._children = (self._inventory.look, children)
-        found, unseen = [pid], self._children[1].copy()
-        for ancestor in found:
-            found += unseen.pop(ancestor, ())
-        return [each for each in found if each != pid]
+            self._children = (self._inventory.look, children_by_parent(self.table))
+        return descendants_of(pid, self._children[1])
 
-    def is_support(self, pid: int) -> bool:
-        """A library's helper, which lives on by design. What it starts is not excused with it."""
-        match = re.search(_SUPPORT_COMMAND, " ".join(self.table.command(pid)))
-        if match is None or "forkserver" not in match[0]:
-            return match is not None
-        info = self.table.info(pid)  # the server's children share its command line
-        return info is not None and info.parent == Real.getpid()
+
+def children_by_parent(table: PsutilTable) -> dict[int, list[int]]:
+    children: dict[int, list[int]] = {}
+    for child, parent in table.parents().items():
+        children.setdefault(parent, []).append(child)
+    return children
+
+
+def descendants_of(pid: int, children: dict[int, list[int]]) -> list[int]:
+    found, unseen = [pid], children.copy()
+    for ancestor in found:
+        found += unseen.pop(ancestor, ())
+    return [each for each in found if each != pid]
+
+
+def is_helper(table: PsutilTable, pid: int) -> bool:
+    """Tell whether it is a library's helper, which lives on by design. What it starts is not excused with it."""
+    match = re.search(_HELPER_COMMAND, " ".join(table.command(pid)))
+    if match is None or "forkserver" not in match[0]:
+        return match is not None
+    info = table.info(pid)  # The server's children share its command line.
+    return info is not None and info.parent == Real.getpid()
