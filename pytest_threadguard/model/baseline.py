@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .findings import Finding, Frame, OwnerName
+from .json_values import parse_document
 from .kinds import KINDS
 from .parsing import BadValue, nearest, not_one_of
 from .test_ids import without_parameters
@@ -143,22 +144,8 @@ def parse(data: bytes) -> Baseline:
         raise BadValue(f"has an unresolved merge conflict at line {line}. Keep the entries of both sides.")
     if not text.strip():
         raise BadValue("is empty. Restore it, or delete it and run with --threadguard-write-baseline.")
-    try:
-        # Deleting the last entry by hand leaves a comma behind.
-        document = json.loads(re.sub(r"(?<=\}),(?=[ \t]*\n\s*\])", "", text))
-    except json.JSONDecodeError as error:
-        raise BadValue(f"is corrupt: not valid JSON at line {error.lineno} ({error.msg}).") from None
-    except ValueError:
-        raise BadValue("is corrupt: it has a number with thousands of digits.") from None
-    except RecursionError:
-        raise BadValue("is corrupt: its JSON is nested too deeply.") from None
-    version = document.get("format") if isinstance(document, dict) else None
-    if type(version) is not int or version < 1:
-        raise BadValue('is corrupt or not a baseline: it has no "format" number, such as 1.')
-    if version > FORMAT:
-        raise BadValue(
-            f"has format {version!s:.20}, newer than this release reads ({FORMAT}). Upgrade pytest-threadguard."
-        )
+    # Deleting the last entry by hand leaves a comma behind.
+    document = parse_document(re.sub(r"(?<=\}),(?=[ \t]*\n\s*\])", "", text), "a baseline", FORMAT)
     if not isinstance(document.get("entries"), list):
         raise BadValue('is corrupt or not a baseline: it has no "entries" list.')
     baseline: dict[Entry, int | None] = {}

@@ -1,7 +1,6 @@
 """Plain records of problems."""
 
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -84,46 +83,6 @@ class Finding:
         if self.origin is not None:
             return self.kind, self.target, self.origin.file, self.origin.line
         return self.kind, self.target or self.name, self.created[:1]
-
-    def to_json(self) -> dict[str, Any]:
-        return {name: _plain(value) for name, value in vars(self).items()}
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Finding":
-        """Frames may be built already. Fields of a later release are passed over."""
-        notes = (Note(note["label"], tuple(note["lines"]), _frames(note["frames"])) for note in fields["notes"])
-        rebuilt = {
-            "severity": Severity(fields["severity"]),
-            "owner": OwnerName._make(map(fields["owner"].get, OwnerName._fields)),
-            "origin": _frame(fields["origin"]),
-            "created": _frames(fields["created"]),
-            "stack": _frames(fields["stack"]),
-            "notes": tuple(notes),
-            "held_by": tuple(Link(link["step"], link["type"]) for link in fields["held_by"]),
-            "severity_if_new": Severity(level) if (level := fields.get("severity_if_new")) else None,
-            "object": _holding_object(fields.get("object")),
-        }
-        return cls(**{name: fields[name] for name in cls.__dataclass_fields__ if name in fields} | rebuilt)
-
-
-def _plain(value: Any) -> Any:
-    if hasattr(value, "_fields"):
-        return {name: _plain(each) for name, each in zip(value._fields, value, strict=True)}
-    if isinstance(value, tuple | list):
-        return [_plain(each) for each in value]
-    return value.value if isinstance(value, Severity) else value
-
-
-def _frame(fields: Any) -> Any:
-    return fields if fields is None or type(fields) is Frame else Frame._make(fields[name] for name in Frame._fields)
-
-
-def _frames(frames: Iterable[Any]) -> tuple[Frame, ...]:
-    return tuple([each if type(each) is Frame else _frame(each or {}) for each in frames])
-
-
-def _holding_object(fields: dict[str, Any] | None) -> HoldingObject | None:
-    return HoldingObject(fields["type"], _frame(fields["origin"])) if fields else None
 
 
 class SharedFindings:

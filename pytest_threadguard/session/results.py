@@ -8,6 +8,7 @@ import pytest
 
 from ..judging.finding_queue import FindingQueue, drain
 from ..model.findings import Finding, SharedFindings, Unchecked
+from ..model.json_values import plain, reader
 from ..model.severity import Severity
 
 if TYPE_CHECKING:
@@ -76,8 +77,8 @@ class Results:
             return None
         self._sent = (len(self.findings), len(self.unchecked))
         message = {
-            "findings": [finding.to_json() for finding in findings],
-            "unchecked": [each._asdict() for each in unchecked],
+            "findings": plain(findings),
+            "unchecked": plain(unchecked),
             "remarks": remarks,
             "process_summary": process_summary,
         }
@@ -85,8 +86,8 @@ class Results:
 
     def unpack(self, source: str, packed: str) -> None:
         message = json.loads(packed)
-        findings = map(Finding.from_json, message["findings"])
-        self._add(source, findings, [Unchecked(**each) for each in message["unchecked"]])
+        findings = map(reader(Finding), message["findings"])
+        self._add(source, findings, map(reader(Unchecked), message["unchecked"]))
         self.remarks += message["remarks"]
         if message["process_summary"]:
             self.process_summaries.append(message["process_summary"])

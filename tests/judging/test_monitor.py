@@ -47,7 +47,7 @@ def run():
 def start(run):
     def start(detector):
         observer = Observer(patcher, run.queue.guard(detector.kind))
-        monitor = DetectorMonitor(detector, run.ownership, run.queue, run.inventory, observer)
+        monitor = DetectorMonitor(detector, run.parts, observer)
         monitor.start()
         return monitor
 
