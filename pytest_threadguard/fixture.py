@@ -48,11 +48,11 @@ class ThreadGuard:
         self._run = config.stash[RUN]
 
     def snapshot(self) -> Snapshot:
-        """What is alive now."""
+        """Return what is alive now."""
         return take_snapshot(self._run.inventory, self._run.checker.now())
 
     def leaks_since(self, before: Snapshot, *, grace: float | str | None = None) -> list[Finding]:
-        """What the caller started since `before` and is still there after grace. Fails nothing."""
+        """Return what the caller started since `before` and is still there after grace. This fails nothing."""
         __tracebackhide__ = True
         if not isinstance(before, Snapshot):
             raise TypeError(f"threadguard: leaks_since takes the result of snapshot(), not {type(before).__name__}.")

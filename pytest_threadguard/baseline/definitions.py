@@ -23,7 +23,7 @@ class Definitions:
         self._names: dict[str, set[_Name]] = {}
 
     def may_define(self, file: str, name: Sequence[str]) -> bool:
-        """Whether the file has a statement for `name`, though it may run only on other machines."""
+        """Tell whether the file has a statement for `name`, though it may run only on other machines."""
         if file not in self._names:
             tree = self._tree(file)
             self._names[file] = set(_bound_names(tree, ())) if tree else set()
@@ -55,7 +55,7 @@ class Definitions:
         return not inherits and not re.search(rf"\b{re.escape(names[1])}\b", ast.unparse(cls))
 
     def _source(self, file: str) -> str | None:
-        """None if there is no such file, and empty if it tells nothing."""
+        """Return its text, which is empty if it tells nothing, or None if there is no such file."""
         if file not in self._sources:
             # A plugin's fixture is named from the folder that it is installed in.
             folders = [self._root, *(Path(each) for each in sys.path if str(each).endswith("-packages"))]

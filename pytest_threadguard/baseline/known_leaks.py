@@ -14,7 +14,7 @@ from .matching import by_key, keys_of_change, keys_of_move, own_entry
 
 _SECONDS_WHEN_EXACT = (0.1, 0.003)
 _SECONDS_OTHERWISE = (0.003, 0.0005)
-"""The longer and the shorter wait."""
+"""Each pair is the longer and the shorter wait."""
 _MOST_LONGER_WAITS = 10
 """Once this many causes have outlasted the longer wait, all get the shorter, so a large baseline costs little."""
 
@@ -25,12 +25,12 @@ class KnownLeaks:
         """Whether an entry's owner is no longer defined."""
         self.is_whole_run: Callable[[], bool] = lambda: False
         self.kept: set[Entry] = set()
-        """Still there, though they have no finding of their own."""
+        """These leaks are still there, though they have no finding of their own."""
         self.not_seen_to_end: list[tuple[Entry, str | None]] = []
         self.gone: set[Entry] = set()
-        """The entries that a leak of this run could take over."""
+        """A leak of this run could take over these entries, since their owners are gone."""
         self.heirs: set[Entry] = set()
-        """The entries of those leaks."""
+        """These are the entries of the leaks that could."""
         self._baseline = baseline
         self._writing = writing
         self._seconds = _SECONDS_WHEN_EXACT if writing or fail_stale else _SECONDS_OTHERWISE

@@ -23,7 +23,7 @@ Keys = Callable[[Entry], Iterable[Hashable]]
 """An entry of the baseline can pass to a finding's entry if the two have a key in common."""
 
 _MOST_PAIRS_COMPARED = 100
-"""In one group of rivals. Comparing all of them would take quadratic time when a whole folder has moved."""
+"""Comparing every old entry with every new one would take quadratic time when a whole folder has moved."""
 
 
 def most_allowed(count: int) -> int:
@@ -32,7 +32,7 @@ def most_allowed(count: int) -> int:
 
 
 def counts(leaks: Iterable[tuple[Entry, str | None]]) -> dict[Entry, int]:
-    """For each entry, the most that one run of its owner left, so that shards and partial runs count alike."""
+    """Return for each entry the most that one run of its owner left, so that shards and partial runs count alike."""
     most: dict[Entry, int] = {}
     for (entry, _), count in Counter(leaks).items():
         most[entry] = max(count, most.get(entry, 0))
@@ -40,7 +40,7 @@ def counts(leaks: Iterable[tuple[Entry, str | None]]) -> dict[Entry, int]:
 
 
 def leak_of(finding: Finding) -> tuple[Entry, str | None]:
-    """Its entry, and what tells apart the runs of its owner."""
+    """Return its entry, and the test that tells apart the runs of its owner."""
     return Entry.of_finding(finding), finding.test or finding.during
 
 
@@ -80,7 +80,7 @@ def keys_of_move(entry: Entry, whole_run: bool) -> list[Hashable]:
 
 
 def _ways_to_move(whole_run: bool) -> list[Keys]:
-    """The likeliest come first."""
+    """Return the keys by which an entry may follow its owner, the likeliest first."""
     ways = [(True, True), (True, False), (False, True), *([(False, False)] if whole_run else [])]
     return [functools.partial(_same_cause, *way) for way in ways]
 
@@ -183,7 +183,7 @@ def _likely_pairs(olds: Sequence[Entry], news: Sequence[Entry]) -> Iterator[tupl
 
 
 def settle(findings: Sequence[Finding], baseline: Baseline, covering: Mapping[Entry, Entry]) -> list[Finding]:
-    """The findings at their final levels. `covering` gives the baseline's entry where it is not the finding's own."""
+    """Return the findings at their final levels. `covering` has the entry of each that is covered by another's."""
     runs = defaultdict(list)
     for index, finding in enumerate(findings):
         if finding.severity_if_new is not None and finding.baselined:

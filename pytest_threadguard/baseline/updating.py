@@ -14,7 +14,7 @@ from .matching import can_be_recorded, counts, leak_of
 
 
 def update_baseline(path: Path, update: Callable[[Baseline], Update]) -> str:
-    """Gives a line about the change."""
+    """Apply `update` to the file, and return a line about the change."""
     try:
         with files.one_writer(path):
             before = baseline.load(path) if path.exists() else {}
@@ -47,7 +47,7 @@ def update_from_reports(before: Baseline, reports: Sequence[Report], is_gone: Ca
 
 
 class _Coverage:
-    """The owners that have run in full, in all the reports together."""
+    """This knows which owners have run in full, in all the reports together."""
 
     def __init__(self, reports: Sequence[Report]) -> None:
         lanes = [lane for report in reports for lane in report.timeline]

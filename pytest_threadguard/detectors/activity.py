@@ -14,7 +14,7 @@ from .processes.detector import ProcessRecord
 
 
 def progress_of(record: Record, stacks: Stacks) -> object:
-    """A value that changes when it runs. None for what can only be seen to end, such as a timer."""
+    """Return a value that changes when it runs, or None for what can only be seen to end, such as a timer."""
     subject: Any = record.subject()
     if isinstance(record, TaskRecord):
         awaited = cpython.awaited_future(subject)

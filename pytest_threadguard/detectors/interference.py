@@ -105,7 +105,7 @@ class Interference(BuiltInDetector):
             _auditors.remove(self._on_audit)
 
     def _leaked_actor(self) -> Creation | None:
-        """The leak that is running, if a later test is too."""
+        """Return the leak that is running, if a later test is too."""
         actor = self.ownership.running() if self.ownership.test else None
         if actor is None or (lifetime := actor.owner.lifetime) not in self._leaking:
             return None

@@ -63,6 +63,6 @@ def _cached_code(function: Any) -> Iterator[tuple[CodeType, Any]]:
 
 
 def _cache_in_closure(function: Any) -> object:
-    """What a decorator without functools.wraps may have wrapped."""
+    """Return what a decorator without functools.wraps may have wrapped."""
     held = (value for cell in getattr(function, "__closure__", None) or () for value in gc.get_referents(cell))
     return next((value for value in held if type(value) is CACHE_WRAPPER), None)

@@ -13,7 +13,7 @@ from ..runtime.project import portable_path
 
 
 def is_at(frame: FrameType | None, stack: RawStack) -> bool:
-    """Whether `frame` and its callers are where `stack` says. Comparing frames is cheaper than recording them."""
+    """Tell whether `frame` and its callers are where `stack` says. That is cheaper than recording them."""
     for info, offset in stack:
         if frame is None or frame.f_lasti != offset or frame.f_code is not info.code:
             return False
@@ -46,14 +46,14 @@ class Stacks:
             self._thread_frames = None
 
     def resolve(self, stack: Iterable[RawFrame]) -> tuple[Frame, ...]:
-        """Frames for a report, without pytest's, pluggy's or ours."""
+        """Return frames for a report, without pytest's, pluggy's or ours."""
         return tuple(self._frame(raw) for raw in stack if not raw[0].hidden)
 
     def origin(self, stack: RawStack) -> Frame | None:
         return next((self._frame(raw) for raw in stack if raw[0].user), None)
 
     def starters(self, stack: RawStack) -> list[str]:
-        """What `started_by` may match: each frame from the start call out to the user's first."""
+        """Return what `started_by` may match: each frame from the start call out to the user's first."""
         names = []
         for info, _ in stack:
             if info.hidden and not info.is_wrapper:

@@ -23,7 +23,7 @@ class _Act(NamedTuple):
     description: Description
     rows: Rows
     place: Creation
-    """Has the stack of the act, and the test that was running."""
+    """This has the stack of the act, and the test that was running."""
 
 
 def notes_of(rows: Rows, *more_lines: str) -> list[Note]:
@@ -84,5 +84,5 @@ class Aftermath:
 
 
 def _severity_of_leak(actor: Creation) -> Severity:
-    """One that ended within grace has no finding, so what it did is only noted."""
+    """A leak that ended within grace has no finding, so what it did is only noted."""
     return Severity.INFO if actor.rating is None else actor.rating.severity

@@ -26,9 +26,9 @@ class FindingQueue:
         self, ownership: Ownership, rater: Rater, stacks: Stacks, find_holders: FindHolders | None = None
     ) -> None:
         self.on_resource: Callable[[Finding, Record], object] | None = None
-        """Told of each finding that is about a live resource."""
+        """This is told of each finding that is about a live resource."""
         self.on_urgent: Callable[[Finding], object] = lambda finding: None
-        """Told of each finding that cannot wait for the summary."""
+        """This is told of each finding that cannot wait for the summary."""
         self._ownership = ownership
         self._rater = rater
         self._stacks = stacks
@@ -67,7 +67,7 @@ class FindingQueue:
 
     @contextlib.contextmanager
     def only_crashes(self) -> Iterator[None]:
-        """Around a repeat of a test, which would say again what the first run could not check."""
+        """Drop the unchecked of a test's repeat, which only says again what its first run said. Crashes are kept."""
         start = len(self._unchecked)
         try:
             yield
@@ -85,7 +85,7 @@ class FindingQueue:
 
 
 def drain(items: list[T]) -> list[T]:
-    """Other threads may append meanwhile."""
+    """Empty the list and return what it had. Other threads may append meanwhile."""
     taken = items[:]
     del items[: len(taken)]
     return taken

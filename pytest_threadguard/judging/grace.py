@@ -23,6 +23,7 @@ from .parts import Parts
 
 Waiting = Callable[[], AbstractContextManager[object]]
 _FEWEST_LOOKS = 3
+"""A loaded machine may pause us for the whole grace period, and what we wait for as well."""
 _SECONDS_BETWEEN_SWEEPS = 0.1
 _SECONDS_FOR_A_TIMER = 0.1
 """Tests often end a moment before a short timer that they have set, and no later test gets far in this time."""
@@ -65,7 +66,7 @@ class GracePeriod:
         self.grace = grace
         self.deadline = waiter.clock.now() + grace
         self.ratings: dict[Record, Rating] = {}
-        """Provisional, from the first look at each group."""
+        """These ratings are provisional, from the first look at each group."""
         self.baselined_in_grace: list[Record] = []
         self._inventory, self._rater = waiter.parts.inventory, waiter.parts.rater
         self._holders, self._clock = waiter.holders, waiter.clock
@@ -76,7 +77,7 @@ class GracePeriod:
         self._kept: set[Creation] = set()
 
     def pauses(self) -> Iterator[float]:
-        """How long to sleep before each further look."""
+        """Yield how long to sleep before each further look."""
         seconds, looks = 0.0005, 0
         while (left := self.deadline - self._clock.now()) > 0 or 0 < looks < _FEWEST_LOOKS:
             self._inventory.grace_pauses += 1
@@ -202,7 +203,7 @@ class GraceWaiter:
         return groups
 
     def look_again(self) -> None:
-        """At a test boundary. Periods are swept only now and then, so that many leaks do not slow each test."""
+        """Look at the open periods between tests. Most are swept only now and then, so many leaks slow no test."""
         now = self.clock.now()
         sweep = now - self._last_sweep > _SECONDS_BETWEEN_SWEEPS
         if sweep:
@@ -214,7 +215,7 @@ class GraceWaiter:
                 self._conclude(lifetime, period, self._look(period))
 
     def finish(self) -> None:
-        """At the end of the session: one last wait, shared by every open period."""
+        """Conclude every open period, after one last wait that they share."""
         for period in self.deferred.values():
             if period.baselined_in_grace:
                 self._note_known_that_ended(period, self._look(period))
@@ -230,7 +231,7 @@ class GraceWaiter:
                 self._note_known_that_ended(period, [])
 
     def _look(self, period: GracePeriod) -> list[LeakGroup]:
-        """The groups that matter; the rest get their rating at once and cost no wait."""
+        """Return the groups that matter. The rest get their rating at once and cost no wait."""
         groups = []
         for group in period.look():
             is_new = group.root not in period.ratings

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ..ownership.older_objects import Holder
 
 _FULL_SEARCHES_A_CAUSE = 3
-"""A singleton starts once and a leak repeats, so the search through all globals need not."""
+"""A singleton starts once and a leak repeats, so we give up searching all globals for a cause that repeats."""
 _MOST_COMPARED = 20
 """Comparing each of a cache's resources with all the others would take quadratic time."""
 _TESTS_THAT_MAKE_A_LEAK = 3
@@ -41,12 +41,12 @@ class Holders:
         self._given: dict[Record, Holder] = {}
 
     def kept_by_older(self, records: Iterable[Record]) -> dict[Record, "Holder"]:
-        """With the holder of each."""
+        """Return those that an older object keeps, each with that holder."""
         of_tests = (each for each in records if each.creation.owner is not self._session)
         return {each: holder for each in of_tests if each.starting_calls() and (holder := self._older_holder(each))}
 
     def give_to_session(self, kept: dict[Record, "Holder"], others: Collection[Record]) -> None:
-        """Those of `others` that they started go with them."""
+        """Make the session the owner of `kept`, and of those among `others` that they started."""
         threads = {record.creation: holder for record, holder in kept.items()}
         started = {each: threads[each.creation.thread] for each in others if each.creation.thread in threads}
         self._given.update(kept)

@@ -22,9 +22,9 @@ class Inventory:
         self._ownership, self._recorder = ownership, ownership.recorder
         self.listen, self.notify = self._recorder.boundaries.listen, self._recorder.boundaries.notify
         self.look = 0
-        """Goes up before each look, so that detectors can share one scan within it."""
+        """This goes up before each look, so that detectors can share one scan within it."""
         self.grace_pauses = 0
-        """Goes up for as long as the run waits for leaks to end, which no time limit counts."""
+        """This goes up for as long as the run waits for leaks to end, which no time limit counts."""
         self._queue = queue
         self._lifetimes: dict[Lifetime, None] = {}
         self._readers: dict[type, Callable[[Any, Creation], Record]] = {}
@@ -76,7 +76,7 @@ class Inventory:
         return list(lifetime.resources.copy())
 
     def lifetimes(self) -> list[Lifetime]:
-        """Those that have resources, or had some and are not settled yet."""
+        """Return the lifetimes that have resources, or had some and are not settled yet."""
         self.take_notes()
         return list(self._lifetimes.copy())
 
@@ -96,7 +96,7 @@ class Inventory:
         return State.GONE
 
     def have_all_gone(self, lifetime: Lifetime) -> bool:
-        """Spares most tests a grace period. What ends while we look may first have started a successor."""
+        """This spares most tests a grace period. What ends while we look may first have started a successor."""
         self.new_look()
         records = self.resources_of(lifetime)
         have_gone = {self.state_of(each) for each in records} <= {State.GONE}
@@ -108,7 +108,7 @@ class Inventory:
         return Description()
 
     def exit_blockers(self) -> list[Record]:
-        """What the interpreter would wait for if it exited now."""
+        """Return what the interpreter would wait for if it exited now."""
         self.new_look()
         found = []
         for record in self.records():

@@ -76,7 +76,7 @@ class LeakChecker:
         return Moment(self._ownership.next_serial(), self._waiter.clock.now())
 
     def since(self, moment: "Moment", grace: float | None, severity: Severity = Severity.ERROR) -> "LeaksSince":
-        """What the current owner has left since `moment`. Without `grace`, its own applies."""
+        """Return what the current owner has left since `moment`. Without `grace`, its own applies."""
         from .snapshots import LeaksSince
 
         self._inventory.notify("sweep")

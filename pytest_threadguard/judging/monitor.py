@@ -344,7 +344,7 @@ class BuiltInDetector(Detector):
         self._started = started
 
     def needs(self, other: type[D]) -> D:
-        """The run's instance of another built-in, started if it was not."""
+        """Return the run's instance of another built-in, started if it was not."""
         detector: D = self._started(other)
         return detector
 

@@ -39,7 +39,7 @@ class Rater:
         self._is_embedded = is_embedded
         self._rules = list(rules)
         self._library_rules: list[Rule] = []
-        """From plugins, the built-in ones included."""
+        """These come from plugins, and from what we know of libraries."""
         self.known = known
         self.used_rules: set[Rule] = set()
         self.used_allowances: set[Allowance] = set()
@@ -82,7 +82,7 @@ class Rater:
         return any(rule.matches(facts) for rule in self._library_rules)
 
     def leak(self, problem: Record | Event) -> "Leak":
-        """As the baseline sees it."""
+        """Return the problem as the baseline sees it."""
         from ..model.baseline import Entry, Leak  # a run without one does not need it
 
         creation = problem.creation
@@ -161,7 +161,7 @@ class Rater:
         }
 
     def _narrow_rule(self, problem: Record | Event) -> Rule:
-        """A rule for this cause that hides little else."""
+        """Return a rule for this cause that hides little else."""
         target = problem.target
         pairs = [
             ("kind", problem.kind),

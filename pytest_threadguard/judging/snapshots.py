@@ -29,7 +29,7 @@ class Moment(NamedTuple):
     time: float
 
     def later(self, records: Iterable[Record], caller: Owner) -> list[Record]:
-        """Those created after it, for which `caller` answers."""
+        """Return the records that were created after this moment, and for which `caller` answers."""
         return [each for each in records if each.created_after(self.serial) and self._concerns(each, caller)]
 
     def _concerns(self, record: Record, caller: Owner) -> bool:

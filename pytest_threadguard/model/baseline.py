@@ -109,7 +109,7 @@ def owner_key(owner: OwnerName) -> str:
 
 
 def render(baseline: Baseline) -> str:
-    """JSON with one entry a line, so that a diff shows exactly what changed."""
+    """Return jSON with one entry a line, so that a diff shows exactly what changed."""
     lines = ",\n".join(f"    {json.dumps(_row(entry, baseline[entry]))}" for entry in sorted(baseline))
     return f'{{\n  "format": {FORMAT},\n  "entries": [\n{lines}{chr(10) if lines else ""}  ]\n}}\n'
 

@@ -105,7 +105,7 @@ class Monitor(Protocol):
         """Tell whether this thread is inside a garbage collection."""
 
     def running(self) -> Creation | None:
-        """Of the background thread, task, job or callback that is running. None in the foreground."""
+        """Return the creation of the background thread, task, job or callback that runs, or None in the foreground."""
 
     def report(self, creation: Creation, message: str, *, name: str, rows: Rows = dict) -> None:
         """Record something that happened, as a finding of that creation's owner.
@@ -139,9 +139,9 @@ class Detector:
         """Called once, when watching ends, to undo what did not go through the monitor."""
 
     def describe(self, obj: Any) -> Resource | None:
-        """A tracked object, when it is judged. None if it has ended."""
+        """Describe a tracked object when it is judged. Return None if it has ended."""
         return Resource(key=id(obj), name=type(obj).__name__, target=type(obj).__qualname__)
 
     def scan(self) -> Iterable[Resource]:
-        """What is alive now. Called around each test and wider fixture, and during grace."""
+        """Return what is alive now. This is called around each test and wider fixture, and during grace."""
         raise NotImplementedError(f"{type(self).__name__} must define scan() or start_monitoring()")

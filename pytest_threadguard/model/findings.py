@@ -79,7 +79,7 @@ class Finding:
 
     @property
     def cause(self) -> tuple[Any, ...]:
-        """Equal for findings that one edit would fix."""
+        """This is equal for findings that one edit would fix."""
         if self.origin is not None:
             return self.kind, self.target, self.origin.file, self.origin.line
         return self.kind, self.target or self.name, self.created[:1]

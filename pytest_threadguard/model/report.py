@@ -35,17 +35,17 @@ class LeftOut(NamedTuple):
 
 
 class Checked(NamedTuple):
-    """Beside the tests, what tells a leak that is fixed from one that was not looked for."""
+    """Beside the tests, this is what tells a leak that is fixed from one that was not looked for."""
 
     kinds: Sequence[str] = ()
     fixtures: Sequence[str] = ()
-    """Those whose tests all ran to their end."""
+    """All the tests of these fixtures ran to their end."""
     entries_in_use: Sequence[Entry] = ()
-    """Of the baseline, though they have no finding."""
+    """These entries of the baseline are needed, though they have no finding."""
     definitions: Sequence[tuple[str, str]] = ()
     """The fixtures that were set up, as `Entry.definition` names them."""
     left_out: Sequence[LeftOut] | None = None
-    """Those that share their function or a fixture with a selected test. None if the report does not say."""
+    """These tests share their function or a fixture with a selected one. It is None if the report does not say."""
     why_nothing: str = ""
     """The reason, if the run checked nothing at all."""
 
@@ -71,7 +71,7 @@ class Report(NamedTuple):
 
 
 def cause_name(finding: Finding) -> str:
-    """How a span refers to its cause."""
+    """Return the name by which a span refers to its cause."""
     place = finding.origin or next(iter(finding.created), None)
     what = f"{finding.kind} {finding.target if finding.origin else finding.target or finding.name}"
     return f"{what} at {place.file}:{place.line}" if place else what
@@ -84,7 +84,7 @@ def _of_shard(name: str, report: Report) -> list[Unchecked]:
 
 
 def merged(shards: dict[str, Report]) -> Report:
-    """One report from several, each under its name."""
+    """Make one report from several, which are given by name."""
     reports, shared = list(shards.values()), SharedFindings()
     if len(reports) == 1:
         return reports[0]

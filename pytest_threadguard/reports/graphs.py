@@ -29,7 +29,7 @@ def _in_file_name(text: str) -> str:
 
 
 def write_graphs(findings: Sequence[Finding], folder: Path) -> Iterator[str]:
-    """One a cause. Gives a line about each for the summary."""
+    """Write a graph for each cause, and yield a line about it for the summary."""
     dot = shutil.which("dot")
     for number, group in enumerate((each for each in by_cause(findings) if each[0].held_by), 1):
         first = group[0]

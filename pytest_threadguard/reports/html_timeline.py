@@ -63,7 +63,7 @@ class Timeline:
         return [position for start, end in cuts for position in self.failures[start:end]]
 
     def axis(self) -> str:
-        """The lanes' names over a strip of all tests. It defines the marks of failures, which each row repeats."""
+        """Return the lanes' names over a strip of all tests. Each row repeats the marks of failures defined here."""
         names = "".join(
             f'<span style="flex:{len(lane.tests)}">{escaped(lane.process) or "first test"}</span>'
             for lane in self.lanes
@@ -111,7 +111,7 @@ def _joined(ranges: Iterable[Range]) -> list[Range]:
 
 
 def swatch(level: str, mark: str, top: int, height: int) -> str:
-    """One mark of the chart, for the legend."""
+    """Return one mark of the chart, for the legend."""
     return _svg(f'<g class="{level}"><path class="{mark}" d="M0 {top}H{_COLUMNS}v{height}H0z"/></g>')
 
 

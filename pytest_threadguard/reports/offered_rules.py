@@ -10,7 +10,7 @@ from .text import UNPRINTABLE
 
 
 def offered_setting(findings: Iterable[Finding], settings: SettingsFile) -> tuple[str, list[str]]:
-    """A sentence, and the lines to paste. A file may have the setting only once, so they repeat its present rules."""
+    """Return a sentence and the lines to paste. A file has the setting only once, so they repeat its present rules."""
     offered = dict.fromkeys(finding.allow for finding in findings if finding.allow)
     if not offered:
         return "", []

@@ -58,7 +58,7 @@ def best_places(findings: Sequence[Finding]) -> list[Place]:
 
 
 def _candidates(owner: OwnerName, created: Sequence[Frame]) -> Iterator[tuple[_Candidate, int]]:
-    """Each with its line, outermost first, which also decides a tie."""
+    """Yield the places that a finding counts for, each with its line. The outermost comes first, and wins a tie."""
     frames = [frame for frame in reversed(created) if frame.user and not frame.function.startswith("<")]
     home, _, names = without_parameters(owner.name).partition("::")
     test_class, _, own_name = names.rpartition("::")

@@ -50,7 +50,7 @@ def needing_action(causes: Sequence[Sequence[Finding]]) -> list[Finding]:
 
 
 def opening(causes: Sequence[Sequence[Finding]]) -> list[str]:
-    """The counts of what is listed, and where to start."""
+    """Return the counts of what is listed, and where to start."""
     counts = f"{counted(sum(map(len, causes)), 'finding')}, {counted(len(causes), 'cause')}."
     places = best_places(needing_action(causes) or [finding for group in causes for finding in group])
     first = [f"Fixing {place} removes {place.findings}." for place in places[:1]]

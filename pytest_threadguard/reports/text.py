@@ -8,7 +8,7 @@ from ..model.findings import Finding, Frame, HoldingObject
 from ..model.masking import masked_line
 
 Line = tuple[str, Mapping[str, bool]]
-"""With pytest's markup."""
+"""A line is its text and pytest's markup."""
 
 RED = {"red": True, "bold": True}
 YELLOW = {"yellow": True, "bold": True}
@@ -34,7 +34,7 @@ def printable(text: str) -> str:
 
 
 def by_cause(findings: Iterable[Finding]) -> list[list[Finding]]:
-    """The gravest first, then a hang, then the smallest margin, then the largest, and otherwise as they were found."""
+    """Group by cause. The gravest come first, then a hang, then the smallest margin, then the largest group."""
     groups: dict[object, list[Finding]] = {}
     for finding in sorted(findings, key=_margin):
         groups.setdefault((finding.severity, finding.baselined, finding.cause), []).append(finding)
@@ -59,7 +59,7 @@ def headline(finding: Finding) -> str:
 
 
 def cause_headline(group: Sequence[Finding]) -> str:
-    """For a cause in a whole run: its size in place of one test's name."""
+    """Return the headline of a cause in a whole run, which has its size in place of one test's name."""
     first = group[0]
     if len(group) == 1:
         return headline(first)
@@ -73,14 +73,14 @@ def cause_headline(group: Sequence[Finding]) -> str:
 
 
 def _tests_outlived(group: Sequence[Finding]) -> int:
-    """Zero unless the cause is a resource that outlived several tests, and nothing but tests."""
+    """Count the tests that a resource outlived. Return zero for any other cause, or for a single test."""
     first, tests = group[0], {each.test for each in group}
     is_left_over = first.message.startswith(f"{first.kind} '{first.name}' outlived ")
     return len(tests) if is_left_over and len(tests) > 1 and None not in tests else 0
 
 
 def details(group: Sequence[Finding], verbose: bool = False, names_first_test: bool = False) -> list[str]:
-    """The lines under an entry's headline. `names_first_test` goes with `cause_headline`."""
+    """Return the lines under an entry's headline. `names_first_test` goes with `cause_headline`."""
     return [
         f"  {(label if number == 0 else '').ljust(_LABEL_WIDTH - 1)} {_not_a_command(printable(line))}"
         for label, lines in rows(group, verbose, names_first_test)
@@ -118,7 +118,7 @@ def render(findings: Iterable[Finding], verbose: bool = False) -> str:
 
 
 def frame_lines(frames: Sequence[Frame], everything: bool = False) -> list[str]:
-    """Innermost first. Library frames show only on request, or where the user has none."""
+    """Return a line for each frame. Library frames show only on request, or where the user has none."""
     shown = list(frames)
     users = [frame for frame in frames if frame.user]
     if not everything:

@@ -29,7 +29,7 @@ Summaries = Sequence[dict[str, Any]]
 
 class Comparison(NamedTuple):
     findings: list[Finding]
-    """At their final levels."""
+    """These are at their final levels."""
     stale: list[Entry]
     followed: dict[Entry, Entry]
     """For the entry of a renamed owner or of a changed cause, the one that the baseline has."""
@@ -50,7 +50,7 @@ class BaselineReview:
         self._children: dict[str, set[str]] = defaultdict(set)
         self._classes: dict[str, type] = {}
         self._fixtures: set[tuple[str, str]] = set()
-        """Those that were set up, as `Entry.definition` names them."""
+        """These fixtures were set up. They are named as in `Entry.definition`."""
         self._has_deselected = False
         self._definitions = Definitions(config.rootpath)
         known.is_gone, known.is_whole_run = functools.cache(self._is_gone), self._is_whole
@@ -77,7 +77,7 @@ class BaselineReview:
         self._fixtures.update((owner_key(fixture), defined_as or "") for defined_as in (fixture.defined_as, ""))
 
     def _is_whole(self) -> bool:
-        """Whether the run was asked for whole folders, with nothing left out."""
+        """Tell whether the run was asked for whole folders, with nothing left out."""
         folder = self._config.invocation_params.dir
         if self._has_deselected or self._config.getoption("lf", False):
             return False
@@ -105,7 +105,7 @@ class BaselineReview:
         return any(self._definitions.may_define(*place) for place in places)
 
     def process_summary(self) -> dict[str, Any]:
-        """This process's part, as JSON values."""
+        """Return this process's part, as JSON values."""
         known, is_whole = self._known, bool(self._items) and self._is_whole()
         return {
             "is_whole": is_whole,
@@ -118,7 +118,7 @@ class BaselineReview:
         }
 
     def _tests_of_entries(self, is_whole: bool) -> list[tuple[Entry, list[str]]]:
-        """For each entry whose kind was checked, the tests that have to run before it can be stale."""
+        """Return, for each entry whose kind was checked, the tests that have to run before it can be stale."""
         by_owner = defaultdict(list)
         for item in self._items if self._baseline else ():
             by_owner["test", without_parameters(item.nodeid)].append(item)
@@ -191,7 +191,7 @@ class BaselineReview:
 
 
 def _judged_entries(entry_tests: list[Any], fixtures: set[Any], ran: set[str], skipped: set[str]) -> set[Entry]:
-    """Those whose owner has run in full."""
+    """Return the entries whose tests all ran to their end. Only these can be stale."""
     ended, judged = ran | skipped, set()
     for fields, tests in entry_tests:
         entry = Entry(*fields)

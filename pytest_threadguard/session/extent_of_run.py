@@ -56,7 +56,7 @@ class ExtentOfRun:
         self._skipped += report.skipped and report.when == "setup"
 
     def process_summary(self) -> dict[str, Any]:
-        """This process's part, as JSON values."""
+        """Return this process's part, as JSON values."""
         return {
             "has_run_a_test": self._begun > self._skipped and not self._is_dry_run,
             "definitions": [*self._definitions.values()],

@@ -29,7 +29,7 @@ class Loader:
         self._built_ins: dict[type, Any] = {}
 
     def add(self, detector: Detector) -> None:
-        """Another plugin's. It takes the place of a replaceable kind of the same name, even one that has started."""
+        """Add another plugin's detector. It replaces a replaceable kind of the same name, even one that has started."""
         if detector.kind in REPLACEABLE and detector.kind not in self._replaced:
             self._replaced.add(detector.kind)
             self._recorder.retire(detector.kind)
@@ -75,7 +75,7 @@ class Loader:
             self._config.pluginmanager.register(own_modules.load(f"{own_modules.PACKAGE}.checks.{check}.plugin"), name)
 
     def built_in(self, cls: type[D]) -> D:
-        """The run's instance of a built-in detector, started if it was not."""
+        """Return the run's instance of a built-in detector, started if it was not."""
         if cls not in self._built_ins:
             self._built_ins[cls] = cls()
             self._start(self._built_ins[cls])

@@ -37,7 +37,7 @@ class Failing:
         self._config = config
         self._edit = edit
         self._failures: dict[int, str] = {}
-        """By the id of the call whose report is being made."""
+        """The key is the id of the call whose report is being made."""
         self._runs_xfail = config.getoption("runxfail", False)
 
     def register(self, name: str) -> None:
@@ -191,7 +191,7 @@ def replace_outcome(report: pytest.TestReport, text: str) -> None:
 
 
 def add_section(report: pytest.TestReport, title: str, text: str) -> None:
-    """Part of the failure itself, so that it shows in JUnit XML and with --show-capture=no."""
+    """Make it part of the failure itself, so that it shows in JUnit XML and with --show-capture=no."""
     add = getattr(report.longrepr, "addsection", None)
     if add is not None:
         add(title, text)

@@ -57,7 +57,7 @@ class Reporting:
         self._review = Review()
         self._notices: list[Line] = []
         self.reason_for_failing = ""
-        """Set if the run would be green without us."""
+        """This is set if the run would be green without us."""
         self._is_complete = False
         self._is_on_github, self._workspace, self._step_summary = settings.github
         self._junit = _junit_entries(config)
@@ -65,7 +65,7 @@ class Reporting:
         self._has_summarized = False
 
     def notice(self, text: str, markup: Mapping[str, bool] = PLAIN) -> None:
-        """A line for the end of the summary."""
+        """Add a line for the end of the summary."""
         self._notices.append((printable(text), markup))
 
     def fail(
@@ -76,7 +76,7 @@ class Reporting:
             self.reason_for_failing = reason
 
     def write(self, session: pytest.Session, review: Review, failing_crashes: Sequence[str], complete: bool) -> None:
-        """Once, at the end. `complete` is false for a run that was cut short."""
+        """Write every report, once, at the end. `complete` is false for a run that was cut short."""
         self._review, self._is_complete = review, complete
         if self._settings.write_baseline:
             self._write_baseline(session)

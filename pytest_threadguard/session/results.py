@@ -24,11 +24,11 @@ class Results:
         self.remarks: list[str] = []
         """Lines for the summary under -v."""
         self.process_summaries: list[dict[str, Any]] = []
-        """One from each process, when it finishes."""
+        """Each process adds one when it finishes."""
         self.usage_error: str | None = None
         """A worker cannot raise one, so it is sent to the controller."""
         self.timeline: TimelineRecorder | None = None
-        """Only for a JSON or HTML report."""
+        """It is recorded only for a JSON or HTML report."""
         self.is_worker = hasattr(config, "workerinput")
         self._config = config
         self._queue = queue
@@ -70,7 +70,7 @@ class Results:
                 self._config.hook.pytest_threadguard_finding(config=self._config, finding=finding)
 
     def pack(self, process_summary: dict[str, Any] | None = None) -> str | None:
-        """What has not been sent yet. As ASCII JSON, since execnet dies on enums and lone surrogates."""
+        """Return what has not been sent yet. It is ASCII JSON, since execnet dies on enums and lone surrogates."""
         findings, unchecked = self.findings[self._sent[0] :], self.unchecked[self._sent[1] :]
         remarks = drain(self.remarks)
         if not (findings or unchecked or remarks or process_summary):
@@ -108,7 +108,7 @@ class Results:
 
 
 class Sender:
-    """On a worker: findings ride on whichever report is logged next, so a later crash does not lose them."""
+    """A worker's findings ride on whichever report is logged next, so a later crash does not lose them."""
 
     def __init__(self, results: Results) -> None:
         self._results = results
@@ -120,7 +120,7 @@ class Sender:
 
 
 class Receiver:
-    """On the controller."""
+    """The controller takes its workers' findings from their reports, and the rest when they finish."""
 
     def __init__(self, results: Results) -> None:
         self._results = results

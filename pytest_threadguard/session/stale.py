@@ -90,7 +90,7 @@ class StaleExemptions:
             self._config.pluginmanager.register(self._finished, "threadguard-finished-tests")
 
     def process_summary(self) -> dict[str, Any]:
-        """This process's part, as JSON values."""
+        """Return this process's part, as JSON values."""
         rater, finished_tests = self._rater, self._finished
         return {
             "ran": sorted(finished_tests.ran - finished_tests.failed),

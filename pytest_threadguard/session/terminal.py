@@ -26,7 +26,7 @@ def write_summary(reporter: Any, report: Report, notices: Iterable[Line], verbos
 
 
 def _printed_in_failures(reporter: Any) -> set[str]:
-    """The headlines of findings that a test raised, which pytest has printed in full with their tracebacks."""
+    """Return the headlines of findings that a test raised, which pytest has printed in full with their tracebacks."""
     if reporter.config.getoption("tbstyle") in ("no", "line") or reporter.config.getoption("no_summary"):
         return set()
     texts = (each.longreprtext for each in reporter.stats.get("failed", ()))
@@ -53,7 +53,7 @@ def _how_followed(old: Entry, new: Entry) -> str:
 
 
 def next_step(settings: Settings, findings: Sequence[Finding], settings_file: Path | None) -> Iterator[Line]:
-    """From a first run to one that fails only on new findings."""
+    """Yield the advice that leads from a first run to one that fails only on new findings."""
     path = settings.baseline_path
     if path is None and sum(finding.severity > Severity.INFO for finding in filter(can_be_recorded, findings)) > 1:
         options = "--threadguard-baseline=threadguard-baseline.json --threadguard-write-baseline"
@@ -86,7 +86,7 @@ def brief_errors(reporter: Any, errors: Sequence[Finding]) -> Iterator[None]:
 
 
 def _says_more(finding: Finding, first: Finding) -> bool:
-    """Than the first of its cause: it has a replay token of its own, or a row that points at other code."""
+    """Tell whether it has a replay token of its own, or a row that points at other code than `first` does."""
     places = {note.frames[0] for note in first.notes if note.frames}
     return any(note.label == "replay" or (note.frames and note.frames[0] not in places) for note in finding.notes)
 

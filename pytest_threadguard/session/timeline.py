@@ -85,14 +85,14 @@ class TimelineRecorder:
         return self._inventory.state_of(record) is not State.GONE and record.can_interfere()
 
     def _lane(self) -> Lane:
-        """So far. Any thread may ask."""
+        """Return the lane so far. Any thread may ask."""
         outcomes = "".join(self._outcomes)
         last = len(outcomes) - 1
         spans = [*self._spans, *(Span(cause, first, last) for cause, first in list(self._since.items()))]
         return Lane(self._process, self._tests[: last + 1], outcomes, [s for s in spans if s.first <= s.last <= last])
 
     def process_summary(self) -> dict[str, Any]:
-        """This process's part, as JSON values."""
+        """Return this process's part, as JSON values."""
         fixtures: dict[str, set[str]] = defaultdict(set)
         for item in self._items:
             if (position := self._positions.get(item.nodeid)) is not None:
@@ -104,7 +104,7 @@ class TimelineRecorder:
         }
 
     def of_all(self, summaries: Sequence[dict[str, Any]]) -> tuple[list[Lane], Checked]:
-        """From every process that has finished. Until one has, from this one so far."""
+        """Return the lanes of the processes that have finished or, until one has, this one's so far."""
         parts = [summary["timeline"] for summary in summaries] or [self.process_summary()]
         lanes = [Lane._make(part["lane"]) for part in parts]
         lanes = [lane._replace(spans=list(map(Span._make, lane.spans))) for lane in lanes]

@@ -25,7 +25,7 @@ class EarlyEnd:
         self._session_end = session_end
         self._junit = pytest_private.junit_writer(config)
         self.stderr = pytest_private.duplicate_stderr(config)
-        """The real one, whatever is being captured."""
+        """This is the real one, whatever is being captured."""
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -49,7 +49,7 @@ class EarlyEnd:
         self._session_end.report_cut_short(reason)
 
     def report_at_exit(self, findings: Sequence[Finding]) -> int:
-        """The summary has been printed by now. Returns the status to exit with."""
+        """Report a hang after the summary has been printed, and return the status to exit with."""
         self._print(findings)
         errors = [each for each in findings if each.severity is Severity.ERROR]
         if self._junit is not None:

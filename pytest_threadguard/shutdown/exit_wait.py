@@ -22,7 +22,7 @@ from ..runtime.process_table import open_table
 from ..runtime.real import Real
 
 _CPU_SECONDS_WHEN_IDLE = 0.005
-"""What the helpers that we leave out may use between two looks."""
+"""The helpers that we leave out may use this much between two looks."""
 
 
 class ExitWait:
@@ -35,7 +35,7 @@ class ExitWait:
         self._run_began = run_began
         self._table = open_table()
         self._last_look: tuple[float, dict[int, float | None]] | None = None
-        """The CPU time of our other threads and of each child, if all were asleep."""
+        """This has the CPU time of our other threads and of each child, if all were asleep."""
 
     def is_at_a_standstill(self, seconds: float) -> bool:
         """Return whether nothing has moved since the last call, and nothing will for that long."""

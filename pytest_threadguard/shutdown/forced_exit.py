@@ -23,16 +23,17 @@ if TYPE_CHECKING:
     from .exit_wait import ExitWait
 
 SECONDS_TO_FINISH = 10.0
-"""Enough for a writer to finish its file, and short enough that nobody takes it for a hang."""
+"""This is enough for a writer to finish its file, and short enough that nobody takes it for a hang."""
 SECONDS_TO_FINISH_IN_A_WORKER = 7.0
 """xdist kills a worker 10 s after it told it to exit, and the atexit handlers need the rest."""
 _SECONDS_FOR_NORMAL_EXIT = 0.3
+"""Most exits are over by then, and we never look."""
 _SECONDS_BETWEEN_LOOKS = 0.05
 _SECONDS_FOR_HANDLERS = 2.3
 """An atexit handler may itself join the leaked thread."""
 _SECONDS_FOR_CHILDREN = 0.5
 SYSTEM = sys.modules[os.name]
-"""The module behind `os`, which tests' mocks and our own stand-in for `os._exit` leave alone."""
+"""This is the module behind `os`, which tests' mocks and our own stand-in for `os._exit` leave alone."""
 
 
 def failed_the_run(record: Record) -> bool:
@@ -70,14 +71,14 @@ class Ending:
         self, inventory: Inventory, is_ours: bool, seconds_to_finish: float, status: Callable[[], int]
     ) -> None:
         self.is_ours = is_ours
-        """False if another program called pytest.main(). Its exit is never forced."""
+        """This is false if another program called pytest.main(). Its exit is never forced."""
         self.status = status
-        """Gives pytest's final status. Ask only once the interpreter has begun to exit."""
+        """This gives pytest's final status. Ask only once the interpreter has begun to exit."""
         self.seconds_at_most = seconds_to_finish + _SECONDS_FOR_NORMAL_EXIT + _SECONDS_FOR_HANDLERS
         self.forces_any = False
         """Whether to end whatever blocks the exit, and not only leaks that failed the run."""
         self.idle_threads: list[threading.Thread] = []
-        """Ours, and those that we hold. Any thread may add itself."""
+        """These are our own threads, and those that we hold. Any thread may add itself."""
         self._inventory = inventory
         self._seconds_to_finish = seconds_to_finish
         self._exiting = threading.Event()

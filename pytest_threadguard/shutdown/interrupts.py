@@ -18,6 +18,7 @@ from ..settings.markers import Policies
 
 _FREE_WRITING_SECONDS = 0.3
 _SHARE_FOR_WRITING = 0.02
+"""Rewriting the reports may take those seconds, and beyond them this share of the run's time."""
 
 
 class Interrupts:

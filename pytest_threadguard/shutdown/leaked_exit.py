@@ -68,7 +68,7 @@ class LeakedExit:
         self._ownership.recorder.exit_patcher.undo()
 
     def before_exit(self, status: int, caller: FrameType) -> int:
-        """The status to end with."""
+        """Return the status to end with."""
         actor = self._ownership.running()
         if actor is None:
             return status

@@ -58,7 +58,7 @@ class SessionEnd:
         self._postponed: list[Record] = []
         self.has_reported = self._is_ending = self._has_late_error = False
         self.before_exit: list[Callable[[float | None], None]] = []
-        """Told how long our own forced exit may take, or None if the process is not ours to end."""
+        """Each is told how long our own forced exit may take, or None if the process is not ours to end."""
         self.interrupts = Interrupts(config, parts.policies, loader, results)
         config.pluginmanager.register(self.interrupts, "threadguard-interrupts")
         self._so_far = None
@@ -152,7 +152,7 @@ class SessionEnd:
         self._checker.end_grace()
 
     def report_cut_short(self, reason: str) -> None:
-        """From any thread, just before the process ends."""
+        """Write the reports and the summary just before the process ends. Any thread may call this."""
         session: Any = self._config.pluginmanager.get_plugin("session")
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
         self.interrupts.was_cut_short = self._is_ending = True

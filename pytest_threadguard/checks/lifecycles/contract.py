@@ -25,6 +25,7 @@ from ...session.async_wait import next_turn, wait_out
 _PATIENCE_IN_LOCKSTEP = 0.2
 """After this long we take the other call to be blocked, and stop waiting for it."""
 _LINES_IN_LOCKSTEP = 200
+"""A check and the act that depends on it come early in a stop method, and a long one must still end in time."""
 _USE_THE_ASYNC_FORM = "Use `await threadguard.acheck_lifecycle(...)`."
 
 

@@ -18,6 +18,7 @@ from .payloads import Payload, Payloads, fields_of, sketch
 _OVERTAKES_KEPT = 10_000
 """This bounds the memory of a busy queue. A finding then says "at least" of its count."""
 _FREE_RECOUNT = 64
+"""A queue of up to this many items is recounted at once."""
 
 
 @dataclass(slots=True, eq=False)

@@ -73,7 +73,7 @@ class TimerRecord(NotedRecord[TimerNote]):
         return self.note.fired_at if starter is not None and starter.user else None  # A library's deadline is its own.
 
     def _is_spent_deadline(self) -> bool:
-        """A safety net for a loop that has closed or a future that has finished: firing would do nothing."""
+        """Tell whether it only guards a loop that has closed or a future that has finished, so firing does nothing."""
         if self.note.cancels is not None:
             future: Any = self.note.cancels()
             return future is None or future.done()

@@ -38,7 +38,7 @@ class LoopRecord:
         return self._ownership.running_thread(self.running_in or 0)
 
     def state_of_pending(self) -> State:
-        """The state of a task or timer that is pending here."""
+        """Return the state of a task or timer that is pending here."""
         if self.closed:
             return State.STUCK
         loop = self.ref()
@@ -68,7 +68,7 @@ class Loops(BuiltInDetector):
         return None if loop is None else self.record_of_note(self._watcher.note_of(loop))
 
     def ends_with(self, loop: LoopRecord, owner: Owner) -> bool:
-        """False if `owner` lives on while the loop ends, so that nothing on the loop outlives it."""
+        """Return False if `owner` lives on while the loop ends, since nothing on the loop then outlives it."""
         if owner.type == "session":
             return False
         in_foreground = owner in self.ownership.foreground()

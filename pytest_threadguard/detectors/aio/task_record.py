@@ -56,7 +56,7 @@ def in_leaked_thread(creation: Creation, loop: LoopRecord, alive: Mapping[int, R
 
 
 def _is_supervised(stack: RawStack) -> bool:
-    """Made by gather, wait_for, a task group or the like, on behalf of the task that awaits it."""
+    """Tell whether gather, wait_for, a task group or the like made it, on behalf of the task that awaits it."""
     for info, _ in stack:
         if info.module not in SUPERVISING_MODULES:
             return False

@@ -72,7 +72,7 @@ class ProcessRecord(NotedRecord[ProcessNote]):
         return not is_helper(self._table, self.pid)
 
     def _survivors(self) -> list[int]:
-        """Its descendants, orphaned or not."""
+        """Return its descendants, orphaned or not."""
         return [pid for pid in self._family.carrying(self.note.tag) if pid != self.pid]
 
     def _is_unreaped(self) -> bool:

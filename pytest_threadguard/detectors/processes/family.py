@@ -34,7 +34,7 @@ class Family:
         self._scan = (-1, {})
 
     def carrying(self, tag: int | Launch | None) -> list[int]:
-        """The running processes that descend from a launch. One scan serves a whole look."""
+        """Return the running processes that descend from a launch. One scan serves a whole look."""
         is_old = self._scan[0] != self._inventory.look
         if tag is None:
             return []

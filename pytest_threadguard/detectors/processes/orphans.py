@@ -31,7 +31,7 @@ class Orphans:
         self._launches.append(weakref.ref(launch))
 
     def scan(self) -> dict[object, list[int]]:
-        """By launch: its orphans, and what descends from them."""
+        """Return, for each launch, its orphans and what descends from them."""
         known = self._launches.copy()
         launches = [launch for ref in known if (launch := ref()) is not None]
         self._launches[: len(known)] = map(weakref.ref, launches)
