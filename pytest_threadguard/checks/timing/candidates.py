@@ -49,7 +49,7 @@ class Chooser:
     ) -> None:
         self._trace, self._body, self._limit = trace, body, limit
         self._has_children = has_children
-        self._steps = trace.steps
+        self._steps = [step for step in trace.steps if step.action is not Action.SIGNAL]
         self._short = [step for step in self._steps if self._is_short(step)]
         # A library's function that reads the clock and has a timeout only works out how long is left of that.
         waiting = {step.caller[0].code for step in self._steps if step.action is Action.WAIT and step.ran_out}
@@ -72,7 +72,13 @@ class Chooser:
         if not (is_timed or readings):
             return []
         found = [Candidate(How.LATE, step) for step in readings]
-        found += [*self._at_starts(readings), *self._at_waits(), *self._at_hand_overs()]
+        found += [
+            *self._at_starts(readings),
+            *self._at_waits(),
+            *self._at_hand_overs(),
+            *self._at_signals(),
+            *self._at_lone_reading(),
+        ]
         return sorted(found, key=self._rank)
 
     def sites_that_tell_time(self) -> set[int] | None:
@@ -185,6 +191,23 @@ class Chooser:
             chosen.append(latest)
         for group in _by_site(step for step in chosen if self._has_company(step)):
             yield Candidate(How.WAKE, group[0])
+
+    def _at_signals(self) -> Iterator[Candidate]:
+        """A test that waits for a thread to say that it is ready may then only sleep for the rest of its work."""
+        waits = {step for step in self._short if step.is_main and step.is_own}
+        latest, chosen = None, []
+        for step in self._trace.steps:
+            if step.action is Action.SIGNAL:
+                latest = step
+            elif latest is not None and step in waits:
+                chosen.append(latest)
+                latest = None
+        return (Candidate(How.LATE, group[0]) for group in _by_site(chosen))
+
+    def _at_lone_reading(self) -> Iterator[Candidate]:
+        """It may be compared with an earlier time that we did not see being read, such as a file's."""
+        if self._has_hint and len(self._readings) == 1 and self._is_tests(reading := self._readings[0]):
+            yield Candidate(How.BEFORE, reading)
 
     def _has_company(self, step: Step) -> bool:
         return self._has_children or (step.has_company and self._trace.last_wake > step.began)

@@ -141,7 +141,7 @@ class Probes:
         action = Action.HAND_OVER if hands_over and timeout is None else action
         if action is Action.HAND_OVER and Real.get_ident() != trace.main:
             self.woke(frame)  # We may not have seen the wait from which this thread woke.
-            return None
+            return None if is_standard_frame(frame) else self.step(Action.SIGNAL, frame)
         step = self.step(action, frame, timeout)
         if (staller := self.staller) is not None:
             staller.before(step)
@@ -189,9 +189,13 @@ class Probes:
     def _clock(self, real: Function) -> Function:
         def read_clock() -> Any:
             __tracebackhide__ = True
+            if self.trace is None or (reader := _reader(get_frame().f_back)) is None:
+                return real()
+            step = self.step(Action.CLOCK, reader)
+            if (staller := self.staller) is not None:
+                staller.before(step)
             reading = real()
-            if self.trace is not None and (reader := _reader(get_frame().f_back)) is not None:
-                self.leave(self.step(Action.CLOCK, reader), reader)
+            self.leave(step, reader)
             return reading
 
         return read_clock

@@ -30,7 +30,7 @@ class How(enum.Enum):
     LATE = "late"
     """The thread or loop stands still just after the call."""
     BEFORE = "before"
-    """The thread stands still just before a timed wait."""
+    """The thread stands still just before a timed wait or a clock reading."""
     FIRE = "fire"
     """The loop stands still as a sleep ends."""
     ONE = "one"

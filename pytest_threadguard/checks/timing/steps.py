@@ -30,7 +30,9 @@ class Action(enum.Enum):
     CLOCK = "clock"
     START = "start"
     HAND_OVER = "hand-over"
-    """A call that may wake another thread or process."""
+    """A call of the test's own thread that may wake another thread or process."""
+    SIGNAL = "signal"
+    """The same from a background thread, as when it says that it is ready."""
 
 
 class Step:

@@ -109,6 +109,18 @@ def test_threads_pools_and_clocks(suite):
                 thread.join()
             assert order == [0, 1]
 
+        def test_fragile_ready_is_not_done():
+            ready, sent = threading.Event(), []
+            with ThreadPoolExecutor() as pool:
+                pool.submit(lambda: (ready.set(), sent.append(1)))
+                ready.wait()
+                time.sleep(0.1)  # origin
+                assert sent
+
+        def test_fragile_age_of_a_file(tmp_path):
+            (tmp_path / "new").touch()
+            assert time.time() - (tmp_path / "new").stat().st_mtime < 0.3  # origin
+
         def stamp():
             return time.time()
 
