@@ -21,7 +21,7 @@ _CAUSES_SHOWN = 8
 
 def lines(parts: Parts, moment: Moment, error: BaseException) -> list[str]:
     test = parts.ownership.test
-    is_our_own_failure = type(error).__module__.startswith(f"{PACKAGE}.")  # It has said all this.
+    is_our_own_failure = type(error).__module__.partition(".")[0] == PACKAGE  # It has said all this.
     if test is None or is_our_own_failure or test.lifetime.policy.strictest is Severity.OFF:
         return []
     causes: dict[object, list[tuple[Record, RawStack]]] = {}

@@ -278,3 +278,19 @@ def test_a_task_on_a_fixtures_portal_is_the_tests_and_has_the_users_target(suite
     """)
     outcome.assert_blames(("task", "test_leaks"))
     assert outcome.errors[0]["allow"] == "kind=task target=test_it.poll"
+
+
+def test_a_crash_in_a_librarys_own_thread_is_an_error_only_in_the_users_code(suite):
+    library = "import threading\ndef crash(): 1 / 0\ndef run(job=crash):\n"
+    library += "    thread = threading.Thread(target=job)\n    thread.start()\n    thread.join()\n"
+    suite.file("site-packages/library.py", library)
+    source = """
+        import library
+
+        def test_librarys_own(): library.run()
+        def test_users_code(): library.run(lambda: 1 / 0)
+        def test_users_thread(): together(library.crash)
+    """
+    outcome = suite(source, "-o", "pythonpath=site-packages")
+    assert outcome.blamed() == [("lost-error", "test_users_code"), ("lost-error", "test_users_thread")]
+    assert outcome.blamed("warn") == [("lost-error", "test_librarys_own")]

@@ -140,7 +140,10 @@ def assert_following_it_works(run, source, expected, *args):
     fixes = advice_of(run(source, {}, *args, grace="0"))
     named = {test: re.match(r"(?:call|await) (\w+\.\w+)\(\)|", fix)[1] or fix for test, fix in fixes.items()}
     assert named == expected
-    run(source, {test: method.partition(".")[2] for test, method in named.items()}, *args, grace="30").assert_clean()
+    followed = run(source, {test: method.partition(".")[2] for test, method in named.items()}, *args, grace="30")
+    followed.assert_blames()
+    # gRPC's own thread may raise when its channel is closed.
+    assert {kind for kind, _ in followed.blamed("warn")} <= {"lost-error"}
 
 
 def test_made_up_libraries_and_the_standard_one(run):

@@ -89,6 +89,14 @@ class LossInThread(Loss):
         found = filter_for(filters, self._item, category, self._warning_text(heading), hook.rstrip("."))
         fails_right_test = found.action == "error" and self.failure.is_warned_of and not self.is_late
         self.ceiling = Severity.OFF if fails_right_test else found.ceiling
+        if self._is_a_librarys_own():
+            self.ceiling = min(self.ceiling, Severity.WARN)
+
+    def _is_a_librarys_own(self) -> bool:
+        """The user neither started the thread nor wrote what raised, so there may be nothing for them to fix."""
+        starters = (info for info, _ in self.failure.work.stack if not (info.hidden or info.standard))
+        is_started_by_a_library = not getattr(next(starters, None), "user", True)
+        return is_started_by_a_library and not any(info.user for each in self.failure.errors for info, _ in each.stack)
 
     def _warning_text(self, heading: str) -> str:
         """This is close enough to pytest's text for a filter that names the thread, a function or the error."""
@@ -115,6 +123,7 @@ class LostCoroutine(Loss):
             call = find_call(self._stacks, failure.name, failure.body, failure.dropped_at, self._body_that_returned())
         if call is None:
             self.creation, self._is_nobodys = creation.copy_for(self._ownership.session, ()), True
+            self.ceiling = min(self.ceiling, Severity.INFO)
             return
         if call.place is not failure.dropped_at:
             creation.stack = [call.place, *creation.stack]
