@@ -114,7 +114,9 @@ class GracePeriod:
         if kept and self._has_ended:
             self._holders.give_to_session(kept, alive.values())
         return {
-            key: each for key, each in alive.items() if self._kept.isdisjoint((each.creation, each.creation.thread))
+            key: each
+            for key, each in alive.items()
+            if self._kept.isdisjoint((each.creation, *each.creation.starters()))
         }
 
     def _root(self, record: Record, alive: dict[int, Record]) -> Record:

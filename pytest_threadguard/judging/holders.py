@@ -43,12 +43,12 @@ class Holders:
     def kept_by_older(self, records: Iterable[Record]) -> dict[Record, "Holder"]:
         """Return those that an older object keeps, each with that holder."""
         of_tests = (each for each in records if each.creation.owner is not self._session)
-        return {each: holder for each in of_tests if each.starting_calls() and (holder := self._older_holder(each))}
+        return {each: holder for each in of_tests if each.calls_of_first_use() and (holder := self._older_holder(each))}
 
     def give_to_session(self, kept: dict[Record, "Holder"], others: Collection[Record]) -> None:
         """Make the session the owner of `kept`, and of those among `others` that they started."""
-        threads = {record.creation: holder for record, holder in kept.items()}
-        started = {each: threads[each.creation.thread] for each in others if each.creation.thread in threads}
+        starters = {record.creation: holder for record, holder in kept.items()}
+        started = {each: starters[by] for each in others for by in each.creation.starters() if by in starters}
         self._given.update(kept)
         for record, holder in (started | kept).items():
             record.forget()
@@ -61,11 +61,12 @@ class Holders:
         kept = [each for each in self._session.lifetime.resources.copy() if each.creation.kept_by]
         for record in kept:
             creation = record.creation
-            if creation.thread or self._inventory.state_of(record) is State.GONE:
+            goes_with_another = creation.thread or any(each.kept_by for each in creation.starters())
+            if goes_with_another or self._inventory.state_of(record) is State.GONE:
                 continue
             if not self._is_still_kept(record, kept[:_MOST_COMPARED]):
                 creation.why_it_leaks = "it was later dropped without being stopped, so each new one adds a leak"
-            elif origin := next((each for each in record.starting_calls() if not each.info.standard), None):
+            elif origin := next((each for each in record.calls_of_first_use() if not each.info.standard), None):
                 holder = self._given.get(record, creation.kept_by)
                 by_origin[holder, origin.info.dotted, origin.offset, origin.cls].append(creation)
         for creations in by_origin.values():
@@ -106,7 +107,7 @@ class Holders:
         with self._guard:
             from ..ownership.older_objects import older_holder
 
-            cause = tuple((each.info.dotted, each.offset) for each in record.starting_calls())
+            cause = tuple((each.info.dotted, each.offset) for each in record.calls_of_first_use())
             is_full = self._searches[cause] < _FULL_SEARCHES_A_CAUSE or bool(record.creation.kept_by)
             holder = older_holder(record, self._ages, is_full, self._kept_on_config() if is_full else ())
             self._searches[cause] += holder is None

@@ -1,10 +1,12 @@
 """Say through which objects a thread, process, pool or handle was started, from what its note has of the stack."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ..recorder.code_info import CodeInfo
 from ..recorder.notes import StartNote
+from ..runtime.attributes import instance_dict
 from ..runtime.known_code import STARTS_FOR_OTHERS
 from ..runtime.references import package_of
 
@@ -33,15 +35,21 @@ class Caller(NamedTuple):
         return not {"start", "astart", "restart", "startup"}.isdisjoint(self.info.code.co_name.split("_"))
 
 
-def callers_of(note: StartNote) -> list[Caller]:
-    """Return them innermost first. What no older object can hold has none."""
+def callers_of(note: StartNote, of_any_work: bool = False) -> list[Caller]:
+    """Return them innermost first. A job or task has none, unless `of_any_work` is set."""
     callers = []
-    for position, (info, offset) in enumerate(note.stack if note.may_be_held else ()):
+    for position, (info, offset) in enumerate(note.stack if note.may_be_held or of_any_work else ()):
         if info.hidden or (info.standard and info.module.startswith(STARTS_FOR_OTHERS)):
             continue
         if info.class_name and position in note.receivers:
             cls, _, receiver, held = note.receivers[position]
             callers.append(Caller(info, offset, cls, receiver, () if info.user else held))
         else:
-            callers.append(Caller(info, offset))
+            callers.append(Caller(info, offset, None if note.may_be_held else _defining_class(info)))
     return callers
+
+
+def _defining_class(info: CodeInfo) -> type | None:
+    """A task's note has no `self`, since tasks are too many to read their frames' variables."""
+    found = instance_dict(sys.modules.get(info.module)).get(info.class_name)
+    return found if issubclass(type(found), type) else None

@@ -1,8 +1,8 @@
 """Keep a test from being blamed for a worker that something older than the test started on first use.
 
-A thread, process, pool or handle (never a job or task) is the session's if, after teardown, one of these is true:
+A thread, process, pool or handle is the session's if, after teardown, one of these is true:
 - The same call would not start another. A guard on its way, such as `if _client is None:`, is closed now, and it was
-  this call that closed it.
+  this call that closed it. This also counts for a task, if its loop outlasts the test.
 - A library ran a method of an older object, such as an engine, and that object still leads to the resource.
 - It is kept on pytest's `Config` or in its stash.
 
@@ -17,7 +17,7 @@ import functools
 import gc
 import sys
 from collections.abc import Iterator, Sequence
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from ..introspection.source import nodes_around, paths_in, source_of
@@ -35,6 +35,7 @@ from .replay import (
     NewObject,
     Replay,
     Scope,
+    SharedState,
     Slot,
     assigned_to,
     attributes_of,
@@ -57,7 +58,7 @@ class Holder(NamedTuple):
 
 def older_holder(record: Record, ages: ObjectAges, with_getters: bool, on_config: Sequence[object]) -> Holder | None:
     """Name the holder, if there is one. `with_getters` also reads every module's globals, for what getters keep."""
-    callers = record.starting_calls()
+    callers = record.calls_of_first_use()
     if record.subject() is None and record.kind != "process":
         return None  # Only a child runs on when its object has been collected.
     search = _Search(record, callers, ages, with_getters)
@@ -73,6 +74,7 @@ class _Search:
         self._ages = ages
         self._is_worker = record.kind in ("thread", "process")
         self._is_listed = functools.partial(ages.is_older, serial=record.creation.serial)
+        self._is_task = record.kind == "task"
         test = record.creation.note.test
         self._test_name = getattr(test and test.code, "co_name", None)
         """The test's body is known by its name, since a decorator may have wrapped it."""
@@ -95,7 +97,7 @@ class _Search:
 
     def holder_at(self, position: int) -> Holder | None:
         caller = self._callers[position]
-        objects = () if caller.info.user else caller.objects()
+        objects = () if caller.info.user or self._is_task else caller.objects()
         is_runners_own = not all(map(self._may_keep, objects[:1]))  # The others are then its parts.
         for obj in () if is_runners_own else filter(self._may_keep, objects):
             if not issubclass(type(obj), type) and holds(obj, self._ids) and (keeper := self._keeper(obj)):
@@ -193,7 +195,8 @@ class _Search:
         code = caller.info.code
         scope = Scope(code, instance_dict(sys.modules.get(caller.info.module)), {})
         for outer in self._callers[position + 1 : position + 2]:
-            for call in () if outer.info.standard else _path_at(outer.info.code, outer.offset)[-1:]:
+            for node in () if outer.info.standard else _path_at(outer.info.code, outer.offset)[-1:]:
+                call = node.value if isinstance(node, ast.Await) else node
                 called = isinstance(call, ast.Call) and self._replay.callee(call, self._scope(position + 1))
                 if called and called.code is code:
                     scope = Scope(code, called.namespace, called.variables)
@@ -201,10 +204,20 @@ class _Search:
         if receiver is not None and (issubclass(type(receiver), type) or self._keeper(receiver)):
             scope.variables[code.co_varnames[0]] = receiver
         elif caller.cls is not None and (
-            caller.receiver or type(scope.variables.get(code.co_varnames[0])) is not caller.cls
+            caller.receiver or not issubclass(type(scope.variables.get(code.co_varnames[0])), caller.cls)
         ):
-            scope.variables[code.co_varnames[0]] = NewObject(caller.cls, attributes_of(receiver))
+            shared = self._shared_state_of(caller.cls)
+            scope.variables[code.co_varnames[0]] = shared or NewObject(caller.cls, attributes_of(receiver))
         return self._scopes.setdefault(position, scope)
+
+    def _shared_state_of(self, cls: type) -> SharedState | None:
+        """After `self.__dict__ = self._shared`, every instance has the state of the first."""
+        for function in filter(None, map(function_in, map(attributes_of(cls).get, ("__new__", "__init__")))):
+            for value in _given_as_dict(function.__code__):
+                state, _ = self._replay.read(value, scope_of(function, [NewObject(cls, {})]))
+                if type(state) is dict:
+                    return SharedState(cls, state)
+        return None
 
     def _keeper(self, obj: object) -> int | None:
         """Return the id of what makes an object older: itself, a cache, or a getter. Return None if it is new."""
@@ -284,6 +297,14 @@ def _targets_in(code: CodeType) -> list[tuple[Any, bool]]:
     return targets
 
 
+def _given_as_dict(code: CodeType) -> list[ast.expr]:
+    if "__dict__" not in code.co_names:
+        return []
+    nodes = (path[-1] for path in paths_in(source_of(code).function_of(code) or ast.Pass()))
+    assignments = (each for each in nodes if isinstance(each, ast.Assign))
+    return [each.value for each in assignments if getattr(each.targets[0], "attr", "") == "__dict__"]
+
+
 def _is_last(slot: Slot, others: list[Slot]) -> bool:
     """In `CONFIG.debug`, `debug` is what is tested, and `CONFIG` is only the way there."""
     return all(each.base is not slot.value for each in others)
@@ -291,11 +312,13 @@ def _is_last(slot: Slot, others: list[Slot]) -> bool:
 
 def _name_of(slot: Slot, others: list[Slot], caller: Caller) -> str:
     """An item is known by its container."""
-    if issubclass(type(slot.base), dict | contextvars.ContextVar):
+    if issubclass(type(slot.base), (*CONTAINERS, contextvars.ContextVar)):
         slot = next((each for each in others if each.value is slot.base), slot)
-    if slot.base is None or type(slot.base) is dict:
+    if type(slot.base) is SharedState:
+        return f"{slot.base.cls.__name__}.{slot.name}"
+    if slot.base is None or issubclass(type(slot.base), dict | list):
         return f"{caller.info.module}.{slot.name if type(slot.name) is str else caller.info.code.co_name}"
-    base: Any = slot.base if issubclass(type(slot.base), type | ModuleType) else type(slot.base)
+    base: Any = slot.base if issubclass(type(slot.base), type | ModuleType | FunctionType) else type(slot.base)
     return f"{base.__name__}.{slot.name}"
 
 

@@ -57,6 +57,14 @@ class Creation:
             copy.test_stack = self.test_stack
         return copy
 
+    def starters(self) -> list["Creation"]:
+        """Return the creations of the background work from which it descends."""
+        found, note = [self.thread], self.note.parent
+        while note is not None:
+            found.append(note.creation)
+            note = note.parent
+        return [each for each in found if each is not None]
+
     def take_owners_rating(self) -> None:
         """A leak may start its successor between our last look and our rating. That is the same leak."""
         if self.rating is None and self.parent:
@@ -127,6 +135,10 @@ class Record:
 
     def starting_calls(self) -> Sequence[Caller]:
         return callers_of(self.creation.note)
+
+    def calls_of_first_use(self) -> Sequence[Caller]:
+        """Return the calls that started it, if it could serve the whole run."""
+        return self.starting_calls()
 
     def runs_method_of(self) -> Any:
         """The object that it works for, such as the server of a thread in `serve_forever`."""

@@ -12,6 +12,7 @@ import enum
 import functools
 import gc
 import itertools
+import logging
 import operator
 import threading
 from collections import deque
@@ -20,6 +21,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from ..introspection.source import paths_in, source_of
+from ..runtime import cpython
 from ..runtime.attributes import instance_dict, own_attributes
 from ..runtime.real import Real
 from ..runtime.references import attribute_values, of_type
@@ -36,6 +38,10 @@ _NEWEST_ENTRIES = 20
 """Of a dict whose key is unknown. What a test has just added is among the last."""
 
 
+class _Matches(deque[object]):
+    """Stands for the result of a comprehension, of which only one item is known."""
+
+
 class Slot(NamedTuple):
     base: object
     name: object
@@ -48,6 +54,10 @@ class NewObject:
 
     cls: type
     attributes: dict[str, object]
+
+
+class SharedState(NewObject):
+    """Stands for a `self` whose `__dict__` outlasts it, so that all its attributes are known."""
 
 
 @dataclasses.dataclass
@@ -97,6 +107,8 @@ class Replay:
                 return self._comparison(self._value(node.left, scope), comparison, self._value(right, scope))
             case ast.Call():
                 return self._call(node, scope)
+            case ast.ListComp() | ast.SetComp() | ast.GeneratorExp():
+                return self._matches(self._value(node.generators[0].iter, scope))
         values = [self._value(each, scope) for each in ast.iter_child_nodes(node)]
         return tuple(values[: len(node.elts)]) if isinstance(node, ast.Tuple | ast.List | ast.Set) else UNKNOWN
 
@@ -136,8 +148,7 @@ class Replay:
         if obj is UNKNOWN or obj is MISSING:
             return UNKNOWN
         is_new = type(obj) is NewObject
-        cls = obj.cls if is_new else type(obj)
-        own = obj.attributes if is_new else attributes_of(obj)
+        cls, own = (obj.cls, obj.attributes) if issubclass(type(obj), NewObject) else (type(obj), attributes_of(obj))
         if name in ("__class__", "__dict__"):
             return cls if name == "__class__" else UNKNOWN if is_new else own
         if is_new and name in own:
@@ -161,6 +172,12 @@ class Replay:
         newest = itertools.islice(reversed(list(dict.values(container))), _NEWEST_ENTRIES)
         return self._note(container, UNKNOWN, next(filter(self._leads_to_resource, newest), UNKNOWN))
 
+    def _matches(self, searched: object) -> Any:
+        """We cannot tell what a comprehension picks. If it goes over this resource, we take it to find that."""
+        items = gc.get_referents(searched) if issubclass(type(searched), CONTAINERS) else []
+        found = next(filter(self._leads_to_resource, items[:_NEWEST_ENTRIES] + items[-_NEWEST_ENTRIES:]), UNKNOWN)
+        return UNKNOWN if found is UNKNOWN else _Matches([self._note(searched, UNKNOWN, found)])
+
     def _call(self, call: ast.Call, scope: Scope) -> Any:
         arguments = [self._value(each, scope) for each in call.args]
         receiver = self._value(getattr(call.func, "value", None), scope)
@@ -183,6 +200,21 @@ class Replay:
                 return self._attribute(obj, "__class__")
             case "globals", []:
                 return scope.namespace
+            case "any", [matches] if type(matches) is _Matches:
+                return True
+            case "next", [matches, *_] if type(matches) is _Matches:
+                return matches[0]
+            case ".values", [] if issubclass(type(receiver), dict):
+                return list(dict.values(receiver))
+            case ".enumerate", [] if receiver is threading:
+                return list(cpython.running_threads().values())
+            case ".getLogger", [] if receiver is logging:
+                return logging.root
+            case ".getLogger", [name] if receiver is logging and type(name) is str:
+                return logging.root.manager.loggerDict.get(name, UNKNOWN)
+        if type(function := self._value(call.func, scope)) is cpython.CACHE_WRAPPER:
+            # Its results come last among what it refers to.
+            return next(filter(self._leads_to_resource, reversed(attribute_values(function))), UNKNOWN)
         inner = self._enter(call, receiver, arguments, scope)
         return self._result(inner) if inner else UNKNOWN
 

@@ -1,6 +1,7 @@
 """Lazily started workers of older objects, each beside the twin that must stay an error."""
 
 import pytest
+from harness import ASYNCIO
 
 LIBRARY = """
 import threading
@@ -41,6 +42,7 @@ import enum, functools
 import lib
 
 ENGINE, REGISTRY, KEYED, LOCAL = lib.Engine(), [], {}, threading.local()
+SEARCHED = []
 plain = early = either = reset = replaced = engine = configured = None
 is_started = False
 
@@ -147,6 +149,51 @@ class Pool:
     def launch(self):
         self.state, self.worker = State.RUNNING, leak()
 
+class Borg:
+    shared = {"worker": None}
+
+    def __init__(self):
+        self.__dict__ = self.shared
+
+    def send(self):
+        if self.worker is None:
+            self.worker = leak()
+
+    def spawn(self):
+        if self.worker is not None:
+            self.last = leak()
+
+@functools.cache
+def table():
+    return {}
+
+def get_from_cached_table():
+    workers = table()
+    if "a" not in workers:
+        workers["a"] = leak()
+
+def get_by_name():
+    if not any(thread.name == "janitor" for thread in threading.enumerate()):
+        leak("janitor")
+
+def get_by_search():
+    if next((each for each in SEARCHED if each.name == "a"), None) is None:
+        SEARCHED.append(leak("a"))
+
+def add_up_to_a_bound():
+    if len([each for each in SEARCHED if each.is_alive()]) < 100:
+        SEARCHED.append(leak())
+
+class Shipper(logging.Handler):
+    def __init__(self):
+        super().__init__()
+        self.worker = leak()
+
+def set_up_logging():
+    logger = logging.getLogger("shipped")
+    if not logger.handlers:
+        logger.addHandler(Shipper())
+
 def on_pool(pool):
     return lambda: pool.submit()
 
@@ -166,6 +213,11 @@ def test_kept_by_except(): get_by_except()
 def test_kept_local(): get_local()
 def test_kept_flag(): ensure_started()
 def test_kept_by_closure_and_state(): decorated()
+def test_kept_by_shared_state(): Borg().send()
+def test_kept_by_cached_table(): get_from_cached_table()
+def test_kept_by_name(): get_by_name()
+def test_kept_by_search(): get_by_search()
+def test_kept_by_a_logger(): set_up_logging()
 def test_kept_by_class(): Service.shared()
 def test_kept_by_older_object(): LAZY.send()
 def test_kept_returned_to_pool(): ENGINE.connect().open().close()
@@ -192,6 +244,9 @@ def test_leaks_own_object(): KEPT.append(Service()), KEPT[-1].send()
 def test_leaks_by_asking(): STARTED.start()
 def test_leaks_by_asking_a_library(): ENGINE.start()
 def test_leaks_on_each_call(): FEEDS.follow()
+def test_leaks_into_shared_state(): Borg().spawn()
+def test_leaks_into_a_bounded_list(): add_up_to_a_bound()
+def test_leaks_into_a_logger(): logging.getLogger("shipped").addHandler(Shipper())
 def test_leaks_unheld(): ENGINE.fire_and_forget()
 def test_leaks_connection(): KEPT.append(ENGINE.connect().open())
 def test_leaks_own_engine(): KEPT.append(lib.Engine()), KEPT[-1].connect().open().close()
@@ -243,6 +298,42 @@ def test_what_a_kept_thread_has_started_goes_with_it(suite):
                 worker.start()
             is_ready.wait()
     """).assert_clean()
+
+
+def test_a_singletons_task_is_the_sessions_only_on_a_loop_that_lasts(suite):
+    source = """
+        class Bus:
+            task = None
+
+            async def publish(self):
+                if self.task is None:
+                    self.task = asyncio.create_task(self.flush())  # origin
+                await asyncio.sleep(0)
+
+            async def start(self):
+                await self.publish()
+
+            async def flush(self):
+                self.helper = asyncio.create_task(asyncio.sleep(60))  # origin
+                await asyncio.gather(asyncio.sleep(60), asyncio.sleep(60))
+
+        LAZY, STARTED, ON_OWN_LOOP = Bus(), Bus(), Bus()
+        lasting = pytest.mark.asyncio(loop_scope="module")
+
+        @lasting
+        async def test_first_user(): await LAZY.publish()
+
+        @lasting
+        async def test_asks(): await STARTED.start()
+
+        @lasting
+        async def test_own_object(): KEPT.append(Bus()), await KEPT[-1].publish()
+
+        async def test_own_loop(): await ON_OWN_LOOP.publish()
+    """
+    outcome = suite(source, *ASYNCIO)
+    outcome.assert_blames(*[("task", name) for name in ("test_asks", "test_own_object", "test_own_loop")] * 2)
+    assert outcome.at("warn") == []
 
 
 def test_replaying_a_guard_runs_none_of_the_users_code(suite):

@@ -8,6 +8,7 @@ from typing import Any
 from ...introspection.stacks import Stacks
 from ...introspection.trampolines import awaited_behind_trampolines
 from ...model.findings import Note
+from ...ownership.callers import Caller, callers_of
 from ...ownership.records import Creation, Description, NotedRecord, Record, State
 from ...recorder.aio import coroutines
 from ...recorder.aio.tasks import TaskNote
@@ -87,6 +88,11 @@ class TaskRecord(NotedRecord[TaskNote]):
     def pending_task(self) -> Any:
         task = self.note.ref()
         return None if task is None or task.done() else task
+
+    def calls_of_first_use(self) -> Sequence[Caller]:
+        """A task can serve later tests only on a loop that lasts."""
+        lasts = not self.loop.closed and self.loop.creation.owner.lifetime.ended_at is None
+        return callers_of(self.note, of_any_work=True) if lasts and not self.note.fate else ()
 
     def state(self) -> State:
         note = self.note
