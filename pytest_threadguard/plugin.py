@@ -3,6 +3,8 @@
 PYTEST_DONT_REWRITE: the package imports this before pytest registers it.
 """
 
+from __future__ import annotations
+
 from typing import TYPE_CHECKING
 
 import pytest
@@ -53,7 +55,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 @pytest.fixture(scope="session")
-def threadguard(pytestconfig: pytest.Config) -> "ThreadGuard":
+def threadguard(pytestconfig: pytest.Config) -> ThreadGuard:
     """Check for leaks, lifecycles and races from inside a test, or a fixture of any scope."""
     from . import wiring
     from .fixture import ThreadGuard

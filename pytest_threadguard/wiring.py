@@ -1,5 +1,7 @@
 """Start the recorder, and arrange for the judge to be built when there is first something to judge."""
 
+from __future__ import annotations
+
 import sys
 from threading import RLock
 from typing import Any

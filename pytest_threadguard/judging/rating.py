@@ -14,8 +14,7 @@ from typing import TYPE_CHECKING, Any
 from ..introspection.stacks import Stacks
 from ..model.findings import Finding, Frame, OwnerName
 from ..model.masking import masked_finding, masked_line, masked_prose
-from ..model.policy import Allowance
-from ..model.rules import Facts, Rule, spellings_of_test
+from ..model.rules import Allowance, Facts, Rule, spellings_of_test
 from ..model.severity import Severity
 from ..model.test_ids import MADE_FOR_SETUP_METHODS, without_parameters
 from ..ownership.records import Creation, Description, Event, Rating, Record

@@ -1,5 +1,7 @@
 """Read values as people type them."""
 
+from __future__ import annotations
+
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator

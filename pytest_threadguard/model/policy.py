@@ -2,29 +2,13 @@
 
 from collections.abc import Container, Mapping
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from .rules import Rule
 from .severity import Severity
 
-STOP_METHODS = ("stop", "close", "shutdown", "aclose")
-
-
-class Allowance(NamedTuple):
-    """A rule from an `allow_leak` marker, and the node that carries the marker."""
-
-    rule: Rule
-    node: str
-
-
-class StopRequirement(NamedTuple):
-    """Instances of `cls` must be stopped."""
-
-    cls: type
-    stop: tuple[str, ...]
-    start: str | None = None
-    severity: Severity | None = None
-    """None leaves it to the run's settings."""
+if TYPE_CHECKING:
+    from .requirements import StopRequirement
+    from .rules import Allowance
 
 
 class Policy(NamedTuple):
@@ -38,8 +22,8 @@ class Policy(NamedTuple):
     late_log_after: float = 10.0
     timeout: float = 0.0
     """The limit for a phase. Zero is none."""
-    allowances: tuple[Allowance, ...] = ()
-    must_stop: tuple[StopRequirement, ...] = ()
+    allowances: tuple["Allowance", ...] = ()
+    must_stop: tuple["StopRequirement", ...] = ()
 
     def severity(self, kind: str) -> Severity:
         if kind in self.disabled:

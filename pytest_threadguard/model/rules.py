@@ -55,6 +55,13 @@ class Rule(NamedTuple):
         return " ".join(f"{field}={_quoted(pattern)}" for field, pattern in self.pairs)
 
 
+class Allowance(NamedTuple):
+    """A rule from an `allow_leak` marker, and the node that carries the marker."""
+
+    rule: Rule
+    node: str
+
+
 def spellings_of_test(nodeid: str | None) -> list[str]:
     """A test answers to its id and to its own name, each with or without parameters."""
     if nodeid is None:

@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Generator
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..runtime.known_code import TOOLS
 from ..runtime.real import Real
@@ -25,13 +25,11 @@ class AlarmNote(StartNote):
         return self.is_replaced or not Real.getitimer(self.which)[0]
 
 
-class _Displaced(NamedTuple):
+class _Displaced:
     """This timer was somebody else's, and a polite caller arms it again when it is done."""
 
-    note: AlarmNote | None
-    seconds: float
-    at: float
-    by: object
+    def __init__(self, note: AlarmNote | None, seconds: float, by: object) -> None:
+        self.note, self.seconds, self.at, self.by = note, seconds, Real.monotonic(), by
 
 
 class AlarmWatcher(Watcher):
@@ -62,7 +60,7 @@ class AlarmWatcher(Watcher):
         # What an earlier test has leaked is not put back: the same delay is then a new leak.
         is_anothers = earlier is None or (earlier.foreground.lifetime is not lifetime and not _has_ended(earlier))
         if seconds_before and is_anothers:
-            self._displaced[which] = _Displaced(earlier, seconds_before, Real.monotonic(), lifetime)
+            self._displaced[which] = _Displaced(earlier, seconds_before, lifetime)
         self._armed[which] = note
         if earlier is not None:
             earlier.is_replaced = True

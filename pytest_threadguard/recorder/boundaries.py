@@ -1,5 +1,7 @@
 """Tell watchers, detectors and checks of the moments between which tests run."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import Literal, get_args
 

@@ -1,5 +1,7 @@
 """What we know about each code object. A note keeps these and offsets, and never a frame."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Sequence
 from inspect import CO_VARARGS

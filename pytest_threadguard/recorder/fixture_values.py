@@ -1,5 +1,7 @@
 """Keep the objects that wider fixtures have returned, and tell the recorder which frames may run their code."""
 
+from __future__ import annotations
+
 import functools
 import gc
 import logging

@@ -4,6 +4,8 @@ A crash costs that one look, and the first is reported as unchecked. An exceptio
 code happens to run is the test's, and passes.
 """
 
+from __future__ import annotations
+
 import traceback
 from collections.abc import Callable
 from types import TracebackType

@@ -1,5 +1,7 @@
 """Tell a function that wraps Thread.start, submit or Popen for every caller from the code that calls it."""
 
+from __future__ import annotations
+
 import functools
 import gc
 import sys

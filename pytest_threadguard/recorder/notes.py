@@ -1,5 +1,7 @@
 """The note that we take when something is started. It applies no rule, and keeps no frame or object of the user's."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -21,7 +23,7 @@ class StartNote:
     serial = 0
     foreground: Owner
     test: Owner | None = None
-    parent: "StartNote | None" = None
+    parent: StartNote | None = None
     """This is the note of the thread, task, job or callback that was running."""
     generation = 0
     stack: RawStack = ()
@@ -37,9 +39,9 @@ class StartNote:
     """It may run the code of whoever is in the foreground, as a test runner's task does."""
     is_nested = False
     """It runs inside the call of whichever test lets it, so that test's frame on the stack says nothing."""
-    pool: "StartNote | None" = None
+    pool: StartNote | None = None
     """It is set for a pool's own workers and helpers."""
-    serves: "StartNote | None" = None
+    serves: StartNote | None = None
     """It is the helper of that queue or loop, whoever made it start."""
     runs_for_others = False
     """A loop that has outlived its owner serves the session."""

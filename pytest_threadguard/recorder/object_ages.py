@@ -5,7 +5,8 @@ list grows only when a test has imported a module, or a wider fixture may have s
 An object that is not in it counts as new.
 """
 
-import contextvars
+from __future__ import annotations
+
 import gc
 import logging
 import sys
@@ -75,7 +76,9 @@ class ObjectAges:
         serial = self._next_serial()
         level = gc.get_referents(*namespaces)
         if with_process_state:
-            level += [logging.root, logging.root.manager, *contextvars.copy_context().values()]
+            level += [logging.root, logging.root.manager]
+            if contextvars := sys.modules.get("contextvars"):  # Until it is imported, no variable has a value.
+                level += contextvars.copy_context().values()
         seen, roles = {id(vars(sys.modules["builtins"]))}, dict[int, int]()
         for depth in range(_DEEPEST):
             # Most objects are functions or plain values, so those are dealt with in C.

@@ -5,6 +5,8 @@
 - A callback that crashes is reported, and misses only that call.
 """
 
+from __future__ import annotations
+
 import inspect
 from collections.abc import Callable, Generator
 from types import BuiltinMethodType, FrameType, GeneratorType, MethodDescriptorType, MethodType, ModuleType

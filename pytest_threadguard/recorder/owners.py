@@ -1,5 +1,7 @@
 """An `Owner` is a test, a fixture or the session. Owners that are judged together share a `Lifetime`."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from typing import Any, Literal

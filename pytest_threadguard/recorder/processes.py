@@ -1,5 +1,7 @@
 """See child processes being started, and mark them so that their orphans can be traced."""
 
+from __future__ import annotations
+
 import functools
 import math
 import os

@@ -1,5 +1,7 @@
 """Know who is running, and keep the notes until a boundary shows which of them matter."""
 
+from __future__ import annotations
+
 import itertools
 import sys
 from collections.abc import Callable
@@ -130,7 +132,8 @@ class Recorder:
             self.boundaries.notify("after_teardown")
         self.boundaries.notify("sweep")
         if (test := self.test) is not None:
-            self.set_test(None)
+            self.test = None
+            del self.foreground[1:]
             if not lives_on:
                 self.end(test)
 

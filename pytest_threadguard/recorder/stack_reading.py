@@ -1,5 +1,7 @@
 """Copy into a note what the judge will need of the starting stack, whose frames are gone by then."""
 
+from __future__ import annotations
+
 import sys
 import weakref
 from inspect import CO_VARARGS

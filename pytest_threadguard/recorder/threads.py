@@ -1,5 +1,7 @@
 """See threads being started, by `threading` or by `_thread`."""
 
+from __future__ import annotations
+
 import threading
 import weakref
 from collections import deque

@@ -3,6 +3,8 @@
 Threads are read through their fields because a subclass may override any of their methods.
 """
 
+from __future__ import annotations
+
 import atexit
 import dis
 import functools

@@ -82,13 +82,15 @@ def private_copy(name: str) -> ModuleType:
 def _import(
     name: str, globals: Any = None, locals: Any = None, fromlist: Sequence[str] | None = (), level: int = 0
 ) -> Any:
-    if level:
-        module = load(f"{globals['__package__'].rsplit('.', level - 1)[0]}.{name}".rstrip("."))
+    if not level:
+        return _unmocked.get(name) or _Real.import_(name, globals, locals, fromlist)
+    package = globals["__package__"].rsplit(".", level - 1)[0]
+    module = load(f"{package}.{name}" if name else package)
+    if "__path__" in vars(module):
         for child in fromlist or ():
             if child not in vars(module):
                 load(f"{module.__name__}.{child}")
-        return module
-    return _unmocked.get(name) or _Real.import_(name, globals, locals, fromlist)
+    return module
 
 
 _BUILTINS = {**vars(builtins), "__import__": _import}

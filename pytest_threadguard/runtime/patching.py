@@ -1,5 +1,7 @@
 """All patching and undoing."""
 
+from __future__ import annotations
+
 import functools
 import importlib
 import sys

@@ -1,5 +1,7 @@
 """Tell the user's code from that of libraries, also where tox or pip has installed the project beside them."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import os

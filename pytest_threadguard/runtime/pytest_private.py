@@ -1,5 +1,7 @@
 """Every private pytest name that we use. tests/runtime/test_private_names.py pins them."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext

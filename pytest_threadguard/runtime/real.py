@@ -97,7 +97,7 @@ def uses_green_threads() -> bool:
 def current_ident() -> int:
     """threading's ident for this thread: the greenlet's under gevent, and never a mock's."""
     function = threading.get_ident
-    if function is not Real.get_ident and str(getattr(function, "__module__", "")).startswith(GREEN_THREAD_PACKAGES):
+    if function is Real.get_ident or str(getattr(function, "__module__", "")).startswith(GREEN_THREAD_PACKAGES):
         return function()
     return Real.get_ident()
 

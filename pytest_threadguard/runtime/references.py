@@ -1,5 +1,7 @@
 """Follow the references between objects without running any of their code."""
 
+from __future__ import annotations
+
 import contextlib
 import gc
 import logging

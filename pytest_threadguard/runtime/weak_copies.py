@@ -4,6 +4,8 @@ Plain data is copied, and any other object is held weakly. An exception that has
 and attributes, without its traceback.
 """
 
+from __future__ import annotations
+
 import weakref
 from collections.abc import Callable
 from typing import Any

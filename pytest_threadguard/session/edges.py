@@ -1,5 +1,7 @@
 """The hooks before and after the tests. They are there from the start, and call the judge only if it has work."""
 
+from __future__ import annotations
+
 from collections.abc import Generator, Sequence
 
 import pytest

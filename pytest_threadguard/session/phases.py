@@ -1,5 +1,7 @@
 """Tell the recorder when each test and fixture begins and ends, and call the judge if anything has survived."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 from collections.abc import Generator, Iterator
@@ -45,7 +47,7 @@ class Phases:
         self._parent: object = None
         self._wide_owners: WideOwners | None = None
 
-    def _wide(self) -> "WideOwners":
+    def _wide(self) -> WideOwners:
         if self._wide_owners is None:
             from .wide_owners import WideOwners  # Many runs have none.
 

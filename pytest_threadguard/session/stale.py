@@ -12,7 +12,7 @@ import pytest
 
 from ..judging.rating import Rater
 from ..model.findings import Finding
-from ..model.policy import Allowance
+from ..model.rules import Allowance
 from ..model.severity import Severity
 from ..model.test_ids import without_parameters
 from ..settings import markers

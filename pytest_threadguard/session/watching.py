@@ -1,5 +1,7 @@
 """Start the recorder's watchers, each once the user has imported what it watches. Until then nothing is patched."""
 
+from __future__ import annotations
+
 import functools
 import os
 from typing import Any

@@ -1,17 +1,19 @@
 """Ask each plugin for its detectors and ignore rules."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING
 
 import pytest
 
 from ..model.parsing import BadValue
-from ..model.rules import Rule
 from ..runtime.names import describe_error
-from .settings import blaming
+from .settings import blaming, parse_rule
 
 if TYPE_CHECKING:
     from ..model.detector import Detector
+    from ..model.rules import Rule
 
 
 def is_extended(config: pytest.Config) -> bool:
@@ -27,7 +29,7 @@ class Extensions:
         self._config = config
         self._asked: set[tuple[str, str]] = set()
 
-    def new_detectors(self) -> "list[Detector]":
+    def new_detectors(self) -> list[Detector]:
         detectors = []
         for where, detector in self._answers("pytest_threadguard_detectors"):
             from ..model.detector import Detector  # A run without such plugins does not need it.
@@ -46,7 +48,7 @@ class Extensions:
             with blaming(f"{where}, in {line!r}"):
                 if not isinstance(line, str):
                     raise BadValue("a rule is a string, such as 'kind=thread name=cache-*'.")
-                rules.append(Rule.parse(line, kinds))
+                rules.append(parse_rule(line, kinds))
         return rules
 
     def _answers(self, hook_name: str) -> Iterator[tuple[str, object]]:

@@ -1,19 +1,23 @@
 """Turn the markers on a node into its policy."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import groupby
 from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from ..model.kinds import OPTIONAL
 from ..model.parsing import BadValue, not_one_of, parse_duration, parse_severity
-from ..model.policy import Allowance, Policy
-from ..model.rules import FIELDS, Rule
+from ..model.policy import Policy
 from ..model.severity import Severity
 from ..runtime.patching import Patcher
+
+if TYPE_CHECKING:
+    from ..model.rules import Allowance
 
 DESCRIPTIONS = (
     "threadguard(severity='error', grace=None, timeout=None): check this test for leaks, whatever the run's level. "
@@ -99,6 +103,8 @@ def optional(parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def allowance(node: Any, mark: pytest.Mark, kinds: Collection[str]) -> Allowance:
+    from ..model.rules import FIELDS, Allowance, Rule
+
     given = arguments(mark, dict.fromkeys([*FIELDS, "reason"], text))
     given.pop("reason", None)
     return Allowance(Rule.of(given.items(), kinds), node.nodeid)

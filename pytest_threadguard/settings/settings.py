@@ -23,12 +23,12 @@ from ..model.parsing import (
     without_comment,
 )
 from ..model.policy import Policy
-from ..model.rules import Rule
 from ..model.severity import Severity
 from ..runtime import pytest_private
 
 if TYPE_CHECKING:
     from ..model.baseline import Baseline
+    from ..model.rules import Rule
 
 T = TypeVar("T")
 
@@ -101,7 +101,7 @@ def add_options(parser: pytest.Parser) -> None:
 
 class Settings(NamedTuple):
     policy: Policy
-    rules: tuple[Rule, ...]
+    rules: tuple["Rule", ...]
     rules_in_file: tuple[str, ...]
     must_stop: tuple[str, ...]
     baseline_path: Path | None
@@ -164,7 +164,7 @@ def read_settings(config: pytest.Config, kinds: Collection[str]) -> Settings:
             late_log_after=source.value("threadguard_late_log_after", parse_duration, 10.0),
             timeout=timeout,
         ),
-        rules=tuple(source.lines("threadguard_ignore", lambda line: Rule.parse(line, kinds))),
+        rules=tuple(source.lines("threadguard_ignore", lambda line: parse_rule(line, kinds))),
         rules_in_file=tuple(source.ini_lines("threadguard_ignore")),
         must_stop=tuple(source.lines("threadguard_must_stop", unquote)),
         baseline_path=baseline_path,
@@ -178,6 +178,12 @@ def read_settings(config: pytest.Config, kinds: Collection[str]) -> Settings:
         github=_github(source.value("threadguard_github", parse_boolean, True)),
         force_exit=source.value("threadguard_force_exit", parse_boolean, False),
     )
+
+
+def parse_rule(line: str, kinds: Collection[str]) -> "Rule":
+    from ..model.rules import Rule
+
+    return Rule.parse(line, kinds)
 
 
 def _check_report(path: Path, is_json: bool) -> None:

@@ -2,8 +2,7 @@ import pytest
 from fake_run import FakeRun
 
 from pytest_threadguard import Severity
-from pytest_threadguard.model.policy import Allowance
-from pytest_threadguard.model.rules import Rule
+from pytest_threadguard.model.rules import Allowance, Rule
 
 
 @pytest.mark.parametrize(

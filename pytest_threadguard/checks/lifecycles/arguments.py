@@ -7,7 +7,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from ...model.parsing import BadValue
-from ...model.policy import STOP_METHODS, StopRequirement
+from ...model.requirements import STOP_METHODS, StopRequirement
 from ...model.severity import Severity
 from ...runtime.attributes import find_attribute
 from ...runtime.names import code_of, describe_error, safe_repr

@@ -13,7 +13,7 @@ from ...introspection import tracebacks
 from ...introspection.stacks import Stacks
 from ...judging.snapshots import Leaks, LeaksSince, Moment
 from ...model.findings import Frame
-from ...model.policy import STOP_METHODS
+from ...model.requirements import STOP_METHODS
 from ...model.severity import Severity
 from ...ownership.records import Rating
 from ...recorder.aio.coroutines import await_stack

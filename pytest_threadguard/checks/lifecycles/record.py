@@ -7,7 +7,7 @@ from typing import Any
 
 from ...judging.monitor import BuiltInDetector
 from ...model.findings import Note
-from ...model.policy import StopRequirement
+from ...model.requirements import StopRequirement
 from ...ownership.records import Creation, Description, Record, State
 from ...runtime.attributes import find_attribute
 from ...runtime.names import code_of, describe_error, dotted_name

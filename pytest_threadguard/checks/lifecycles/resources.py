@@ -7,7 +7,7 @@ from typing import Any
 
 from ...judging.monitor import BuiltInDetector
 from ...model.detector import Monitor
-from ...model.policy import StopRequirement
+from ...model.requirements import StopRequirement
 from ...model.severity import Severity
 from ...ownership.records import Record, State
 from ...recorder.code_info import MAX_DEPTH

@@ -4,6 +4,8 @@ Python can track where each coroutine is made, but that costs for every one and 
 only note where one is dropped, and the judge reads the source.
 """
 
+from __future__ import annotations
+
 import re
 import warnings
 from collections.abc import Generator

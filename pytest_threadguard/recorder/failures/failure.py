@@ -1,5 +1,7 @@
 """The note that we take when background work fails. It holds no traceback, and is rendered only if it is lost."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 from ...model.severity import Severity

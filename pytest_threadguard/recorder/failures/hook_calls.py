@@ -1,5 +1,7 @@
 """See what the user's `threading.excepthook` does with an error."""
 
+from __future__ import annotations
+
 import dis
 import sys
 import threading

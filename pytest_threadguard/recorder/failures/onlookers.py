@@ -1,5 +1,7 @@
 """Some errors can only be seen in the log or on stderr. A test that reads those may be checking for just that."""
 
+from __future__ import annotations
+
 import logging
 import sys
 from typing import Any

@@ -1,5 +1,7 @@
 """Exceptions that end a thread. pytest turns them into a warning, which fails nothing."""
 
+from __future__ import annotations
+
 import functools
 import sys
 import threading
