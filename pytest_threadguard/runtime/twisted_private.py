@@ -1,7 +1,7 @@
 """Ask Twisted's reactor what it is in the middle of. Nothing here imports Twisted or runs the reactor."""
 
 import sys
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import Any
 
 QUEUES_A_JOB = "twisted._threads._team:Team.do"
@@ -60,16 +60,5 @@ def is_running_callbacks(deferred: Any) -> bool:
 
 def function_of_job(job: object) -> object:
     """Return what a pool was asked to run, or None once that has returned."""
-    return _closed_over(getattr(job, "theWork", None), "func")
-
-
-def deferred_of_job(on_result: object) -> object:
-    """Return the Deferred that `deferToThread` fires through this callback, or None."""
-    is_twisteds = getattr(on_result, "__module__", None) == "twisted.internet.threads"
-    return _closed_over(on_result, "d") if is_twisteds else None
-
-
-def _closed_over(function: object, name: str) -> object:
-    if type(function) is not FunctionType or name not in function.__code__.co_freevars:
-        return None
-    return (function.__closure__ or ())[function.__code__.co_freevars.index(name)].cell_contents
+    work: Any = getattr(job, "theWork", None)
+    return work and work.__closure__[work.__code__.co_freevars.index("func")].cell_contents

@@ -3,7 +3,7 @@
 from harness import needs
 
 HEAD = """
-import gc, threading
+import asyncio, gc, threading
 import pytest
 from twisted.internet import defer, endpoints, protocol, reactor, task, threads
 
@@ -61,6 +61,17 @@ def test_under_pytest_twisted(suite):
             looping().stop()
             later().cancel()
             await sleep(0.1)
+
+        def test_thread_with_an_asyncio_loop():
+            running = threading.Event()
+
+            async def serve():
+                running.set()
+                await asyncio.sleep(60)
+
+            loop = asyncio.new_event_loop()
+            threading.Thread(target=lambda: loop.run_until_complete(serve()), daemon=True).start()  # origin
+            running.wait()
 
         def test_fake_clock():
             loop = task.LoopingCall(int)
@@ -194,7 +205,7 @@ def test_under_pytest_twisted(suite):
     suite.write(source, prelude=HEAD)
     outcome = suite.run("-p", "twisted", "--threadguard-enable=unclosed")
     expected = [
-        ("thread", "test_job_that_starts_a_thread"),
+        *(("thread", f"test_{each}") for each in ("job_that_starts_a_thread", "thread_with_an_asyncio_loop")),
         *(("job", f"test_job_{each}") for each in ("with_no_deferred", "that_fails_later")),
         *(("loop-timer", f"test_{each}") for each in ("call", "deferred_call", "loop", "loop_that_waits", "chain")),
         *(("unclosed", f"test_{each}") for each in ("port", "connection")),

@@ -23,6 +23,8 @@ _RUNNERS = {
 }
 """Each of these functions has a variable that says what it is running."""
 _NAMES_OF_RUNNERS = {name.rpartition(".")[2] for name in _RUNNERS}
+_RUNS_TESTS = "pytest_twisted."
+"""Once installed, it runs every test in a call of its own. That is the foreground, and no background work."""
 _PROTOCOL_METHODS = ("connectionMade", "dataReceived")
 
 
@@ -48,7 +50,7 @@ class DelayedCalls(Detector):
         monitor.observe("twisted.internet.base:ReactorBase.callLater", self._on_call_later)
         monitor.observe("twisted.internet.task:LoopingCall.start", self._on_loop)
         monitor.observe("twisted.internet.abstract:FileDescriptor.__init__", self._on_transport)
-        monitor.observe("twisted.python.threadpool:ThreadPool.callInThreadWithCallback", self._on_job)
+        monitor.observe("twisted.internet.base:ReactorBase.callFromThread", self._on_outcome)
         monitor.follow(self._running)
 
     def _on_call_later(self, reactor: object, /, *args: object, **kwargs: Any) -> Generator[None, Any]:
@@ -57,7 +59,7 @@ class DelayedCalls(Detector):
             return
         if _is_loop(call.func) and (loop := self._armed.get(call.func)):
             self._armed.add(call, loop)
-        else:
+        elif not dotted_name(call.func).startswith(_RUNS_TESTS):
             self._track(call, is_immediate=(args[0] if args else kwargs.get("delay")) == 0)
 
     def _on_loop(self, loop: Any, /, *args: object, **kwargs: object) -> None:
@@ -67,9 +69,10 @@ class DelayedCalls(Detector):
     def _on_transport(self, transport: object, /, *args: object, **kwargs: object) -> None:
         self._track(transport)
 
-    def _on_job(self, pool: object, on_result: object = None, /, *args: object, **kwargs: object) -> None:
-        if (deferred := twisted_private.deferred_of_job(on_result)) is not None:
-            self._track(deferred)
+    def _on_outcome(self, reactor: object, function: object = None, /, *args: object, **kwargs: object) -> None:
+        """A job fires its Deferred so. What follows from that is the job's."""
+        if type(function) is MethodType and dotted_name(function).startswith("twisted.internet.defer.Deferred."):
+            self._track(function.__self__)
 
     def _track(self, obj: object, is_immediate: bool = False) -> None:
         armed_by = self._running()
