@@ -17,8 +17,9 @@ def guards_of(path: Path) -> list[ast.expr]:
     """Return the conditions around the last node, and those that would have left the block before it."""
     guards = list(_conditions_along(path))
     node = path[-1]
-    if isinstance(node, ast.Subscript | ast.Attribute):
+    if isinstance(node, ast.Subscript) or (isinstance(node, ast.Attribute) and node.attr != "start"):
         # A lookup that runs code may fill itself, as that of a defaultdict or a cached_property does.
+        # That of `start` is only where we see one of Qt's threads or timers begin.
         guards.append(_is_missing(node))
     for way_out in paths_in(path[0]):
         if isinstance(way_out[-1], ast.Return | ast.Continue | ast.Break) and ends_before(way_out[-1], node):

@@ -85,6 +85,12 @@ def test_threads_and_jobs(suite, qt):
         def test_started_again():
             start(KEPT[-1])
 
+        IDLE = QThread()
+        KEPT.insert(0, IDLE)
+
+        def test_older_object():
+            IDLE.start()  # origin
+
         def test_never_started():
             KEPT.append(QThread())
             assert callable(KEPT[-1].start)
@@ -146,6 +152,7 @@ def test_threads_and_jobs(suite, qt):
     """)
     outcome = suite.run(*PYTEST_QT, grace="0.3")
     threads = ["test_subclass", "test_event_loop", "test_started_again", "test_thread_with_a_timer"]
+    threads.append("test_older_object")
     jobs = ["test_runnable", "test_kept_runnable", "test_function"]
     outcome.assert_blames(*(("thread", each) for each in threads), *(("job", each) for each in jobs))
     assert outcome.at("warn") == []
