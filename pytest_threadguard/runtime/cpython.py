@@ -276,15 +276,23 @@ def has_queued_callback(future: Any) -> bool:
     return any(argument is future for handle in ready for argument in handle._args or ())
 
 
-def queued_combinators(task: Any) -> list[tuple[str, Any]]:
-    """For a task that has just ended, return "shield" or "gather" and the outer future of each that waits for it."""
+def queued_callbacks(task: Any) -> list[Any]:
+    """Return the done callbacks of a task that has just ended."""
     found = []
     ready = getattr(task.get_loop(), "_ready", ())
-    # Its callbacks are the last in the queue. Another thread may append meanwhile, which would break an iterator.
+    # They are the last in the queue. Another thread may append meanwhile, which would break an iterator.
     for index in reversed(range(len(ready))):
         callback, arguments = ready[index]._callback, ready[index]._args
         if not arguments or arguments[0] is not task:
             break
+        found.append(callback)
+    return found
+
+
+def queued_combinators(task: Any) -> list[tuple[str, Any]]:
+    """For a task that has just ended, return "shield" or "gather" and the outer future of each that waits for it."""
+    found = []
+    for callback in queued_callbacks(task):
         if getattr(callback, "__module__", "") == "asyncio.tasks" and "outer" in callback.__code__.co_freevars:
             cell = callback.__closure__[callback.__code__.co_freevars.index("outer")]
             found.append((callback.__qualname__.partition(".")[0], cell.cell_contents))

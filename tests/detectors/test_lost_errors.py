@@ -523,6 +523,46 @@ def test_a_cancel_that_comes_after_the_crash(suite):
         KEPT.append(await crashed())
         KEPT[-1].cancel()
 
+    async def test_lost_to_a_finalizer(request):
+        task = asyncio.create_task(fail_soon())  # origin
+        request.addfinalizer(task.cancel)
+        await turns()
+
+    async def test_lost_to_an_early_cancel_and_kept():
+        KEPT.append(asyncio.create_task(fail_soon()))  # origin
+        cancel = KEPT[-1].cancel
+        await turns()
+        cancel()
+
+    async def test_lost_once_when_it_is_collected():
+        task = asyncio.create_task(fail_soon())  # origin
+        task.cycle = task
+        await turns()
+        del task
+        gc.collect()
+
+    async def test_read_around_an_early_cancel():
+        tasks = [asyncio.create_task(fail_soon()) for _ in range(4)]
+        cancels = [task.cancel for task in tasks]
+        await turns()
+        pytest.raises(KeyError, tasks[0].result)
+        assert [cancel() for cancel in cancels] == [False] * 4
+        with pytest.raises(KeyError):
+            await tasks[1]
+        await asyncio.gather(tasks[2], return_exceptions=True)
+        assert tasks[3].exception()
+
+    async def test_lost_in_a_servers_handler():
+        async def handle(reader, writer):
+            writer.close()
+            fail()
+
+        async with await asyncio.start_server(handle, "127.0.0.1", 0) as server:  # origin
+            reader, writer = await asyncio.open_connection(*server.sockets[0].getsockname())
+            await reader.read()
+            writer.close()
+            await turns()
+
     async def test_lost_when_a_library_cancels_the_users_task():
         library.stop(await crashed())
 

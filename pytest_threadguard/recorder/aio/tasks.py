@@ -22,6 +22,8 @@ class TaskNote(StartNote):
     loop: LoopNote
     body: CodeInfo | None = None
     spared = False
+    has_failure = was_read = False
+    """The first says that its error has been noted, and the second that we saw somebody retrieve it."""
     fate = ""
     """It is set when the task was found pending as its loop or its life ended, after which it cannot be examined."""
     fate_came_before = 0

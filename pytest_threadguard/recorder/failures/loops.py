@@ -14,7 +14,6 @@ from typing import Any
 
 from ...model.severity import Severity
 from ...runtime import cpython
-from ...runtime.known_code import RUNNERS_LOOP_HANDLERS
 from ...runtime.names import dotted_name
 from ...runtime.patching import Function
 from ...runtime.real import current_ident
@@ -25,8 +24,10 @@ from ..code_info import LOOP_WRAPPER
 from ..notes import StartNote
 from ..observing import observed_caller
 from ..recorder import Recorder, Watcher
+from .early_cancel import EarlyCancelWatcher
 from .failure import Failure, ceiling_when_logged, is_error
 from .jobs import JobFailureWatcher
+from .onlookers import has_handler
 
 _WHERE_A_LOOP_WAITS = ("select", "_poll", "run_forever", LOOP_WRAPPER)
 _FAILURE = "_threadguard_failure"
@@ -41,7 +42,7 @@ class FutureFailure(Failure):
     def __init__(self, recorder: Recorder, work: StartNote, error: BaseException, future: Any, loop: LoopNote) -> None:
         super().__init__(recorder, work, error)
         if isinstance(work, TaskNote):
-            self.name = work.shown_name(work.ref() or future)
+            self.name, work.has_failure = work.shown_name(work.ref() or future), True
         self.future = weakref.ref(future)
         self.was_collected_unread = False
         self._loop = loop
@@ -67,8 +68,13 @@ def _failure_in(future: object) -> FutureFailure | None:
 
 
 def _can_be_lost(future: Any, error: BaseException) -> bool:
-    handler = future.get_loop().get_exception_handler()
-    return is_error(error) and (handler is None or dotted_name(handler) in RUNNERS_LOOP_HANDLERS)
+    return is_error(error) and not has_handler(future.get_loop())
+
+
+def _is_built_in(future: object, method: str) -> bool:
+    """A subclass or a test may have a method of its own."""
+    real = getattr(type(future), method, None)
+    return type(real) is MethodDescriptorType and getattr(future, method) == real.__get__(future, type(future))
 
 
 class LoopFailureWatcher(Watcher):
@@ -76,6 +82,7 @@ class LoopFailureWatcher(Watcher):
 
     def start(self) -> None:
         self._cancels_held_back: list[weakref.ref[Any]] = []
+        self._early_cancels = self.recorder.watcher(EarlyCancelWatcher)
         self._tasks, self._loops = self.recorder.watcher(TaskWatcher), self.recorder.watcher(LoopWatcher)
         self._tasks.on_failed_task = self._on_failed_task
         self._loops.for_each_loop_class(self._patch_loop)
@@ -108,7 +115,7 @@ class LoopFailureWatcher(Watcher):
 
     def _on_failed_task(self, task: Any) -> None:
         """`shield` and `gather` retrieve a task's error even where they have nobody to give it to."""
-        self._watch_cancel(task)
+        self._watch_task(task)
         with self.guard:
             for combinator, outer in cpython.queued_combinators(task):
                 note, error = self._tasks.note_of(task), cpython.future_exception(task)
@@ -137,13 +144,23 @@ class LoopFailureWatcher(Watcher):
         """We do not see the steps of uvloop's tasks, so we look for those that a teardown may cancel."""
         for note in self._tasks.notes.by_id.copy().values():
             if cpython.exception_is_unread(task := note.ref()):
-                self._watch_cancel(task)
+                self._watch_task(task)
+
+    def _watch_task(self, task: Any) -> None:
+        self._watch_cancel(task)
+        with self.guard:
+            note, error = self._tasks.note_of(task), cpython.future_exception(task)
+            if note is None or note.is_runners_own or not _can_be_lost(task, error):
+                return
+            # `add_done_callback(Task.exception)` reads the error and leaves no trace.
+            if _is_built_in(task, "exception") and MethodDescriptorType not in map(
+                type, cpython.queued_callbacks(task)
+            ):
+                self._early_cancels.watch(task, note)
 
     def _watch_cancel(self, future: Any) -> None:
         with self.guard:
-            real = getattr(type(future), "cancel", None)
-            # A subclass or a test may have a cancel of its own.
-            if type(real) is MethodDescriptorType and future.cancel == real.__get__(future, type(future)):
+            if _is_built_in(future, "cancel"):
                 future.cancel = functools.partial(self._cancel, weakref.ref(future))
 
     def _cancel(self, ref: Callable[[], Any], /, *args: object, **kwargs: object) -> bool:
@@ -211,7 +228,7 @@ class LoopFailureWatcher(Watcher):
         stack = failure.shown_at = failure.errors[0].stack
         failure.name_after("callback", stack[-1][0].dotted if stack else dotted_name(cpython.handle_callback(handle)))
         failure.ceiling = ceiling_when_logged(recorder.test, cpython.asyncio_logger())
-        if self._is_held_by_a_future(handle, error):
+        if handle is not None and self._is_held_by_a_future(handle, error):
             # A done callback has let the future's own error through. A later await of that future leaves no trace.
             failure.ceiling = Severity.WARN
         recorder.failures.append(failure)

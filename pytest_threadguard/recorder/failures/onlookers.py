@@ -6,9 +6,19 @@ import logging
 import sys
 from typing import Any
 
+from ...runtime.attributes import instance_dict
+from ...runtime.known_code import RUNNERS_LOOP_HANDLERS
+from ...runtime.names import dotted_name
 from ..owners import Owner
 
 _STDERR_FIXTURES = frozenset({"capsys", "capsysbinary", "capfd", "capfdbinary", "capteesys"})
+
+
+def has_handler(loop: Any) -> bool:
+    """Tell whether the user gets the loop's errors, by a handler or by a mock in the place of the call to it."""
+    handler = loop.get_exception_handler()
+    is_mocked = "call_exception_handler" in instance_dict(loop)
+    return is_mocked or (handler is not None and dotted_name(handler) not in RUNNERS_LOOP_HANDLERS)
 
 
 def reads_stderr(test: Owner | None) -> bool:
