@@ -141,6 +141,18 @@ def test_task_factories_and_direct_tasks(suite):
     eager = "asyncio.eager_task_factory" if sys.version_info >= (3, 12) else "None"
     suite(
         f"""{HELPERS}
+        def test_a_factorys_own_class():
+            class Proxy:
+                def __init__(self, loop, coroutine, **options):
+                    task = asyncio.Task(coroutine, loop=loop)
+                    self.done, self.get_name, self.set_name = task.done, task.get_name, task.set_name
+
+            with asyncio.Runner() as runner:
+                runner.get_loop().set_task_factory(Proxy)
+                runner.get_loop().create_task(asyncio.sleep(0))
+                runner.get_loop().set_task_factory(None)
+                runner.run(asyncio.sleep(0.01))
+
         async def test_custom_factory():
             made = []
 

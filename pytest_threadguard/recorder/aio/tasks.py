@@ -160,9 +160,10 @@ class TaskWatcher(Watcher):
             if may_be_eager and (earlier := self.notes.get(task)) is not None:
                 earlier.spared = True  # A task factory made it, and we noticed that first.
             self.keep(task, note)
-            if trace := cpython.debug_trace_of(task):
-                del trace[-1]
-            if may_be_eager and cpython.exception_is_unread(task):
+            if not may_be_eager:  # A factory may return any object, and its own frame ends the trace.
+                if trace := cpython.debug_trace_of(task):
+                    del trace[-1]
+            elif cpython.exception_is_unread(task):
                 self.on_failed_task(task)
         except Exception as error:
             self.guard.caught(error)
