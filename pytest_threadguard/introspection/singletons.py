@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -12,14 +12,15 @@ from ..runtime.cpython import CACHE_WRAPPER
 from ..runtime.references import of_type
 
 
-def cache_on(stack: RawStack) -> Any:
-    """Return the outermost cache whose function is running on that stack, if there is one."""
+def cache_on(stack: RawStack, but: Container[int] = ()) -> Any:
+    """Return the outermost cache whose function is running on that stack, other than at the positions in `but`."""
     found = callee = None
-    for info, _ in stack:
+    for position, (info, _) in enumerate(stack):
         if info.caches is None:
             namespace = {} if info.hidden else instance_dict(sys.modules.get(info.module))
             info.caches = (_cache_around(info.code, namespace), _cached_callees(info.code, namespace))
         own, of_callees = info.caches
+        own = None if position in but else own
         found, callee = own or of_callees.get(callee) or found, id(info.code)
     return found
 

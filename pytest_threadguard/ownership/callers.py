@@ -10,6 +10,9 @@ from ..runtime.attributes import instance_dict
 from ..runtime.known_code import STARTS_FOR_OTHERS
 from ..runtime.references import package_of
 
+START_WORDS = frozenset({"start", "astart", "restart", "startup"})
+"""Only its name tells a call that asks for a worker from one that happens to need it."""
+
 
 class Caller(NamedTuple):
     info: CodeInfo
@@ -32,7 +35,7 @@ class Caller(NamedTuple):
 
     @property
     def is_start(self) -> bool:
-        return not {"start", "astart", "restart", "startup"}.isdisjoint(self.info.code.co_name.split("_"))
+        return not START_WORDS.isdisjoint(self.info.code.co_name.split("_"))
 
 
 def callers_of(note: StartNote, of_any_work: bool = False) -> list[Caller]:

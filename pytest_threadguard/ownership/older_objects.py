@@ -20,13 +20,14 @@ from collections.abc import Iterator, Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from ..introspection.singletons import cache_on
 from ..introspection.source import nodes_around, paths_in, source_of
 from ..recorder.fixture_values import classes_of, package_name
 from ..recorder.object_ages import ObjectAges
 from ..runtime.attributes import instance_dict
 from ..runtime.known_code import HOLDS_WORK_OF_OTHERS
 from ..runtime.references import attribute_values, holds, package_of
-from .callers import Caller
+from .callers import START_WORDS, Caller
 from .guards import guards_of
 from .records import Record
 from .replay import (
@@ -44,7 +45,6 @@ from .replay import (
     truth_of,
 )
 
-_START_WORDS = frozenset({"start", "astart", "restart", "startup"})
 _FILLING_METHODS = frozenset({"add", "append", "set", "setdefault", "update"})
 _MOST_KEYS = 100
 """A getter may keep one object for each key. A larger dict is data, and too costly to read for each leak."""
@@ -109,7 +109,8 @@ class _Search:
                         return Holder(_name_of(slot, slots, caller), self._keeper(slot.base) or id(slot.base))
         # A descriptor, such as cached_property, stores the function's result under the function's name.
         receiver, name = caller.receiver and caller.receiver(), caller.info.code.co_name
-        if holds(instance_dict(receiver).get(name), self._ids) and (keeper := self._keeper(receiver)):
+        is_cached = receiver is not None and cache_on([(caller.info, caller.offset)]) is not None
+        if (is_cached or holds(instance_dict(receiver).get(name), self._ids)) and (keeper := self._keeper(receiver)):
             return Holder(f"{type(receiver).__name__}.{name}", keeper)
         return None
 
@@ -124,7 +125,7 @@ class _Search:
         entry = holder
         while outer and (_is_private(entry) or _is_inside(outer[0], holder, outer[-1])):
             entry = outer.pop(0)
-        if not (outer and outer[0].info.user and entry.cls is holder.cls and _is_start(entry)):
+        if not (outer and outer[0].info.user and entry.cls is holder.cls and entry.is_start):
             return False
         if any(type(each) is NewObject for each in self._scope(position).variables.values()):
             return False  # The test started an object of its own, which needed something shared.
@@ -133,7 +134,7 @@ class _Search:
         # A start_span() that happens to need the worker has no stop_span(), and a public getter is not part of it.
         name = entry.info.code.co_name
         others = attributes_of(sys.modules.get(entry.info.module) if entry.cls is None else entry.cls)
-        has_counterpart = name in _START_WORDS or name.replace("start", "stop") in others
+        has_counterpart = name in START_WORDS or name.replace("start", "stop") in others
         return has_counterpart and (holder.cls is not None or _is_private(holder))
 
     def _not_open(self, test: Any, wanted: bool, scope: Scope) -> list[tuple[list[Slot], bool]]:
@@ -255,10 +256,6 @@ class _Search:
     @functools.cached_property
     def _cached(self) -> dict[int, int]:
         return {id(each): id(cache) for cache in list(self._ages.caches) for each in attribute_values(cache)}
-
-
-def _is_start(caller: Caller) -> bool:
-    return not _START_WORDS.isdisjoint(caller.info.code.co_name.split("_"))
 
 
 def _is_private(caller: Caller) -> bool:

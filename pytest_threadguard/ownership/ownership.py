@@ -115,7 +115,7 @@ class Ownership:
         """Return the owner, and what keeps the resource if that is why it is the session's."""
         if note.in_collection or any(map(_acts_for_the_process, note.stack)):
             return self.session, ""
-        if (cache := cache_on(note.stack)) is not None:
+        if (cache := cache_on(note.stack, but=self._methods_of_new_objects(note))) is not None:
             # A fixture that clears the cache after each test makes what was in it the test's again.
             was_cleared = note.test is not None and note.test.finished and not cache.cache_info().currsize
             if not was_cleared:
@@ -130,6 +130,14 @@ class Ownership:
         if adopters and (fixture := FixtureObjects(adopters, note).owner()):
             return fixture, ""
         return (note.foreground if actor is None else self._owner_in_background(note, actor)), ""
+
+    def _methods_of_new_objects(self, note: StartNote) -> list[int]:
+        """Return their positions in the stack. A cached method makes one result for each object, and no singleton."""
+        if note.test is None or cache_on(note.stack) is None:
+            return []
+        objects = {position: ref() for position, (_, _, ref, _) in note.receivers.items() if ref is not None}
+        instances = {position: each for position, each in objects.items() if not issubclass(type(each), type)}
+        return [position for position, each in instances.items() if not self.recorder.ages.is_older(each, note.serial)]
 
     def _owner_in_background(self, note: StartNote, actor: Creation) -> Owner:
         lifetime, foreground = actor.owner.lifetime, note.foreground

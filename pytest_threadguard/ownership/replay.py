@@ -14,6 +14,7 @@ import gc
 import itertools
 import logging
 import operator
+import queue
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -164,13 +165,22 @@ class Replay:
         return UNKNOWN if is_computed else self._note(cls if is_new else obj, name, found)
 
     def _item(self, container: Any, key: object) -> Any:
+        if type(container) is list and type(key) is int and -len(container) <= key < len(container):
+            return self._note(container, key, container[key])
         if not issubclass(type(container), dict):
             return UNKNOWN
+        if type(key) is NewObject:
+            return MISSING  # The next test has another.
         if _is_plain(key):
             return self._note(container, key, dict.get(container, key, MISSING))
         # The key has gone with the frame. If it was this resource's, the entry leads to the resource.
         newest = itertools.islice(reversed(list(dict.values(container))), _NEWEST_ENTRIES)
         return self._note(container, UNKNOWN, next(filter(self._leads_to_resource, newest), UNKNOWN))
+
+    def _idle_item(self, pool: Any) -> Any:
+        """Return what would be taken from a list or queue, if this resource was put back there."""
+        stored = cpython.queue_storage(pool) if issubclass(type(pool), queue.Queue) else pool
+        return UNKNOWN if (found := self._matches(stored)) is UNKNOWN else found[0]
 
     def _matches(self, searched: object) -> Any:
         """We cannot tell what a comprehension picks. If it goes over this resource, we take it to find that."""
@@ -198,6 +208,10 @@ class Replay:
                 return _length(obj)
             case "type", [obj]:
                 return self._attribute(obj, "__class__")
+            case "id", [obj] if type(obj) is NewObject:
+                return obj
+            case ".pop" | ".popleft" | ".get_nowait", []:
+                return self._idle_item(receiver)
             case "globals", []:
                 return scope.namespace
             case "any", [matches] if type(matches) is _Matches:
@@ -311,6 +325,8 @@ def _compare(left: Any, comparison: ast.cmpop, right: Any) -> Any:
 
 
 def _contains(container: Any, key: object) -> Any:
+    if type(key) is NewObject:
+        return False  # The next test has another.
     if issubclass(type(container), list | tuple):
         results = [_compare(key, ast.Eq(), each) for each in gc.get_referents(container)]
         return True if True in results else UNKNOWN if UNKNOWN in results else False

@@ -38,7 +38,7 @@ class Connection:
         self.engine.idle.append(self.worker)
 """
 SUITE = """
-import enum, functools
+import enum, functools, queue, weakref
 import lib
 
 ENGINE, REGISTRY, KEYED, LOCAL = lib.Engine(), [], {}, threading.local()
@@ -194,6 +194,41 @@ def set_up_logging():
     if not logger.handlers:
         logger.addHandler(Shipper())
 
+class Account:
+    everyone, by_id = weakref.WeakSet(), {}
+
+    @functools.cache
+    def client(self):
+        return leak()
+
+    def join(self):
+        if self not in self.everyone:
+            self.everyone.add(self)
+            self.worker = leak()
+
+    def register(self):
+        if id(self) not in self.by_id:
+            self.by_id[id(self)] = leak()
+
+ACCOUNT, BOX, IDLE, account = Account(), [None], queue.LifoQueue(), None
+
+def get_account():
+    global account
+    if account is None:
+        account = Account()
+    return account
+
+def get_boxed():
+    if BOX[0] is None:
+        BOX[0] = leak()
+
+def borrow():
+    try:
+        worker = IDLE.get_nowait()
+    except queue.Empty:
+        worker = leak()
+    IDLE.put(worker)
+
 def on_pool(pool):
     return lambda: pool.submit()
 
@@ -218,6 +253,10 @@ def test_kept_by_cached_table(): get_from_cached_table()
 def test_kept_by_name(): get_by_name()
 def test_kept_by_search(): get_by_search()
 def test_kept_by_a_logger(): set_up_logging()
+def test_kept_by_cached_method(): ACCOUNT.client()
+def test_kept_by_cached_method_of_a_getters_object(): get_account().client()
+def test_kept_boxed(): get_boxed()
+def test_kept_in_a_queue(): borrow()
 def test_kept_by_class(): Service.shared()
 def test_kept_by_older_object(): LAZY.send()
 def test_kept_returned_to_pool(): ENGINE.connect().open().close()
@@ -247,6 +286,9 @@ def test_leaks_on_each_call(): FEEDS.follow()
 def test_leaks_into_shared_state(): Borg().spawn()
 def test_leaks_into_a_bounded_list(): add_up_to_a_bound()
 def test_leaks_into_a_logger(): logging.getLogger("shipped").addHandler(Shipper())
+def test_leaks_by_its_own_objects_cached_method(): Account().client()
+def test_leaks_under_its_own_object_as_key(): KEPT.append(Account()), KEPT[-1].join()
+def test_leaks_under_the_id_of_that(): Account().register()
 def test_leaks_unheld(): ENGINE.fire_and_forget()
 def test_leaks_connection(): KEPT.append(ENGINE.connect().open())
 def test_leaks_own_engine(): KEPT.append(lib.Engine()), KEPT[-1].connect().open().close()

@@ -437,8 +437,10 @@ def test_less_usual_caches_are_singletons_too(suite):
             def get(self):
                 self.__private()
 
+        REGISTRY = Registry()
+
         def test_it():
-            decorated(), Registry().get()
+            decorated(), REGISTRY.get()
     """).assert_clean()
 
 
