@@ -2,12 +2,15 @@
 
 A wider fixture owns what is started in a method of the object that it returned, of an object inside that, or
 in the function that it returned. So the worker of a module's `client` is the fixture's, although a test's
-`client.send()` started it. Loops and pools only run the work of others, and adopt nothing.
+`client.send()` started it. The same goes for what a factory has made and kept.
+Loops and pools only run the work of others, and adopt nothing.
 """
 
 import contextlib
 import dis
 import functools
+import gc
+from collections import deque
 from collections.abc import Mapping, Sequence
 from types import CodeType, FunctionType
 from typing import Any
@@ -17,10 +20,17 @@ from ..recorder.fixture_values import Adopter, classes_of, held_by, may_adopt, p
 from ..recorder.notes import Receiver, StartNote
 from ..recorder.owners import Owner
 from ..runtime import cpython
+from ..runtime.attributes import own_attributes
 from ..runtime.names import code_of
 from .callers import callers_of
 
 _WIDEST_FIRST = {"session": 0, "package": 1, "module": 2, "class": 3}
+_STORES = frozenset(map(id, (list, tuple, set, dict, deque)))
+"""They go by id, since hashing a class may run its metaclass."""
+_DEEPEST_STORE = 2
+"""This reaches the items of a list of pairs."""
+_MOST_PRODUCTS = 5000
+"""A session's factory may make one for each test. A larger container is data."""
 
 
 class FixtureObjects:
@@ -59,7 +69,8 @@ class FixtureObjects:
         """A fixture that returned an object comes before one that merely holds it."""
         returned = [(each.owner, value) for each in self._adopters for value in each.values]
         inside = [(owner, held) for owner, value in returned for held in held_by(value)]
-        objects = ((owner, receiver_of(value)) for owner, value in reversed([*returned, *inside]))
+        products = [(owner, each) for owner, value in returned for each in _products_of(value, owner)]
+        objects = ((owner, receiver_of(value)) for owner, value in reversed([*returned, *inside, *products]))
         return {id(obj): (owner, obj) for owner, obj in objects}
 
     def _claim(self, position: int, info: CodeInfo) -> Owner | None:
@@ -92,6 +103,24 @@ class FixtureObjects:
                 if any(id(each) in inside and package_name(type(each)) == info.package for each in adopter.values):
                     return adopter.owner
         return None
+
+
+def _products_of(value: Any, fixture: Owner) -> list[object]:
+    """Return what a factory or an exit stack has collected by now, so that its fixture can clean that up."""
+    kind = type(value)
+    is_helper = kind.__module__ == getattr(fixture.body, "__module__", None)
+    if kind is FunctionType:
+        stores = gc.get_referents(*value.__closure__ or ())
+    elif is_helper or issubclass(kind, contextlib.ExitStack | contextlib.AsyncExitStack):
+        stores = [each for _, each in own_attributes(value)]
+    else:
+        return []
+    products: list[object] = []
+    for _ in range(_DEEPEST_STORE):
+        small = [each for each in stores if id(type(each)) in _STORES and len(each) <= _MOST_PRODUCTS]
+        stores = gc.get_referents(*small)
+        products += stores
+    return products
 
 
 def _attributes_of(cls: type) -> list[object]:

@@ -294,3 +294,45 @@ def test_a_crash_in_a_librarys_own_thread_is_an_error_only_in_the_users_code(sui
     outcome = suite(source, "-o", "pythonpath=site-packages")
     assert outcome.blamed() == [("lost-error", "test_users_code"), ("lost-error", "test_users_thread")]
     assert outcome.blamed("warn") == [("lost-error", "test_librarys_own")]
+
+
+def test_a_fixture_owns_the_work_of_what_its_factory_keeps(suite):
+    suite("""
+        import contextlib
+
+        class Client:
+            def __init__(self): self.closing = threading.Event()
+            def send(self): self.worker = leak(until=self.closing)
+            def close(self): self.closing.set(), self.worker.join()
+
+        class Maker:
+            def __init__(self): self.made = {}
+            def make(self, name): return self.made.setdefault(name, Client())
+
+        @pytest.fixture(scope="module")
+        def make():
+            made = []
+            yield lambda: made.append(Client()) or made[-1]
+            for each in made:
+                each.close()
+
+        @pytest.fixture(scope="module")
+        def maker():
+            yield (helper := Maker())
+            helper.made["a"].close()
+
+        @pytest.fixture(scope="module")
+        def stack():
+            with contextlib.ExitStack() as stack:
+                yield stack
+
+        @pytest.fixture(scope="module")
+        def make_and_forget():
+            return lambda: Client()
+
+        def test_closure(make): make().send()
+        def test_helper(maker): maker.make("a").send()
+        def test_stack(stack): stack.enter_context(ThreadPoolExecutor()).submit(int).result()
+        def test_own(make, maker, stack): Client().send()
+        def test_not_kept(make_and_forget): make_and_forget().send()
+    """).assert_blames(("thread", "test_own"), ("thread", "test_not_kept"))
