@@ -16,8 +16,9 @@ import enum
 import functools
 import gc
 import sys
+import threading
 from collections.abc import Iterator, Sequence
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from ..introspection.singletons import cache_on
@@ -46,6 +47,8 @@ from .replay import (
 )
 
 _FILLING_METHODS = frozenset({"add", "append", "set", "setdefault", "update"})
+_PLAIN_OBJECTS = (SimpleNamespace, threading.local)
+"""They hold state for a module, though the list of older objects has none of them."""
 _MOST_KEYS = 100
 """A getter may keep one object for each key. A larger dict is data, and too costly to read for each leak."""
 
@@ -227,17 +230,32 @@ class _Search:
         if not self._with_getters or id(obj) in self._cached:
             return self._cached.get(id(obj))
         modules = self._ages.namespaces() if id(obj) in self._globals else []
-        for cls, namespace in ((type(obj), attributes_of(type(obj))), *((UNKNOWN, each) for each in modules)):
-            values = list(namespace.items())
-            names = {name for name, value in values if any(each is obj for each in _with_values([value]))}
-            for function in filter(None, (function_in(value) for _, value in values if names)):
-                if names.intersection(function.__code__.co_names) and self._fills(scope_of(function, [cls]), obj):
-                    return id(function.__code__)
-            # A getter that a decorator made is in no namespace, but it may be on the way.
-            for code in (each.info.code for each in self._callers if each.info.module == namespace.get("__name__")):
-                if names.intersection(code.co_names) and self._fills(Scope(code, namespace, {}), obj):
-                    return id(code)
-        return None
+        getters = (each for namespace in (attributes_of(type(obj)), *modules) for each in self._getters(obj, namespace))
+        return next((id(each.code) for each in getters if self._fills(each, obj)), None)
+
+    def _getters(self, obj: object, namespace: dict[str, Any]) -> Iterator[Scope]:
+        """Yield the functions that may have put `obj` into a variable of this module or class."""
+        variables = namespace.copy()
+        stores = {name: each for name, each in variables.items() if id(obj) in map(id, self._with_contents([each]))}
+        if not stores:
+            return
+        candidates = [(type(obj), each) for each in attributes_of(type(obj)).values()]
+        candidates += [(UNKNOWN, each) for each in variables.values()]
+        for receiver, candidate in candidates:
+            if (function := function_in(candidate)) and not stores.keys().isdisjoint(function.__code__.co_names):
+                yield scope_of(function, [receiver])
+        for store in (each for each in stores.values() if each is not obj):
+            methods = filter(None, map(function_in, attributes_of(type(store)).values()))
+            yield from (scope_of(method, [store]) for method in methods)
+        # A getter that a decorator made is in no namespace, but it may be on the way.
+        for code in (each.info.code for each in self._callers if each.info.module == namespace.get("__name__")):
+            if not stores.keys().isdisjoint(code.co_names):
+                yield Scope(code, namespace, {})
+
+    def _with_contents(self, values: list[Any]) -> list[Any]:
+        """Add what the older objects among them hold, and then the values of all dicts."""
+        objects = (each for each in values if self._ages.has(each) or issubclass(type(each), _PLAIN_OBJECTS))
+        return _with_values([*values, *(held for each in objects for held in attributes_of(each).values())])
 
     def _fills(self, getter: Scope, obj: object) -> bool:
         """Whether this function assigns something only while the slot that now holds `obj` is empty."""
@@ -251,7 +269,7 @@ class _Search:
 
     @functools.cached_property
     def _globals(self) -> set[int]:
-        return set(map(id, _with_values(gc.get_referents(*self._ages.namespaces()))))
+        return set(map(id, self._with_contents(gc.get_referents(*self._ages.namespaces()))))
 
     @functools.cached_property
     def _cached(self) -> dict[int, int]:

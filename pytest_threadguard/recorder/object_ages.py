@@ -55,6 +55,10 @@ class ObjectAges:
         if self.module_count and self._visited < _MOST_BEFORE_FIXTURES_ARE_SKIPPED:
             self._list(self.namespaces(), with_process_state=True, serial_of_globals=self._next_serial())
 
+    def has(self, obj: object) -> bool:
+        entry = self._listed.get(id(obj))
+        return entry is not None and entry[0]() is obj
+
     def is_older(self, obj: object, serial: int) -> bool:
         """Than the creation with that serial. A global of a module that this test imported counts as older."""
         ref, listed_at = self._listed.get(id(obj), (None, serial))
@@ -108,7 +112,7 @@ class ObjectAges:
             return package_of(obj) not in _NOT_SEARCHED
         if role == _CACHE:
             self.caches.add(obj)
-        elif role == _INSTANCE and ((entry := self._listed.get(id(obj))) is None or entry[0]() is not obj):
+        elif role == _INSTANCE and not self.has(obj):
             self._listed[id(obj)] = (weakref.ref(obj), serial)
         return True
 

@@ -218,6 +218,33 @@ def get_account():
         account = Account()
     return account
 
+class Reusable(Service):
+    @classmethod
+    def get(cls):
+        if not hasattr(LOCAL, "reusable"):
+            LOCAL.reusable = cls()
+        return LOCAL.reusable
+
+class Container:
+    def __init__(self):
+        self.service, self.by_name, self.latest = None, {}, None
+
+    def resolve(self):
+        if self.service is None:
+            self.service = Service()
+        return self.service
+
+    def named(self):
+        if "a" not in self.by_name:
+            self.by_name["a"] = Service()
+        return self.by_name["a"]
+
+    def create(self):
+        self.latest = Service()
+        return self.latest
+
+CONTAINER = Container()
+
 def get_boxed():
     if BOX[0] is None:
         BOX[0] = leak()
@@ -255,6 +282,9 @@ def test_kept_by_search(): get_by_search()
 def test_kept_by_a_logger(): set_up_logging()
 def test_kept_by_cached_method(): ACCOUNT.client()
 def test_kept_by_cached_method_of_a_getters_object(): get_account().client()
+def test_kept_by_a_getter_of_its_class(): Reusable.get().send()
+def test_kept_by_a_getter_of_an_older_object(): CONTAINER.resolve().send()
+def test_kept_by_a_keyed_getter_of_that(): CONTAINER.named().send()
 def test_kept_boxed(): get_boxed()
 def test_kept_in_a_queue(): borrow()
 def test_kept_by_class(): Service.shared()
@@ -289,6 +319,7 @@ def test_leaks_into_a_logger(): logging.getLogger("shipped").addHandler(Shipper(
 def test_leaks_by_its_own_objects_cached_method(): Account().client()
 def test_leaks_under_its_own_object_as_key(): KEPT.append(Account()), KEPT[-1].join()
 def test_leaks_under_the_id_of_that(): Account().register()
+def test_leaks_what_an_older_object_only_remembers(): CONTAINER.create().send()
 def test_leaks_unheld(): ENGINE.fire_and_forget()
 def test_leaks_connection(): KEPT.append(ENGINE.connect().open())
 def test_leaks_own_engine(): KEPT.append(lib.Engine()), KEPT[-1].connect().open().close()
