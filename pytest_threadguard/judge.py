@@ -21,7 +21,7 @@ from .session.collection import Collection
 from .session.hints import Hints
 from .session.loader import Loader
 from .session.outcomes import Outcomes
-from .session.reporting import Reporting
+from .session.reporting import Reporting, Reruns
 from .session.results import Receiver, Results, Sender
 from .session.stale import StaleExemptions
 from .settings.extensions import Extensions
@@ -90,7 +90,7 @@ def build(config: pytest.Config, recorder: Recorder, beginning: Beginning) -> Ru
 
 def _register_hooks(config: pytest.Config, run: Run) -> None:
     settings, policies, results, queue, inventory = run.settings, run.policies, run.results, run.queue, run.inventory
-    plugins: dict[str, object] = {"reporting": run.reporting}
+    plugins: dict[str, object] = {"reruns": Reruns(), "reporting": run.reporting}
     if settings.json_path or settings.html_path:
         from .session.timeline import TimelineRecorder
 

@@ -23,7 +23,7 @@ from ..recorder.failures.failure import Failure, is_error
 from ..recorder.notes import StartNote
 from ..recorder.observing import Observer, observed_caller
 from ..recorder.owners import Lifetime, Owner
-from ..runtime.identity import Entry, IdentityMap
+from ..runtime.identity import IdentityMap, WeakEntry
 from ..runtime.patching import Patcher
 from ..runtime.references import finalizers_of, freed_with, holds, variables_of
 from .aftermath import Aftermath, notes_of
@@ -256,7 +256,7 @@ class _PluginRecord(Record):
 
 
 class _TrackedRecord(_PluginRecord):
-    ref: Entry["_TrackedRecord"]
+    ref: WeakEntry["_TrackedRecord"]
     stands_for: Callable[[], object] | None
 
     @property

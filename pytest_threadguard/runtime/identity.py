@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 V = TypeVar("V")
 
 
-class Entry(weakref.ref[Any], Generic[V]):
+class WeakEntry(weakref.ref[Any], Generic[V]):
     """Calling it gives the object, or None once that is gone."""
 
     __slots__ = ("key", "value")
@@ -17,12 +17,12 @@ class Entry(weakref.ref[Any], Generic[V]):
 
 class IdentityMap(Generic[V]):
     def __init__(self, on_collected: Callable[[int, V], object] | None = None) -> None:
-        self.entries: dict[int, Entry[V]] = {}
+        self.entries: dict[int, WeakEntry[V]] = {}
         self._on_collected = on_collected
         self._on_death = self._drop  # one bound method for all entries
 
-    def add(self, obj: object, value: V) -> Entry[V]:
-        entry: Entry[V] = Entry(obj, self._on_death)
+    def add(self, obj: object, value: V) -> WeakEntry[V]:
+        entry: WeakEntry[V] = WeakEntry(obj, self._on_death)
         entry.key = key = id(obj)
         entry.value = value
         self.entries[key] = entry
@@ -44,7 +44,7 @@ class IdentityMap(Generic[V]):
         # On 3.11, a collection in the middle of `dict.copy()` can leave the copy broken.
         return [value for entry in list(self.entries.values()) if (value := getattr(entry, "value", None))]
 
-    def _drop(self, entry: Entry[V]) -> None:
+    def _drop(self, entry: WeakEntry[V]) -> None:
         if self.entries.get(entry.key) is entry:
             del self.entries[entry.key]
             value = entry.value
@@ -53,7 +53,7 @@ class IdentityMap(Generic[V]):
                 self._on_collected(entry.key, value)
 
     @staticmethod
-    def _release(entry: Entry[V]) -> V:
+    def _release(entry: WeakEntry[V]) -> V:
         # Values often keep their entry; without this the pair would wait for the cycle collector.
         value = entry.value
         del entry.value

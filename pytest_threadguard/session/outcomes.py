@@ -14,7 +14,6 @@ from ..ownership.records import Rating, Record
 from ..reports.text import render
 from ..runtime import pytest_private
 from .hints import Hints
-from .reruns import Reruns
 from .results import Results
 
 if TYPE_CHECKING:
@@ -83,7 +82,6 @@ class Outcomes:
         self._failed_by_us: pytest.TestReport | None = None
         self._raised: dict[int, Leaks] = {}
         self._inventory = inventory
-        config.pluginmanager.register(Reruns(), "threadguard-reruns")
         queue.on_urgent = self._print_now
         inventory.listen("leaked", self._on_leak, queue.guard(_NAME))
 

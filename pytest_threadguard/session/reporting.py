@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from ..model.findings import Finding, Unchecked
+from ..model.masking import masked_test_id
 from ..model.parsing import BadValue
 from ..model.severity import Severity
 from ..reports.text import PLAIN, RED, YELLOW, Line, counted, printable, render
@@ -225,3 +226,21 @@ class Reporting:
                 self._print([(last_line, RED)])
             else:
                 reporter.write_sep("=", last_line, **RED)
+
+
+class Reruns:
+    """Keep the explanation of a failure in the summary when a rerun passes, since the failure is then not shown.
+
+    The explanation rides on the report that passed, so it also reaches the controller of pytest-xdist.
+    """
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        passed = terminalreporter.stats.get("passed", ())
+        flaky = [report for report in passed if hasattr(report, "threadguard_failed_before")]
+        if flaky:
+            terminalreporter.write_sep("=", "threadguard: flaky tests", **YELLOW)
+        for report in flaky:
+            test = printable(masked_test_id(report.nodeid))
+            terminalreporter.write_line(f"{test} failed, and then passed when it was run again", **YELLOW)
+            for line in report.threadguard_failed_before.splitlines():
+                terminalreporter.write_line(f"  {line}")
