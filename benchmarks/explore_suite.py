@@ -17,12 +17,14 @@ from collections import Counter
 from pathlib import Path
 
 COUNTS = r"(\d+) tests? explored \((\d+) with a finding\), (\d+) inconclusive, (\d+) without a choice"
+SAMPLE = "def pytest_collection_modifyitems(items):\n    items[:] = items[::{}]\n"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--checkout", type=Path, default=Path(__file__).parent.parent)
     parser.add_argument("--log", type=Path, help="keep pytest's output here")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="run only every Nth test")
     parser.add_argument("python")
     parser.add_argument("folder")
     parser.add_argument("arguments", nargs=argparse.REMAINDER)
@@ -31,8 +33,9 @@ def main():
         Path(scratch, "pytest_threadguard").symlink_to(args.checkout.resolve() / "pytest_threadguard")
         path = Path(scratch, "report.json")
         options = ["-q", "-p", "no:cacheprovider", "--threadguard-explore", f"--threadguard-json={path}"]
+        Path(scratch, "explore_sample.py").write_text(SAMPLE.format(args.every))
         done = subprocess.run(
-            [args.python, "-m", "pytest", *options, *args.arguments],
+            [args.python, "-m", "pytest", "-p", "explore_sample", *options, *args.arguments],
             cwd=args.folder,
             env={**os.environ, "PYTHONPATH": scratch, "PYTHONHASHSEED": "0", "PYTHONDONTWRITEBYTECODE": "1"},
             capture_output=True,

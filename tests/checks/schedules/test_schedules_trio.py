@@ -43,6 +43,14 @@ def test_update_lost_under_hypothesis(safe, monkeypatch):
     trio.run(both, add, add)
     assert state["sum"] == 2
 
+def test_worker_threads(safe):
+    hits, lock = {}, threading.Lock()
+    def add():
+        with lock if safe else threading.Lock():
+            hits["home"] = hits.get("home", 0) + 1
+    trio.run(both, *[lambda: trio.to_thread.run_sync(add)] * 2)
+    assert hits == {"home": 2}
+
 def test_cancelled_at_an_await(safe):
     idle = [1, 2]
     async def query():
@@ -76,6 +84,7 @@ def test_each_bug_is_found(suite):
         ("interleaving", "test_cancelled_at_an_await[bug]"),
         ("interleaving", "test_order_of_ready_tasks[bug]"),
         ("interleaving", "test_update_lost_under_hypothesis[bug]"),
+        ("interleaving", "test_worker_threads[bug]"),
     ]
     assert re.search(r"task add( #2)? read `state` at \S+ task add( #2)? changed it", outcome.text)
     assert outcome.report["unchecked"] == []

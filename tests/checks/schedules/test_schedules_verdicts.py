@@ -14,7 +14,7 @@ def guard(request, runs={}):
 """
 
 BUGS = """
-import os, queue, anyio, crashing
+import os, queue, selectors, socket, anyio, crashing
 
 pytestmark = pytest.mark.explore_schedules(count=40)
 
@@ -70,6 +70,44 @@ def test_half_done(guard):
         address["host"] = "b"
         address["port"] = 2
     twice(guard, move)
+
+def test_handed_on_before_it_is_built(guard):
+    listeners = []
+    class Listener:
+        def __init__(self):
+            self.name = "a"
+            listeners.append(self)
+            self.heard = []
+    def work():
+        for listener in listeners.copy():
+            listener.heard.append(1)
+        Listener()
+    twice(guard, work)
+
+@pytest.mark.explore_schedules(count=20)
+def test_a_hold_lasts_through_io(guard):
+    state, has_read, (near, far) = {"n": 0}, threading.Event(), socket.socketpair()
+    def slow():
+        with guard:
+            seen = state["n"]
+            has_read.set()
+            state["n"] = seen + 1
+    def talk():
+        has_read.wait()
+        for _ in range(5):
+            near.send(b"?")
+            near.recv(1)
+        with guard:
+            state["n"] += 1
+    def echo():
+        with selectors.DefaultSelector() as selector:
+            selector.register(far, selectors.EVENT_READ)
+            for _ in range(5):
+                selector.select()
+                far.send(far.recv(1))
+    with near, far:
+        together(echo, talk, slow)
+    assert state["n"] == 2
 
 def test_private_data(guard):
     till = Till()
@@ -162,7 +200,7 @@ async def test_every_cancellation(guard):
 """
 
 SOUND = """
-import contextlib, weakref, anyio
+import contextlib, queue, weakref, anyio
 
 pytestmark = pytest.mark.explore_schedules(count=60)
 
@@ -213,6 +251,28 @@ async def test_late_with_a_thread_and_a_guard(short):
 
 def test_nothing_shared():
     together(lambda: [1].pop(), lambda: [2].pop())
+
+def test_nothing_shared_by_comprehensions():
+    words = ["a", "b"]
+    def work(words=words):
+        words = [word for word in words]
+        return any(word for word in words)
+    together(work, work)
+
+def test_nothing_shared_before_it_is_built():
+    class Order:
+        def __init__(self):
+            self.item = "a"
+            self.amount = 1
+            self.price = 2
+    orders = queue.SimpleQueue()
+    def bill():
+        for _ in range(2):
+            order = orders.get()
+            total = order.amount
+            total *= order.price
+            assert order.item
+    together(bill, lambda: orders.put(Order()), lambda: orders.put(Order()))
 
 def test_looking_at_data_changes_nothing():
     class Lazy:
@@ -287,10 +347,11 @@ def test_only_schedules_that_passed_are_counted_so(suite):
     outcome = suite(SOUND, *ASYNCIO, "-v", grace="30")
     assert outcome.errors == outcome.report["unchecked"] == []
     said = dict(re.findall(r"explored: test_it.py::(\w+): (.*)", outcome.text))
-    assert len(said) == 7
+    assert len(said) == 9
     for test, text in said.items():
         assert ("--threadguard-timing" in text) == test.startswith("test_late"), test
-    assert said["test_nothing_shared"] == "24 schedules passed; no untried conflict is left"
+        assert text.endswith("no untried conflict is left") or not test.startswith("test_nothing_shared"), test
+    assert said["test_nothing_shared"].startswith("24 schedules passed")
     assert "failed from lost time alone" in suite.run(*ASYNCIO, "-k", "test_late_count").text
 
 

@@ -60,7 +60,7 @@ class _Lines(ast.NodeVisitor):
             line, column = _end(node)  # an assignment stores after its value's last call
             is_assignment = isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign)
             self._assigned_at = (line, column + 1) if is_assignment else None
-        if isinstance(node, ast.For | ast.AsyncFor | ast.comprehension):
+        if isinstance(node, ast.For | ast.AsyncFor):
             self.loops.add(node.iter.lineno)
         if isinstance(node, ast.AugAssign):
             self._note(node.target, Mode.READ, _end(node.target))
@@ -87,6 +87,12 @@ class _Lines(ast.NodeVisitor):
             self._note(node, Mode.WRITE, self._assigned_at or _end(node))
 
     visit_Name = visit_Attribute = visit_Subscript = _visit_path
+
+    def visit_comprehension(self, node: ast.comprehension) -> None:
+        """Its variables are its own, though the function around it would take them for globals."""
+        self.loops.add(node.iter.lineno)
+        for part in (node.iter, *node.ifs):
+            self.visit(part)
 
     def visit_Call(self, node: ast.Call) -> None:
         self._visit_parts(node.func)
@@ -152,7 +158,8 @@ class CodeAccesses:
 
     def of_line(self, line: int) -> list[Access]:
         accesses = self._file.accesses.get((line, "<lambda>" in self._code.co_qualname), ())
-        return [each for each in accesses if each.mode is not Mode.WRITE or not self._is_variable(each)]
+        assigns = ".0" not in self._code.co_varnames  # a comprehension only shares its line with the assignment
+        return [each for each in accesses if each.mode is not Mode.WRITE or (assigns and not self._is_variable(each))]
 
     def before_calls(self, line: int) -> list[Access]:
         first = self.first_calls.get(line)

@@ -35,6 +35,7 @@ _VISITS_TOUCHING = 8
 """Later visits of a thread to one place seldom show a new conflict, and to follow their data is slow."""
 _PATIENCE_WITH_IO = 0.004
 """What the test's own threads send each other has arrived by then, so a short wait need not take its real time."""
+_PATIENCE_WITH_BUSY = 0.05
 _CYCLE_PATIENCE, _REAL_CYCLE_PATIENCE = 10.0, 0.25
 _REAL_TIME_TO_END = 2.0
 _TOO_LONG = "a schedule took far more steps than the others"
@@ -310,7 +311,7 @@ class Scheduler(Supervisor):
             self.clock.stall_until(first)
             stall.has_lost_time = True
             if wait.deadline <= self.clock.now and self._timers[timed[0]].key != stall.plan.after:
-                stall.timer = self._timers[timed[0]]
+                stall.timer, stall.timer_ended_at = self._timers[timed[0]], len(self.visits)
                 if stall.plan.control is Control.POSTPONED:
                     wait.deadline += SHORT
                 if not is_prolonged:
@@ -393,13 +394,21 @@ class Scheduler(Supervisor):
                 self._pass_time()
         elif not self._ready and self._timers and self._last_parked and self._last_parked[0] is self._parked[0]:
             self._offer_stalls(*self._last_parked[1:])  # these waits began only once it was held
-        if self.in_control and (queue := self._ready or self._parked):
+        if self.in_control and (queue := self._ready or self._parked) and (self._ready or self._has_io_settled()):
             self.steps += 1
             self.clock.end_idling()
             self._stuck_since = None
             self.running = own_thread = queue.popleft()
             own_thread.is_waking = True
             own_thread.gate.open()
+
+    def _has_io_settled(self) -> bool:
+        """A thread that was just sent its data is about to come back, so a held one must not go on yet."""
+        if not self._away:
+            return True
+        self._stuck_since = self._stuck_since or Real.monotonic()
+        is_coming = any(is_asleep(each.native_id) is False for each in self._away)
+        return Real.monotonic() - self._stuck_since > (_PATIENCE_WITH_BUSY if is_coming else _PATIENCE_WITH_IO)
 
     def _pass_time(self) -> None:
         """Outside a stall, only now may a timeout expire."""
@@ -462,8 +471,12 @@ class Scheduler(Supervisor):
         return Timer(point.key ^ me.key, point, may_be_a_pause=is_pause)
 
     def note_timer(self, timer: Timer) -> None:
-        if (stall := self.stall) is not None and stall.plan.timer == timer.key and stall.timer is None:
+        if (stall := self.stall) is None or stall.plan.timer != timer.key:
+            return
+        if stall.timer is None:
             stall.timer_set_at = len(self.visits)
+        elif stall.woke_for_nothing is None and (me := self.me()) is not None:
+            stall.woke_for_nothing = all(visit[1][0] != me.key for visit in self.visits[stall.timer_ended_at :])
 
     def _block(self, me: OwnThread, wait: Wait, timer: Timer | None) -> None:
         __tracebackhide__ = True

@@ -35,7 +35,10 @@ class StallRecord:
     timer_set_at: int = 0
     stalled_at: int | None = None
     """Like `timer_set_at`, an index into the run's visits."""
+    timer_ended_at: int = 0
     since: float = 0.0
+    woke_for_nothing: bool | None = None
+    """The timer's thread set it again without taking a step, as a library's idle poll does."""
     has_lost_time: bool = False
     """This is for a thread's stall, which may end before any time has passed."""
     loop_stalled_too: bool = False

@@ -16,6 +16,8 @@ from .accesses import Access, Key, Mode, Path
 WHOLE: Any = ...
 """As a member, this is all that an object holds. As a value, it is one that we could not find."""
 _ANY = object()
+_ITEMS = object()
+"""This member is what subscripts reach in an object of another class, as against its attributes."""
 _CONTAINERS = (dict, list, set, deque, bytearray)
 _PLAIN_KEYS = (str, int, bytes, float, bool, type(None))
 _NO_DATA = (*_PLAIN_KEYS, tuple, frozenset, type, ModuleType, FunctionType, local, Logger)
@@ -83,6 +85,10 @@ class TouchRecorder:
         """These are the first fields of the next touches."""
         self._is_explored = is_explored
         self._tokens: IdentityMap[object] = IdentityMap()
+        self._only_actors: dict[object, int | None] = {}
+        """For each object that just one thread or job has touched so far, this is that one."""
+        self._under_construction = 0
+        """This is the id of the object whose `__init__` has the current line."""
 
     def note_file(self, path: str, writes: bool, name: str) -> None:
         self.touches.append(Touch(*self.step, path, WHOLE, writes, name))
@@ -91,6 +97,9 @@ class TouchRecorder:
         # Up to 3.11 a comprehension has a frame of its own, which lacks the variable that it iterates over.
         outer = frame.f_back if ".0" in frame.f_code.co_varnames else None
         variables = (cpython_sync.traced_locals(outer) if outer else {}) | cpython_sync.traced_locals(frame)
+        code = frame.f_code
+        is_constructor = code.co_name == "__init__" and code.co_argcount > 0
+        self._under_construction = id(variables.get(code.co_varnames[0])) if is_constructor else 0
         for path, mode, _, argument in accesses:
             if mode is Mode.CALL:
                 value, name = self._follow(frame, variables, Path(path.variable, path.steps[:-1]))
@@ -108,6 +117,11 @@ class TouchRecorder:
             token = self._tokens.add(holder, object()).value if type(holder).__weakrefoffset__ else id(holder)
         if self._kept is not None and type(token) is int:
             self._kept.append(holder)
+        actor = self.step[2]
+        if self._only_actors.setdefault(token, actor) != actor:
+            self._only_actors[token] = None
+        elif id(holder) == self._under_construction:
+            return  # nearly every object is handed on only once it is built, and a run shows if one is not
         self.touches.append(Touch(*self.step, token, member, writes, name))
 
     def _follow(self, frame: FrameType, variables: dict[str, Any], path: Path, writes: bool = False) -> tuple[Any, str]:
@@ -159,7 +173,8 @@ class TouchRecorder:
     def _item(self, holder: Any, key: Any, writes: bool, name: str) -> object:
         cls = type(holder)
         if not issubclass(cls, _NO_DATA):
-            self._note(holder, key if issubclass(cls, dict | list) else WHOLE, writes, name)
+            items = WHOLE if issubclass(cls, _CONTAINERS) else _ITEMS
+            self._note(holder, key if issubclass(cls, dict | list) else items, writes, name)
         if issubclass(cls, dict):
             return dict.get(holder, key, WHOLE)
         is_index = cls in (list, tuple) and type(key) is int and -len(holder) <= key < len(holder)
@@ -173,7 +188,7 @@ class TouchRecorder:
         if issubclass(cls, _CONTAINERS):
             is_keyed = method in _KEYED and issubclass(cls, dict)
             self._note(holder, key if is_keyed else WHOLE, method in _CHANGING, name)
-        elif function is WHOLE:
+        elif function is WHOLE or _class_attribute(type(function), "__set__")[0]:  # a slot or property is no method
             self._note(holder, (method,), False, method)
         elif type(function) not in (staticmethod, classmethod) and not (
             type(function) is FunctionType and self._is_explored(function)

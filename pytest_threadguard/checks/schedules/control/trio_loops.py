@@ -77,6 +77,10 @@ class ControlledTrio:
         self._trio: Any = trio
         self._core: Any = sys.modules["trio._core._run"]
         if hasattr(select, "epoll"):
+            # A worker that trio kept from an earlier run would be no thread of the schedule's.
+            workers: Any = sys.modules["trio._core._thread_cache"]
+            self._patcher.replace(workers, "THREAD_CACHE", workers.ThreadCache())
+            self._patcher.replace(workers, "IDLE_TIMEOUT", 0)
             self._patcher.replace(self._core, "_r", _Dice())
             self._patcher.wrap(self._core.TheIOManager, "get_events", self._watch_wait)
             self._patcher.wrap(self._core.Deadlines, "add", self._watch_deadline)

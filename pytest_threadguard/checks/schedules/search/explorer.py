@@ -153,10 +153,11 @@ class Explorer:
         began, count = Real.monotonic(), self._options.count
         self._schedules = self._passed = self._late = 0
         while self._schedules < (max(count, _FEWEST_SCHEDULES) if suspect else count):
-            if self._schedules >= _FEWEST_SCHEDULES and not suspect and not strategy.has_untried_conflict():
+            conflicts_only = self._schedules >= _FEWEST_SCHEDULES and not suspect
+            if conflicts_only and not strategy.has_untried_conflict():
                 self._remark += "; no untried conflict is left"
                 break
-            if (chooser := strategy.next()) is None:
+            if (chooser := strategy.next(conflicts_only)) is None:
                 break
             if self._is_out_of_time(began, has_done_enough=not suspect and self._passed >= max(count / 2, 2)):
                 break
@@ -188,6 +189,8 @@ class Explorer:
             self._late += trial.failure is not None
             strategy.give_up_on()
             return None
+        if trial.stall is not None and trial.stall.woke_for_nothing:
+            strategy.give_up_on()
         strategy.learn(chooser, trial)
         if trial.failure is not None and is_first_failure:
             trial = self._on_a_clock_we_trust(trial)

@@ -9,7 +9,7 @@ import itertools
 import math
 import random
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -41,37 +41,48 @@ class Conflicts:
 
     def learn(self, trial: Trial) -> bool:
         """Return whether a new conflict came to light."""
-        known, touched = len(self.unlocked) + len(self.changes), Touched(trial.touches)
+        known, touched = len(self.shared) + len(self.unlocked) + len(self.changes), Touched(trial.touches)
+        named = Touched(touch for touch in trial.touches if touch.name)
         for touch in filter(touched.conflicts, trial.touches):
             point = trial.visits[touch.visit][2]
             self.shared.add(point.key)
             point.looks_left = math.inf
-            if touch.name and touched.conflicts(touch, unless_locked=True):
+            if touch.name and named.conflicts(touch, unless_locked=True):
                 self.unlocked.add(point.key)
                 if touch.writes:
                     self.changes.add(point.key)
-        return len(self.unlocked) + len(self.changes) > known
+        return len(self.shared) + len(self.unlocked) + len(self.changes) > known
 
-    def after_changes(self, visits: Iterable[Visit]) -> set[Step]:
+    def after_changes(self, visits: Sequence[Visit]) -> set[Step]:
         """Return the steps that come straight after a change to contested data, which others can then see."""
-        steps = set()
-        has_changed: dict[int, bool] = {}
-        for actor, step, point, _, _ in visits:
-            if point.kind is PointType.LINE and has_changed.pop(actor, False):
-                steps.add(step)
-            if point.key in self.changes:
-                has_changed[actor] = True
-        return steps
+        return _steps_after(visits, {index for index, visit in enumerate(visits) if visit[2].key in self.changes})
 
 
 def with_held(trial: Trial) -> set[Step]:
-    """Return the steps that others took while a thread was held, on data that it touched once it went on."""
+    """Return the steps that others took while a thread was held, on data that it touched once it went on.
+
+    The step after a change counts too, since the held thread may then see the work half done.
+    """
     hold, visits = trial.holds[-1], trial.visits
     later = Touched(
         each for each in trial.touches if each.visit >= hold and visits[each.visit][1][0] == visits[hold][1][0]
     )
     meanwhile = during_hold(visits, trial.touches, hold)
-    return {visits[each.visit][1] for each in meanwhile if each.name and later.conflicts(each, unless_locked=True)}
+    contested = [each for each in meanwhile if each.name and later.conflicts(each, unless_locked=True)]
+    changes = {each.visit for each in contested if each.writes}
+    return {visits[each.visit][1] for each in contested} | _steps_after(visits, changes)
+
+
+def _steps_after(visits: Sequence[Visit], changes: Container[int]) -> set[Step]:
+    """Return the first step at a line that follows each of these visits in its own thread."""
+    steps = set()
+    has_changed: dict[int, bool] = {}
+    for index, (actor, step, point, _, _) in enumerate(visits):
+        if point.kind is PointType.LINE and has_changed.pop(actor, False):
+            steps.add(step)
+        if index in changes:
+            has_changed[actor] = True
+    return steps
 
 
 def overtaken_steps(trial: Trial) -> set[Step]:
@@ -92,6 +103,7 @@ class _Prospect(NamedTuple):
     plan: Plan
     offer: Offer
     choice: int
+    is_pair: bool = False
 
 
 class Strategy:
@@ -104,6 +116,8 @@ class Strategy:
         self._sweep: list[_Prospect] = []
         self._pairs: list[_Prospect] = []
         """These are second switches, back to a held thread, at data that both use."""
+        self._set_aside: list[_Prospect] = []
+        """These showed no conflict when their turn came. They return to the sweep once a new one is known."""
         self._conflicts = Conflicts()
         self._times_queued: Counter[tuple[object, ...]] = Counter()
         self._times_paired: Counter[Step] = Counter()
@@ -115,7 +129,7 @@ class Strategy:
         self._serial = itertools.count()
         self._turns = itertools.cycle(_TURNS)
 
-    def next(self) -> Chooser | None:
+    def next(self, conflicts_only: bool) -> Chooser | None:
         """Return None if the test has but one schedule."""
         self._latest_timer = None
         if self._starts:
@@ -125,7 +139,9 @@ class Strategy:
         turn = next(self._turns)
         while turn != _RANDOM and (queue := self._pairs if turn == _PAIRS and self._pairs else self._sweep):
             candidate = heapq.heappop(queue)
-            if self._is_open(candidate.offer):
+            if conflicts_only and not self._is_conflict(candidate):
+                self._set_aside.append(candidate)
+            elif self._is_open(candidate.offer):
                 return self._take(candidate.plan, candidate.offer, candidate.choice)
         if self._explored and self._dice.random() < 0.6:
             plan, offers = self._dice.choice(self._explored)
@@ -147,14 +163,14 @@ class Strategy:
         plan, (step, point, _, timer) = prospect.plan, prospect.offer
         if point.runs_threads and (plan.deviations or (step[:2], timer) in self._tried):
             return False
-        is_contested = point.key in self._conflicts.unlocked or point.key in self._after_changes
+        is_unlocked = point.key in self._conflicts.unlocked or prospect.is_pair
         if (plan.deviations or plan.stall) and (step[:2], timer) in self._tried:
-            return is_contested and len(plan.deviations) < (2 if timer is None else 1)
+            return is_unlocked and len(plan.deviations) < (2 if timer is None else 1)
         is_code = point.kind in (PointType.LINE, PointType.LOAD, PointType.STORE)
-        return is_contested or not is_code or point.key in self._conflicts.shared
+        return not is_code or point.key in self._conflicts.shared or point.key in self._after_changes
 
     def give_up_on(self) -> None:
-        """The test failed only for the time that it lost. After a few such stalls a timer is left alone."""
+        """The stall only lost time, or woke a poll for nothing. After a few such stalls a timer is left alone."""
         if self._latest_timer is not None:
             self._lost_to[self._latest_timer] += 1
 
@@ -171,7 +187,8 @@ class Strategy:
         if offers and depth < 4 and len(self._explored) < _RUNS_REMEMBERED:
             self._explored.append((plan, offers))
         if self._conflicts.learn(trial):
-            self._sweep = [each._replace(score=each.handicap + self._unlikeliness(each.offer)) for each in self._sweep]
+            waiting, self._set_aside = [*self._sweep, *self._set_aside], []
+            self._sweep = [each._replace(score=each.handicap + self._unlikeliness(each.offer)) for each in waiting]
             heapq.heapify(self._sweep)
         paired = with_held(trial) if trial.holds and depth == 1 else set()
         self._queue_pairs(plan, [offer for offer in offers if offer.step in paired])
@@ -181,7 +198,7 @@ class Strategy:
         for offer in offers:
             self._times_paired[offer.step] += 1
             score = 0.1 * self._times_paired[offer.step] - _has_open_iterator(offer) + self._dice.random()
-            heapq.heappush(self._pairs, _Prospect(score, next(self._serial), score, plan, offer, 1))
+            heapq.heappush(self._pairs, _Prospect(score, next(self._serial), score, plan, offer, 1, is_pair=True))
 
     def _queue(self, plan: Plan, offers: list[Offer], depth: int, trial: Trial) -> None:
         if depth > 1:  # only a place that is new is worth so deep a look
