@@ -100,7 +100,5 @@ class LeakChecker:
             else:
                 self._inventory.settle(lifetime)
         if with_resources:
-            # To collect what holds an urgent leak is to crash, and our own work must not bring that about.
-            is_urgent = any(record.is_urgent() for each in with_resources for record in each.resources.copy())
-            with collection_paused() if is_urgent else contextlib.nullcontext():
+            with collection_paused():  # The end of the run comes here too, and not through a test's teardown.
                 self._waiter.open(with_resources, waiting)

@@ -15,6 +15,7 @@ from ..recorder.owners import Lifetime, Owner
 from ..recorder.recorder import Recorder
 from ..runtime import cpython, pytest_private
 from ..runtime.real import Real
+from ..runtime.references import collection_paused
 from ..settings import markers
 
 if TYPE_CHECKING:
@@ -114,7 +115,12 @@ class Phases:
             while recorder.ended:
                 recorder.settle(recorder.ended.pop())
             return
-        run = recorder.load_judge()
+        # Our own work must not start a collection. It might end a leak and hide it, or crash, as a QThread's does.
+        with collection_paused():
+            self._judge(item, test)
+
+    def _judge(self, item: pytest.Item, test: Owner | None) -> None:
+        recorder, run = self._recorder, self._recorder.load_judge()
         may_have_findings = test is not None and (recorder.unjudged or recorder.failures or test.lifetime.resources)
         # A test or fixture may add a marker while it runs.
         if test and may_have_findings and (marked := markers.markers_of(item)) != self._marked:

@@ -167,6 +167,24 @@ def test_a_pool_that_only_a_later_collection_would_end_is_a_warning_too(suite):
     assert outcome.blamed("warn") == [("thread", "test_leaks")]
 
 
+def test_judging_a_leak_starts_no_collection_that_would_end_it(suite):
+    source = """
+        import gc
+
+        @pytest.fixture
+        def service():
+            yield
+            gc.collect()
+            cycle = [ThreadPoolExecutor()]  # origin
+            cycle[0].submit(int).result()
+            cycle.append(cycle)
+
+        def test_first(service): ...
+        def test_collector_is_on_again(): assert gc.isenabled()
+    """
+    suite(source).assert_blames(("thread", "service"))
+
+
 def test_jobs_on_a_shared_pool_belong_to_their_submitter(suite):
     suite("""
         from multiprocessing.pool import ThreadPool
