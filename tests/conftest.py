@@ -14,3 +14,9 @@ def suite(pytester, monkeypatch):
     # Hundreds of subprocesses would each compile the plugin anew.
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     return Suite(pytester)
+
+
+@pytest.fixture
+def without_coverage(monkeypatch):
+    """`tox -e coverage` would import multiprocessing in each subprocess, and replace its os._exit."""
+    monkeypatch.delenv("COVERAGE_PROCESS_CONFIG", raising=False)

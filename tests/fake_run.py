@@ -25,7 +25,9 @@ from pytest_threadguard.recorder.recorder import Recorder
 class FakeRecord(Record):
     kind, target = "thread", "app.work"
 
-    def __init__(self, run, creation, name, lasts, state, whole, harmless, holds_exit):
+    def __init__(
+        self, run, creation, name, lasts=math.inf, state=State.RUNNING, whole=None, harmless=False, holds_exit=False
+    ):
         super().__init__(creation)
         self.name = name
         self._run, self._ends_at, self._state = run, run.time + lasts, state
@@ -76,10 +78,10 @@ class FakeRun:
         self.recorder.fixture_values.offer(owner, [returns], self.recorder.next_serial())
         return owner
 
-    def start(self, name="worker", lasts=math.inf, state=State.RUNNING, whole=None, harmless=False, holds_exit=False):
+    def start(self, name="worker", **traits):
         """A resource that the calling line creates."""
         creation = self.ownership.creation(sys._getframe(1))
-        record = FakeRecord(self, creation, name, lasts, state, whole, harmless, holds_exit)
+        record = FakeRecord(self, creation, name, **traits)
         self.inventory.add(record)
         return record
 

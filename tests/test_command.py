@@ -1,4 +1,6 @@
+import contextlib
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +12,8 @@ from sample_findings import finding
 from pytest_threadguard import command
 from pytest_threadguard.model import baseline
 from pytest_threadguard.model.baseline import Entry
-from pytest_threadguard.model.report import Checked, Lane, Report
+from pytest_threadguard.model.findings import Unchecked
+from pytest_threadguard.model.report import Checked, Lane, LeftOut, Report, SettingsFile, Span
 from pytest_threadguard.reports import json_report
 
 RELEASED = Path(__file__).parent / "data" / "report-of-released-suite.json"
@@ -85,13 +88,19 @@ def test_a_report_saved_on_windows_or_by_a_later_release(run, encoding):
         (GOOD.replace('"line": 6', '"line": "6"'), "wrong type"),
         (GOOD.replace('"join it"', "3"), "wrong type"),
         (GOOD.replace('"timeline": []', '"timeline": [3]'), '"timeline"'),
+        (GOOD.replace('"stale": []', '"stale": "x"'), 'in "stale", a list is expected'),
+        (GOOD.replace('"definitions": []', '"definitions": [["a"]]'), "a list of 2 is expected"),
+        (GOOD.replace('"type": "test"', '"type": "suite"'), "none of test, fixture, session"),
+        (GOOD.replace('"error"', '"grave"'), "grave"),
+        (json_report.render(Report([], timeline=[Lane("", ["a"], "..", [])])), "do not fit its tests"),
+        (GOOD.replace("join it", "caf\xe9"), "not UTF-8"),
     ],
     ids=lambda value: str(value)[:20],
 )
 def test_a_bad_report_is_refused_by_name_and_nothing_is_written(run, text, cause):
     Path("good.json").write_text(GOOD)
     if text is not None:
-        Path("bad.json").write_text(text)
+        Path("bad.json").write_text(text, encoding="latin-1")
     for arguments in (("show", "--html"), ("baseline", "--write")):
         status, out, error = run(*arguments, "out", "good.json", "bad.json")
         assert (status, out, Path("out").exists()) == (2, "", False)
@@ -192,3 +201,27 @@ def test_a_run_that_checked_nothing_never_looks_clean(run, suite, args, reason):
     assert f"report.json is incomplete: {reason}\n" in together
     assert together.endswith("no findings, but not everything was checked\n")
     assert f"report.json: {reason}" in page.read_text()
+
+
+def test_a_report_is_read_back_as_it_was_written(tmp_path):
+    entry = Entry("t.py::db", "fixture", "thread", "app.py", "start", "app.poll", "TestA.db")
+    checked = Checked(["thread"], ["db"], [entry], [entry.definition], [LeftOut(["t.py::a[1]"], ["db"])])
+    lanes = [Lane("gw0", ["t.py::a"], "E", [Span("thread", 0, 0)])]
+    report = Report([finding(fixture="db")], [Unchecked(None, "why")], ["old"], False, lanes, checked)
+    report = report._replace(settings=SettingsFile("pytest.ini", ["name=x"]))
+    (tmp_path / "a.json").write_text(json_report.render(report))
+    assert json_report.load(tmp_path / "a.json") == report
+
+
+def test_a_report_that_is_too_large_is_not_read(run, monkeypatch):
+    monkeypatch.setattr(json_report, "_MOST_MEGABYTES", 0)
+    Path("a.json").write_text(GOOD)
+    assert "the limit for a report" in run("show", "a.json")[2]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="a closed pipe raises another error there")
+def test_a_reader_that_has_gone_is_no_error():
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "w") as pipe, contextlib.redirect_stdout(pipe):
+        assert command.main(["show", str(RELEASED)]) == 0

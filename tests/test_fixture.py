@@ -1,5 +1,7 @@
 """snapshot, leaks_since and no_leaks."""
 
+from harness import needs
+
 
 def test_snapshot_and_leaks_since(suite):
     suite(
@@ -73,4 +75,34 @@ def test_bad_arguments_are_named(suite):
                 threadguard.no_leaks(grace=-1)
             with pytest.raises(TypeError, match="result of snapshot"):
                 threadguard.leaks_since(None)
+            with pytest.raises(TypeError, match="makes a new list, not one"):
+                threadguard.check_lifecycle([])
+            with pytest.raises(TypeError, match="list has no stop or close or shutdown or aclose method"):
+                threadguard.check_lifecycle(list)
+            with pytest.raises(RuntimeError, match="needs a running asyncio loop"):
+                threadguard.acheck_lifecycle(list).send(None)
+            with pytest.raises(TypeError, match="stopped= takes a function"):
+                threadguard.register([], stopped=True)
+            with pytest.raises(ValueError, match="stop: 3 is not the name of a method"):
+                threadguard.register([], stop=3)
+            with pytest.raises(ValueError, match="Thread.daemon is not an instance method"):
+                threadguard.register(threading.current_thread(), stop="daemon")
+    """).assert_clean()
+
+
+def test_no_leaks_lets_trios_tasks_run_while_it_waits(suite):
+    needs("trio")
+    suite("""
+        import trio
+
+        def test_it(threadguard):
+            async def stop_later(stop):
+                stop.set()
+
+            async def main():
+                async with trio.open_nursery() as nursery, threadguard.no_leaks(grace=30):
+                    nursery.start_soon(stop_later, stop := threading.Event())
+                    leak(until=stop)
+
+            trio.run(main)
     """).assert_clean()

@@ -27,7 +27,7 @@ def test_it_can_be_blocked(suite, monkeypatch):
     assert "threadguard:" not in result.stdout.str()
 
 
-def test_nothing_heavy_is_imported_until_needed(suite):
+def test_nothing_heavy_is_imported_until_needed(suite, without_coverage):
     suite.write(
         """
         import sys

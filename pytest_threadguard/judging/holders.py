@@ -77,8 +77,7 @@ class Holders:
     def _is_still_kept(self, record: Record, others: Sequence[Record]) -> bool:
         if record in self._given:
             return self._older_holder(record) is not None
-        if (cache := cache_on(record.creation.note.stack)) is None:
-            return True
+        cache = cache_on(record.creation.note.stack)  # Nothing else keeps what we did not give to the session.
         # What it returned need not lead to the resource, so only a cache that has lost an entry is asked.
         counts = cache.cache_info()
         tests = {each.creation.during for each in others if cache_on(each.creation.note.stack) is cache}

@@ -24,6 +24,7 @@ from .stale import Review
 
 if TYPE_CHECKING:
     from ..model.report import Report
+    from .baseline_review import Comparison
     from .junit import JUnitEntries
 
 GREEN = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
@@ -79,8 +80,8 @@ class Reporting:
     def write(self, session: pytest.Session, review: Review, failing_crashes: Sequence[str], complete: bool) -> None:
         """Write every report, once, at the end. `complete` is false for a run that was cut short."""
         self._review, self._is_complete = review, complete
-        if self._settings.write_baseline:
-            self._write_baseline(session)
+        if self._settings.write_baseline and self._settings.baseline_path and review.baseline:
+            self._write_baseline(session, self._settings.baseline_path, review.baseline)
         failing_stale = self._review.stale if self._settings.fail_stale else []
         if failing_stale:
             self.fail(session, counted(len(failing_stale), "stale exemption"))
@@ -134,12 +135,9 @@ class Reporting:
         timeline, checked = results.timeline.of_all(results.process_summaries)
         return report._replace(timeline=timeline, checked=checked._replace(entries_in_use=in_use))
 
-    def _write_baseline(self, session: pytest.Session) -> None:
+    def _write_baseline(self, session: pytest.Session, path: Path, comparison: "Comparison") -> None:
         from ..baseline.updating import update_baseline
 
-        path, comparison = self._settings.baseline_path, self._review.baseline
-        if path is None or comparison is None:
-            return
         try:
             self.notice(update_baseline(path, lambda before: comparison.update))
             self._review = self._review._replace(baseline=comparison._replace(stale=[], followed={}))

@@ -6,6 +6,7 @@ from sample_findings import finding
 
 from pytest_threadguard import Severity
 from pytest_threadguard.baseline import matching as baseline_matching
+from pytest_threadguard.baseline.updating import update_baseline
 from pytest_threadguard.model import baseline
 from pytest_threadguard.model.baseline import Entry, Update
 from pytest_threadguard.model.parsing import BadValue
@@ -128,6 +129,8 @@ def test_both_sides_of_a_merge_give_the_larger_count():
         *((lambda c=count: text_of({"count": c}), "has the count") for count in (0, -1, 1.5, "2", True, 10**7)),
         (lambda: text_of({"owner": "a" * 10_001}), "over 10,000 characters"),
         (lambda: '{"format": ' + "9" * 5000 + "}", "thousands of digits"),
+        (lambda: text_of({"kind": " "}), "an empty kind"),
+        (lambda: "[" * 100_000, "nesting"),
         (lambda: text_of({}) + " " * 32_000_000, "over 32 MB"),
     ],
 )
@@ -135,3 +138,13 @@ def test_absurd_values_are_refused(tmp_path, make, cause):
     (tmp_path / "known.json").write_text(make())
     with pytest.raises(BadValue, match=f"known.json .*{cause}"):
         baseline.load(tmp_path / "known.json")
+
+
+def test_a_file_that_cannot_be_read_or_written_is_named(tmp_path):
+    with pytest.raises(BadValue, match="cannot read"):
+        baseline.load(tmp_path)
+    (tmp_path / "known.json").write_bytes(b'{"format": "caf\xe9"}')
+    with pytest.raises(BadValue, match=r"not UTF-8 text \(byte 15\)"):
+        baseline.load(tmp_path / "known.json")
+    with pytest.raises(BadValue, match=r"cannot write .*below"):
+        update_baseline(tmp_path / "known.json" / "below.json", lambda before: Update({}, (), ()))

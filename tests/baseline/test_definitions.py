@@ -26,6 +26,7 @@ class TestHeir(Base): pass
         ("test_a.py::_xunit_setup_module_fixture_test_a", False),
         ("test_star.py::test_any", False),
         ("cases.yaml::any", False),
+        ("unreadable.py::any", False),
         ("_pytest/tmpdir.py::tmp_path", False),
         ("session", False),
         ("test_gone.py::test_here", True),
@@ -35,6 +36,7 @@ class TestHeir(Base): pass
 def test_an_owner_is_gone_only_if_its_file_shows_it(tmp_path, owner, is_gone):
     (tmp_path / "test_a.py").write_text(SOURCE)
     (tmp_path / "test_star.py").write_text("from base import *")
+    (tmp_path / "unreadable.py").mkdir()
     (tmp_path / "cases.yaml").write_text("- other")
     assert Definitions(tmp_path).lacks(owner) is is_gone
 
@@ -55,3 +57,8 @@ def test_an_owner_is_gone_only_if_its_file_shows_it(tmp_path, owner, is_gone):
 def test_what_another_machine_may_define(tmp_path, source, is_defined):
     (tmp_path / "test_a.py").write_text(source)
     assert Definitions(tmp_path).may_define("test_a.py", ["test_a"]) is is_defined
+
+
+def test_a_method_may_be_assigned_to_its_class(tmp_path):
+    (tmp_path / "test_a.py").write_text("class T: pass\nif X:\n T.test_a = make()")
+    assert Definitions(tmp_path).may_define("test_a.py", ["T", "test_a"])

@@ -1,6 +1,14 @@
 """What a leak does during later tests: late logs, flakes and exceptions."""
 
+import logging
+import types
+
 import pytest
+from fake_run import FakeRun
+
+from pytest_threadguard.detectors.late_logs import LateLogs
+from pytest_threadguard.recorder.observing import Observer
+from pytest_threadguard.runtime.patching import Patcher
 
 LOGS = """
         GO, LOGGED = threading.Event(), threading.Event()
@@ -135,3 +143,25 @@ def test_a_leaked_thread_that_raises_names_its_owner(suite):
     outcome.result.stdout.fnmatch_lines(
         ["*ZeroDivisionError*", "*threadguard: this thread was left running by test_it.py::test_leaks"]
     )
+
+
+class Unprintable:
+    def __str__(self):
+        raise ValueError("no text")
+
+
+def test_a_record_that_cannot_be_formatted_shows_what_is_left():
+    reports = []
+    actor = types.SimpleNamespace(seconds_since_owner_ended=1.0)
+    monitor = types.SimpleNamespace(running=lambda: actor, report=lambda *args, rows, name: reports.append(rows))
+    monitor.observe = lambda name, callback: observer.observe(name, callback)
+    observer, template = Observer(patcher := Patcher(), FakeRun().queue.guard("late-log")), Unprintable()
+    LateLogs().start_monitoring(monitor)
+    try:
+        logging.makeLogRecord({})
+        for message, arguments in ("%d left", ("x",)), (template, ()):
+            logging.LogRecord("app", logging.INFO, "", 0, message, arguments, None)
+    finally:
+        patcher.undo()
+    shown = [rows()["logged"] for rows in reports]
+    assert shown == [["app: %d left"], ["app: (could not be formatted: ValueError: no text)"]]

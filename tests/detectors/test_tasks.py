@@ -685,3 +685,84 @@ def test_a_task_that_a_sync_fixture_signals_is_clean(suite, scope):
         """,
         *ASYNCIO,
     ).assert_blames(("task", "test_forgets_the_queue"))
+
+
+def test_loops_and_executors_in_less_usual_hands(suite):
+    outcome = suite(
+        """
+        SHARED = asyncio.new_event_loop()
+        OF_THE_SESSION = SHARED.create_task(asyncio.sleep(600)), SHARED.call_later(600, int)
+        BUSY = asyncio.new_event_loop()
+        threading.Thread(target=BUSY.run_forever, daemon=True).start()
+
+        def test_closes_a_loop_that_the_session_uses():
+            SHARED.run_until_complete(asyncio.sleep(0))
+            SHARED.close()
+
+        def test_queued_for_good():
+            busy = threading.Event()
+            BUSY.call_soon_threadsafe(lambda: (busy.set(), NEVER.wait()))  # origin
+            busy.wait()
+
+        def test_timer_of_a_leaked_thread():
+            loop, armed = asyncio.new_event_loop(), threading.Event()
+            def serve():
+                loop.call_later(600, int)
+                loop.call_soon(armed.set)
+                loop.run_forever()
+            threading.Thread(target=serve, daemon=True).start()  # origin
+            armed.wait()
+
+        async def test_awaits_many():
+            async def parent():
+                await asyncio.gather(*(asyncio.sleep(600) for _ in range(5)))
+            KEPT.append(asyncio.create_task(parent()))  # origin
+            await asyncio.sleep(0)
+
+        @pytest.mark.asyncio(loop_scope="module")
+        async def test_executor_of_a_wider_loop():
+            asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor())
+            await asyncio.to_thread(int)
+
+        def test_runs_a_running_loop():
+            async def again():
+                with pytest.raises(RuntimeError, match="already running"):
+                    asyncio.get_running_loop().run_forever()
+            asyncio.run(again())
+        """,
+        *ASYNCIO,
+    )
+    outcome.assert_blames(
+        ("task", "test_queued_for_good"),
+        ("thread", "test_timer_of_a_leaked_thread"),
+        ("task", "test_awaits_many"),
+    )
+    assert "was left queued on a busy loop by" in outcome.text
+    assert "2 more tasks" in outcome.text
+
+
+def test_a_task_whose_start_was_not_seen_is_its_loops_owners(suite):
+    outcome = suite("""
+        from pytest_threadguard.recorder.aio.tasks import TaskWatcher
+
+        TaskWatcher.on_first_step = lambda *args: None  # as on a loop in C that we do not know
+
+        def with_a_task(loop):
+            KEPT.append(asyncio.Task(asyncio.sleep(600), loop=loop))
+            loop.run_until_complete(asyncio.sleep(0))
+            return loop
+
+        @pytest.fixture
+        def loop():
+            return asyncio.new_event_loop()
+
+        def test_leaks(loop):
+            with_a_task(loop).close()
+
+        def test_leaves_a_loop(loop):
+            KEPT.append(loop)
+
+        def test_uses_that_loop():
+            with_a_task(KEPT[-1]).close()
+    """)
+    assert outcome.blamed() == [("task", "test_leaks")]

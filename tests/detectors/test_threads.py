@@ -322,3 +322,25 @@ def test_a_successor_started_just_before_the_verdict_is_the_same_leak(suite):
         def test_leaks():
             threading.Thread(target=first).start()  # origin
     """).assert_blames(("thread", "test_leaks"))
+
+
+def test_a_pool_that_was_shut_down_is_told_to_wait(suite):
+    outcome = suite("""
+        from multiprocessing.pool import ThreadPool
+
+        def test_executor():
+            KEPT.append(pool := ThreadPoolExecutor())  # origin
+            pool.submit(NEVER.wait)
+            pool.shutdown(wait=False)
+
+        def test_pool():
+            KEPT.append(pool := ThreadPool(1))  # origin
+            pool.apply_async(NEVER.wait)
+            pool.close()
+
+        def test_lets_them_end():
+            NEVER.set()
+    """)
+    outcome.assert_blames(("thread", "test_executor"), ("thread", "test_pool"))
+    fixes = [each["fix"].removeprefix("let its jobs finish, and ") for each in outcome.errors]
+    assert fixes == ["wait for it to shut down", "call join()"]

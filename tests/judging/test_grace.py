@@ -1,8 +1,9 @@
 import pytest
-from fake_run import FakeRun
+from fake_run import FakeRecord, FakeRun
 
 from pytest_threadguard import Severity
-from pytest_threadguard.ownership.records import State
+from pytest_threadguard.ownership.records import Description, State
+from pytest_threadguard.recorder.notes import FIRST_PRUNING
 
 
 def test_a_leak_is_waited_for_as_long_as_grace_and_no_longer():
@@ -129,3 +130,75 @@ def test_a_timer_that_fires_late_in_its_grace_is_a_warning(level, fired_at, foun
     run.end_test()
     run.checker.finish()
     assert run.found() == found
+
+
+def test_a_check_counts_what_owners_that_ended_since_its_moment_have_left():
+    run = FakeRun(grace=0)
+    run.begin()
+    moment = run.checker.now()
+    run.advance(1)
+    for name in "ended", "running":
+        run.recorder.foreground.append(fixture := run.wide_fixture(name))
+        run.start(name)
+        run.recorder.leave(fixture)
+        if name == "ended":
+            run.recorder.end(fixture)
+    assert [finding.name for _, finding in run.checker.since(moment, 0).wait()] == ["ended"]
+
+
+def test_a_check_reports_what_an_older_instance_starts_as_itself():
+    run = FakeRun()
+    run.begin()
+    maker, moment = run.start("service"), run.checker.now()
+    run.start("worker").creation.maker = maker
+    assert [finding.name for _, finding in run.checker.since(moment, 0).wait()] == ["worker"]
+
+
+def test_a_long_lived_owner_keeps_no_record_of_what_is_over():
+    run = FakeRun()
+    kept = run.start()
+    for _ in range(3 * FIRST_PRUNING):
+        run.start().is_over = lambda: True
+    assert kept in run.inventory.records()
+    assert len(list(run.inventory.records())) <= FIRST_PRUNING + 10
+
+
+def test_a_record_that_cannot_describe_itself_is_still_reported():
+    run = FakeRun(grace=0)
+    run.begin()
+    run.start().describe = lambda parts: 1 / 0
+    run.end_test()
+    findings, unchecked = run.queue.drain()
+    assert ([each.name for each in findings], [each.crash for each in unchecked]) == (["worker"], [True])
+
+
+def test_a_crash_in_the_search_for_holders_leaves_the_leak_with_its_test():
+    run = FakeRun(grace=0)
+    run.begin()
+    run.start().starting_calls = lambda: [None]
+    run.end_test()
+    findings, [crash] = run.queue.drain()
+    assert ([each.test for each in findings], "search for holders" in crash.reason) == (["test_a"], True)
+
+
+def test_a_successor_that_starts_while_its_leak_is_described_shares_its_rating():
+    run = FakeRun(grace=0)
+    test, first, successors = run.begin(), run.start(), []
+
+    def describe(parts):
+        successors.append(FakeRecord(run, run.ownership.creation_for(test), "successor"))
+        run.inventory.add(successors[0])
+        successors[0].creation.parent = first.creation.serial
+        return Description()
+
+    first.describe = describe
+    run.end_test()
+    assert successors[0].creation.rating.severity == "error"
+    assert successors[0] in run.inventory.records()
+
+
+def test_a_forked_child_leaves_the_parents_resources_to_the_parent():
+    run = FakeRun()
+    run.start()
+    run.inventory.continue_in_fork()
+    assert list(run.inventory.records()) == []

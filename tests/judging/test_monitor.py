@@ -1,13 +1,15 @@
 import asyncio
 import inspect
+import math
 import sqlite3
 import sys
 
 import pytest
 from fake_run import FakeRun
 
-from pytest_threadguard import Detector, Resource
+from pytest_threadguard import Detector, Resource, Severity
 from pytest_threadguard.judging.monitor import DetectorMonitor
+from pytest_threadguard.model.rules import Rule
 from pytest_threadguard.recorder.observing import Observer
 from pytest_threadguard.runtime.patching import Patcher
 
@@ -186,3 +188,54 @@ def test_an_event_of_background_work_goes_to_its_owner(run, monitor):
     assert monitor.running().seconds_since_owner_ended is not None
     monitor.report(monitor.running(), "renewed too late", name="lease")
     assert run.found() == [("error", "lease", "test_a")]
+
+
+def test_an_object_that_is_tracked_again_is_its_new_owners(run, monitor):
+    lease = Lease()
+    for test in "test_a", "test_b":
+        run.begin(test)
+        monitor.track(lease)
+        run.end_test()
+    assert run.found() == [("error", "lease", "test_a"), ("error", "lease", "test_b")]
+    assert [each.creation.owner.name for each in run.inventory.records()] == ["test_b"]
+
+
+def test_a_tracked_object_is_named_after_its_class_by_default(run, start):
+    class Plain(Leases):
+        describe = Detector.describe
+
+    run.begin()
+    start(Plain()).track(lease := Lease())
+    run.end_test()
+    assert run.found() == [("error", type(lease).__name__, "test_a")]
+
+
+@pytest.mark.parametrize(
+    ("methods", "reason"),
+    [({}, "must define scan() or start_monitoring()"), ({"scan": lambda self: ["lease"]}, "must give Resource")],
+)
+def test_a_detector_that_sees_nothing_usable_is_told_what_to_define(run, start, methods, reason):
+    start(type("Blind", (Detector,), {"kind": "lease", **methods})())
+    [crash] = run.queue.drain()[1]
+    assert reason in crash.reason
+
+
+class Echoes(Leases):
+    kind, reports_aftermath = "echo", True
+
+
+@pytest.mark.parametrize(
+    ("rules", "levels", "kinds"),
+    [([], {}, ["thread", "echo"]), (["name=worker"], {}, []), ([], {"echo": Severity.OFF}, ["thread"])],
+)
+def test_what_a_leak_does_later_is_reported_once_unless_either_is_ignored(run, start, rules, levels, kinds):
+    run.rater.add_library_rules(Rule.parse(rule, ()) for rule in rules)
+    monitor = start(Echoes())
+    run.begin(kind_levels=levels, late_log_after=-math.inf)
+    leak = run.start()
+    run.end_test()
+    for _ in range(2):
+        monitor.report(leak.creation, "echo: it spoke", name="worker")
+        run.checker.judge()
+    run.checker.finish()
+    assert [each.kind for each in run.queue.drain()[0]] == kinds

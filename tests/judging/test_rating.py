@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 from fake_run import FakeRun
 
@@ -51,3 +53,23 @@ def test_the_offered_rule_hides_its_own_cause():
 
     [finding] = leak()
     assert leak(finding.allow) == []
+
+
+def test_a_wide_fixtures_rule_names_it_when_no_code_of_the_users_started_the_leak():
+    run = FakeRun(grace=0)
+    run.recorder.foreground.append(fixture := run.wide_fixture())
+    record = run.start()
+    record.target, record.creation.stack = "threading.Event.wait", ()
+    run.recorder.leave(fixture)
+    run.recorder.end(fixture)
+    run.checker.judge()
+    assert [each.allow for each in run.queue.drain()[0]] == ["kind=thread target=threading.Event.wait fixture=client"]
+
+
+def test_a_fixture_without_code_has_no_file():
+    assert FakeRun().rater.fixture_name("client", "module", functools.partial(dict), "t.py").defined_in == ""
+
+
+def test_levels_order_by_weight_and_not_as_text():
+    assert Severity.WARN <= Severity.ERROR <= "error"
+    assert not Severity.INFO <= Severity.OFF

@@ -2,6 +2,10 @@
 
 import pytest
 from harness import XDIST
+from sample_findings import finding
+
+from pytest_threadguard import Severity
+from pytest_threadguard.reports.github import job_summary
 
 HOSTILE = "a\n::error::forged %0A | <b>&amp; \x1b[31m ##[error]x \udc80 \r`[x](y)"
 
@@ -69,3 +73,38 @@ def test_users_text_stays_text(suite, github, args):
     row = github.read_text().strip().splitlines()[-1]
     assert row.count("|") == 6
     assert not set("<>`[") & set(row)
+
+
+def test_the_job_summary_has_a_limit_and_no_info():
+    assert job_summary([finding(severity=Severity.INFO)]) == ""
+    table = job_summary([finding(name=f"poller{number}") for number in range(103)])
+    assert (table.count("| thread |"), "3 more causes" in table) == (100, True)
+
+
+def test_outputs_that_can_no_longer_be_written_fail_the_run_and_spare_the_summary(suite, github, monkeypatch):
+    monkeypatch.delenv("GITHUB_WORKSPACE")
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", "out/summary.md")
+    source = """
+        import shutil
+
+        def test_leaks():
+            shutil.rmtree("out")
+            open("out", "w").close()
+            KEPT.append(leak())
+    """
+    options = ["--threadguard-html=out/page.html", "--threadguard-graphs=out", "--threadguard-baseline=out/known.json"]
+    outcome = suite(source, *options, "--threadguard-write-baseline")
+    assert outcome.status == pytest.ExitCode.USAGE_ERROR
+    outcome.result.stdout.fnmatch_lines(
+        [
+            "cannot write *known.json: *",
+            "cannot write *page.html: *",
+            "cannot write the graphs: *",
+            "*failed this run: a baseline that could not be written*",
+        ]
+    )
+    (suite.path / "out").unlink()
+    (suite.path / "out").mkdir()
+    outcome = suite.run(level="warn")
+    assert (outcome.status, "cannot append to GITHUB_STEP_SUMMARY" in outcome.text) == (0, True)
+    assert commands(outcome)[0].startswith("::warning file=test_it.py,")

@@ -92,3 +92,12 @@ def test_what_can_no_longer_run_overlaps_no_test(suite, level):
 def test_a_hang_comes_first_among_the_errors():
     page = html_report.render(Report([finding(), finding(), finding(name="stuck", kind="hang")]))
     assert re.findall(r"<span>\d\. (\w+)", page) == ["hang", "thread"]
+
+
+def test_what_does_not_fit_the_page_is_counted(monkeypatch):
+    monkeypatch.setattr(html_report, "_BYTES_FOR_CAUSES", 3000)
+    monkeypatch.setattr(html_report, "_BYTES_FOR_RULES", 100)
+    page = Page(html_report.render(Report([finding(name=f"poller{number}") for number in range(20)])))
+    left_out = int(re.search(r"(\d+) more causes did not fit", page.text)[1])
+    assert page.text.count("error: thread") == 20 - left_out > 0
+    assert "There are too many for this page" in page.text

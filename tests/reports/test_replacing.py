@@ -1,5 +1,8 @@
 """A report replaces only an empty file, or an earlier report of its kind."""
 
+import argparse
+import os
+import types
 from pathlib import Path
 
 import pytest
@@ -11,6 +14,7 @@ from pytest_threadguard.model.parsing import BadValue
 from pytest_threadguard.model.report import Report
 from pytest_threadguard.reports import graphs, html_report, json_report
 from pytest_threadguard.runtime import files
+from pytest_threadguard.session.failed_start import replace_earlier_reports
 
 OURS = {
     files.JSON_REPORT: json_report.render(Report([finding()])),
@@ -86,3 +90,32 @@ def test_a_run_that_cannot_start_leaves_no_earlier_report(suite, conftest, optio
     report = json_report.load(suite.path / "old.json")
     assert (outcome.status, report.complete, report.findings) == (pytest.ExitCode.USAGE_ERROR, False, [])
     assert (suite.path / "mine.html").read_text() == "mine"
+
+
+@pytest.mark.parametrize("asks_for_help", [True, False])
+def test_asking_for_help_is_no_failed_start(tmp_path, asks_for_help):
+    (tmp_path / "old.json").write_text(OURS[files.JSON_REPORT])
+    options = argparse.Namespace(help=asks_for_help, threadguard_json="old.json", threadguard_html=None)
+    params = types.SimpleNamespace(dir=tmp_path)
+    replace_earlier_reports(types.SimpleNamespace(known_args_namespace=options, invocation_params=params))
+    assert json_report.load(tmp_path / "old.json").complete is asks_for_help
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="there are no named pipes")
+def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as reader:
+        files.check_writable(pipe, files.JSON_REPORT)
+        files.write_whole(pipe, "report")
+        assert (reader.read(), pipe.is_fifo()) == ("report", True)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="the stand-in for dot is a shell script")
+@pytest.mark.parametrize(("script", "said"), [('echo picture > "$3"', "poller.png"), ("exit 3", "dot failed")])
+def test_dot_draws_each_graph(tmp_path, monkeypatch, script, said):
+    (tmp_path / "dot").write_text(f"#!/bin/sh\n{script}")
+    (tmp_path / "dot").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    [line] = graphs.write_graphs([finding(held_by=(Link("app", "module"),))], tmp_path)
+    assert said in line
+    assert (tmp_path / "1-thread-poller.png").exists() is (said == "poller.png")

@@ -101,3 +101,7 @@ def test_only_the_star_is_special():
     rule = Rule.parse("name=w[1]?*", KINDS)
     assert rule.matches({"name": ["w[1]?\nmore"]})
     assert not rule.matches({"name": ["w1x"]})
+
+
+def test_a_whole_rule_may_be_in_quotes():
+    assert Rule.parse("'kind=thread name=a'", KINDS) == Rule.parse("kind=thread name=a", KINDS)

@@ -276,3 +276,18 @@ def test_a_raw_thread_may_yet_wake_a_writer(suite):
             threading.Thread(target=lambda: (go.wait(), path.touch())).start()
     """)
     assert (suite.path / "written").exists()
+
+
+def test_the_sessions_thread_that_fails_while_a_plugin_stops_it_fails_the_run(suite):
+    suite.file("conftest.py", "def pytest_unconfigure():\n import test_it; test_it.NEVER.set(); test_it.THREAD.join()")
+    outcome = suite("""
+        def serve():
+            NEVER.wait()
+            raise ValueError("at the very end")
+
+        THREAD = threading.Thread(target=serve)
+        THREAD.start()
+
+        def test_it(): pass
+    """)
+    assert (outcome.status, outcome.blamed()) == (1, [("lost-error", "session")])

@@ -71,7 +71,7 @@ def test_during_a_later_test_both_are_named(suite, asked, status):
     assert (outcome.report["complete"], outcome.failed) == (False, {"test_victim"})
 
 
-def test_os_exit_is_otherwise_as_it_was(suite):
+def test_os_exit_is_otherwise_as_it_was(suite, without_coverage):
     suite(f"""
         import copy, inspect, os, pickle
         from unittest import mock
@@ -97,3 +97,16 @@ def test_os_exit_is_otherwise_as_it_was(suite):
             together(fork)
             assert KEPT == [0]
     """).assert_clean()
+
+
+def test_a_leak_that_exits_with_0_after_pytests_end_keeps_the_red_status(suite):
+    source = """
+        import os
+
+        def test_leaks():
+            threading.Thread(target=lambda: (threading.main_thread().join(), os._exit(0))).start()
+
+        def test_fails():
+            assert False
+    """
+    assert suite(source, level="warn").status == 1

@@ -365,9 +365,13 @@ def test_bad_arguments_say_what_to_do(suite):
 
         @pytest.mark.must_stop([sqlite3.Connection])
         def test_c_type(): pass
+
+        @pytest.mark.must_stop([])
+        def test_empty(): pass
     """)
-    outcome.result.assert_outcomes(errors=8)
+    outcome.result.assert_outcomes(errors=9)
     for advice in (
+        "the list is empty",
         "give a list, even for one class: @pytest.mark.must_stop([Service])",
         "give the classes as one list",
         "Write it as package.module.Class",
@@ -474,3 +478,30 @@ def test_a_class_without_an_init_keeps_its_signature(suite):
         def test_it():
             assert str(inspect.signature(Service)) == "()"
     """).assert_clean()
+
+
+def test_markers_that_overlap_on_a_family_of_classes(suite):
+    suite("""
+        class Base:
+            def __init__(self): self.is_open = True
+            def stop(self): pass
+            def halt(self): pass
+
+        class Heir(Base):
+            def __init__(self): super().__init__()
+
+        pytestmark = pytest.mark.must_stop([Base])
+
+        def test_one_instance_is_one_finding():
+            KEPT.append(Base.__new__(Heir))
+            Base.__init__(KEPT[-1])  # origin
+            KEPT[-1].__init__()
+
+        @pytest.mark.must_stop([Base], stop="halt")
+        def test_the_nearest_marker_names_the_method():
+            Heir().halt()
+
+        @pytest.mark.must_stop([Heir], severity="off")
+        def test_a_subclass_is_excused():
+            KEPT.append(Heir())
+    """).assert_blames(("resource", "test_one_instance_is_one_finding"))

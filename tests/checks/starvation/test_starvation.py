@@ -5,6 +5,7 @@ import textwrap
 import pytest
 from harness import ASYNCIO, XDIST
 
+from pytest_threadguard.checks.starvation import payloads
 from pytest_threadguard.runtime import cpython
 
 HELPERS = """
@@ -377,3 +378,55 @@ def test_the_private_names_of_queues(module, name):
     assert list(cpython.queue_storage(pending)) == ["item"]
     assert getattr(pending, cpython.QUEUE_GET)() == "item"
     assert pending.empty()
+
+
+def test_odd_queues_and_items(suite):
+    source = """
+        import collections
+
+        EARLY = queue.PriorityQueue()
+        EARLY.put((9, 0, Job("early")))
+
+        class Hidden(queue.Queue):
+            def _init(self, size): self.items = []
+            def _qsize(self): return len(self.items)
+            def _put(self, item): heapq.heappush(self.items, item)
+            def _get(self): return heapq.heappop(self.items)
+
+        class Static(queue.Queue):
+            _get = staticmethod(lambda: "always")
+
+        def test_starves_behind_many():
+            for name in "abcde":
+                EARLY.put(in_tuple(1, Job(name)))
+            for _ in range(30):
+                EARLY.put(in_tuple(1, EARLY.get()[-1]))  # origin
+
+        def test_starves_where_we_cannot_count():
+            retry(Hidden())
+
+        def test_unwatched_method_and_code_as_an_item():
+            static, pending = Static(), queue.PriorityQueue()
+            static.put(1)
+            pending.put(sys)
+            assert (static.get(), pending.get()) == ("always", sys)
+
+        def test_a_collection_frees_what_was_served():
+            pending, marker = queue.PriorityQueue(), str(time.time())
+            pending.put([marker])
+            pending.get()
+            held = sys.getrefcount(marker)
+            gc.collect()
+            assert sys.getrefcount(marker) == held - 1
+    """
+    outcome = suite(MARKED + textwrap.dedent(source))
+    assert_catches_the_starving(outcome)
+    outcome.result.stdout.fnmatch_lines(["*and 2 more", "  note      it was put before the check began*"])
+
+
+def test_an_item_that_changes_while_it_is_read_has_no_fields(monkeypatch):
+    def changing(obj):
+        raise RuntimeError("dictionary changed size during iteration")
+
+    monkeypatch.setattr(payloads, "own_attributes", changing)
+    assert payloads.sketch(queue.Queue()) == "<Queue>"
