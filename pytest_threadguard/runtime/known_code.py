@@ -167,7 +167,8 @@ TRACERS = {
     "_pydevd_bundle.": "the debugger's engine",
 }
 # Their locks guard only their own state, and order nothing of the test's.
-PRIVATE_LOCK_USERS = {**TESTING_PACKAGES, "coverage": "guards its data", "execnet": "guards its channels"}
+PRIVATE_LOCK_USERS = {**TESTING_PACKAGES, "execnet": "guards its channels"}
+LOCKS_ANYWHERE = {"coverage": "its callback locks wherever code first runs, even in the middle of a switch of threads"}
 # While a schedule runs on virtual time, these still get the real clock.
 ON_REAL_TIME = {
     **TESTING_PACKAGES,

@@ -1,6 +1,8 @@
+import sys
 import threading
 from types import SimpleNamespace
 
+from pytest_threadguard.checks.sync.callers import Use, use_in
 from pytest_threadguard.checks.sync.held_locks import HeldLocks
 
 
@@ -38,3 +40,8 @@ def test_locks_that_die_while_held_do_not_pile_up_or_pass_for_new_ones():
         table.take(me, lock, "here")
         del lock
     assert (len(me.held), table.all()) == (1, [])
+
+
+def test_no_check_sees_the_lock_that_coverage_takes_in_its_callbacks():
+    frame = eval("sys._getframe()", {"__name__": "coverage.sysmon", "sys": sys})
+    assert use_in(frame) is Use.BOOKKEEPING

@@ -4,7 +4,7 @@ import enum
 from types import CodeType, FrameType
 
 from ...runtime import cpython_sync
-from ...runtime.known_code import PRIVATE_LOCK_USERS
+from ...runtime.known_code import LOCKS_ANYWHERE, PRIVATE_LOCK_USERS
 
 _MACHINERY = frozenset(
     {*PRIVATE_LOCK_USERS, "logging", "importlib", "_frozen_importlib"}
@@ -22,7 +22,7 @@ class Use(enum.Enum):
     INCIDENTAL = enum.auto()
     """The lock guards the private state of a library, such as logging or an executor."""
     BOOKKEEPING = enum.auto()
-    """The lock guards threading's own record of its threads."""
+    """The lock guards threading's own record of its threads, or a tracer's of its lines. No check sees it."""
     QUEUES = enum.auto()
     AWAITS_BARRIER = enum.auto()
     FORWARDS = enum.auto()
@@ -81,6 +81,8 @@ def real_caller(frame: FrameType) -> tuple[FrameType, Use]:
 
 
 def _classify(module: str, function: str) -> Use:
+    if module.partition(".")[0] in LOCKS_ANYWHERE:
+        return Use.BOOKKEEPING
     if module.partition(".")[0] in _MACHINERY or module == "concurrent.futures.thread":
         return Use.INCIDENTAL
     uses = _USES.get(module, {})
