@@ -28,18 +28,24 @@ _LITERAL = r"""[bf]?(?:"(?P<double>[^"{]+)"|'(?P<single>[^'{]+)')"""
 _TOKEN_PREFIX = r"(?:gh[pousr]_|github_pat_|glpat-|xox[abprs]-|sk-|sk_live_|pypi-|hf_)"
 # A password may hold a slash or an at sign, but a number before a slash is a port.
 _URL_PASSWORD = r"""://[^\s/:@\[]*:(?!\d{1,5}/)(?P<bare>[^\s{@]{1,500}+(?:@[^\s/{@"']*+(?=@))*)@"""
+_HOW_IT_FAILED = "(?:returned non-zero|timed out after|died with)"
+# The errors of subprocess quote the child's whole command, of which only the program is kept.
+_FAILED_COMMAND = rf"(?s)\bCommand '(?:[^\s=]++ )?+(?!{_HOW_IT_FAILED})(?P<bare>.+?)[\])]?' {_HOW_IT_FAILED}"
+_PRIVATE_KEY = r"PRIVATE KEY-----\s*(?P<bare>[^-]+)"
 # In a source line, `token=token` names a variable and hides nothing. So only a literal counts there.
 _IN_ANY_LINE = (
     rf"""{_NAME}["']?\s*[=:]\s*{_LITERAL}""",
     rf"""["'](?=-){_NAME}["'],\s*(?!["']-){_LITERAL}""",
     _URL_PASSWORD,
+    _FAILED_COMMAND,
     rf"\b(?P<bare>{_TOKEN_PREFIX}(?=[\w-]*\d)[\w-]{{16,}})",
     r"\b(?P<bare>(?-i:AKIA[0-9A-Z]{16})|eyJ[\w-]{8,}\.[\w-]+\.[\w-]*)",
 )
 _IN_PROSE = (
     *_IN_ANY_LINE,
-    r"(?s)PRIVATE KEY-----\s*(?P<bare>[^-]+)",
+    _PRIVATE_KEY,
     rf"""\b(?:authorization["']?:\s*["']?[a-z]+|bearer)\s+{_VALUE}""",
+    r"""\bcookie["']?:\s*b?["']?(?P<bare>[^\s=]+=[^\n']+)""",
     rf"{_NAME}={_VALUE}",
     rf"[?&](?:key|sig|[\w-]*signature)={_VALUE}",
     # A class such as InvalidToken begins the text of its error, and a file such as auth.py comes before its line.
@@ -84,7 +90,8 @@ def masked_finding(finding: Finding, known: Sequence[str]) -> Finding:
 
     def note(value: Note) -> Note:
         mask = masked_line if value.label == "replay" else masked_prose  # A command must still run.
-        return Note(value.label, tuple(mask(line, known) for line in value.lines), tuple(map(frame, value.frames)))
+        lines = _masked_across(value.lines)
+        return Note(value.label, tuple(mask(line, known) for line in lines), tuple(map(frame, value.frames)))
 
     holder, name = finding.object, masked_prose(finding.name, known)
     return dataclasses.replace(
@@ -98,6 +105,14 @@ def masked_finding(finding: Finding, known: Sequence[str]) -> Finding:
         notes=tuple(map(note, finding.notes)),
         object=holder and holder._replace(origin=holder.origin and frame(holder.origin)),
     )
+
+
+def _masked_across(lines: Sequence[str]) -> Sequence[str]:
+    """Mask the secrets that span lines, which no single line gives away."""
+    whole = text = "\n".join(line[:_LONGEST_TEXT] for line in lines)
+    for pattern in _PRIVATE_KEY, _FAILED_COMMAND:
+        text = re.sub(pattern, _masked_match, text)
+    return lines if text == whole else text.split("\n")
 
 
 @functools.lru_cache(maxsize=1)

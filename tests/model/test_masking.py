@@ -1,10 +1,13 @@
 import json
+from subprocess import CalledProcessError, TimeoutExpired
 from urllib.parse import quote
 
 import pytest
+from sample_findings import finding
 
 from pytest_threadguard.introspection.commands import program_of, shown_command
 from pytest_threadguard.model import masking
+from pytest_threadguard.model.findings import Note
 
 
 @pytest.mark.parametrize(
@@ -51,6 +54,36 @@ def test_a_line_for_a_shell_is_read_word_by_word():
 )
 def test_prose_loses_its_secret_and_nothing_else(text):
     assert masking.masked_prose(text).strip() == text.replace("swordfish\n", "***").replace("swordfish", "***")
+
+
+@pytest.mark.parametrize(
+    ("command", "shown"),
+    [
+        (["dump", "-u", "root", "-pswordfish"], "['dump', ***]"),
+        (("dump", "swordfish"), "('dump', ***)"),
+        ("dump -a swordfish | gzip", "dump ***"),
+        ("PG=swordfish dump", "***"),
+        (["dump"], "['dump']"),
+    ],
+)
+def test_the_error_of_a_child_shows_only_its_program(command, shown):
+    for error in CalledProcessError(1, command), CalledProcessError(-15, command), TimeoutExpired(command, 5):
+        expected = f"backup failed: {error}".replace(str(command), shown)
+        assert masking.masked_prose(f"backup failed: {error}") == masking.masked_line(expected) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["-----BEGIN RSA PRIVATE KEY-----\nswordfish\nswordfish", str(CalledProcessError(1, "cd /\ndump -a swordfish\n"))],
+)
+def test_a_secret_of_several_lines_is_hidden_in_a_finding(text):
+    masked = masking.masked_finding(finding(notes=(Note("raised", tuple(text.splitlines())),)), ())
+    assert "swordfish" not in repr(masked)
+
+
+@pytest.mark.parametrize("text", ["{'Cookie': 'id=swordfish; b=swordfish'}", "Set-Cookie: id=swordfish"])
+def test_a_cookie_is_hidden(text):
+    assert "swordfish" not in masking.masked_prose(text)
 
 
 @pytest.mark.parametrize(
