@@ -22,7 +22,7 @@ from ..runtime.names import code_of, dotted_name
 from ..runtime.references import holds, package_of
 from .callers import Caller
 from .records import Record
-from .stop_evidence import ClassSource, statements_around, statements_of
+from .stop_evidence import ClassSource, Statement, statements_around, statements_of
 
 _ENDS_WHAT_WAS_STARTED = ("stop", "shutdown", "close", "aclose", "terminate", "cancel")
 _ENDS_AN_OBJECT = ("close", "aclose", "shutdown", "stop", "dispose", "disconnect", "terminate", "quit")
@@ -129,7 +129,8 @@ def _fix_through(
     source, calls = ClassSource(cls), [each for each in callers if each.cls is cls]
     methods = _stop_methods(candidate, calls)
     handles = _handles(candidate, record, calls)
-    named = source.reached_from(_names_used(cls, callers[position:], users_code) & {*methods, "__exit__", "__aexit__"})
+    ran, skipped = _statements_by_fate(users_code, record)
+    named = source.reached_from(_names_used(cls, callers[position:], ran) & {*methods, "__exit__", "__aexit__"})
     marks = {name: source.has_left_its_mark(name, obj) for name in methods}
     uncalled = [name for name in methods if not (name in named if marks[name] is None else marks[name])]
     starters = [each.info.code.co_name for each in calls]
@@ -143,7 +144,29 @@ def _fix_through(
     if name not in uncalled:
         return f"change {method}: it must {duty}"
     verb = "await" if code and code.co_flags & inspect.CO_COROUTINE else "call"
+    if name in _attributes_in(skipped):
+        return f"{verb} {method} in a finally block or a fixture's teardown: an exception skipped the call"
     return f"{verb} {method}, {_WHERE}" + (f"; it must {duty}" if name in own else "")
+
+
+def _statements_by_fate(users_code: Sequence[CodeType], record: Record) -> tuple[list[Statement], list[Statement]]:
+    """Return those that may have run, and those that the test's failure or skip kept from running."""
+    test = record.creation.note.test
+    ran: list[Statement] = []
+    skipped: list[Statement] = []
+    for code in users_code:
+        statements, last_line = statements_of(code), test and test.lifetime.cut_short_at.get(code)
+        tries = (each.node for each in statements if isinstance(each.node, ast.Try | ast.TryStar))
+        cleanups = (part for each in tries if each.lineno < (last_line or 0) for part in each.handlers + each.finalbody)
+        runs_anyway = {node for part in cleanups for node in ast.walk(part)}
+        for each in statements:
+            is_skipped = last_line and each.node.lineno > last_line and each.node not in runs_anyway
+            (skipped if is_skipped else ran).append(each)
+    return ran, skipped
+
+
+def _attributes_in(statements: Sequence[Statement]) -> set[str]:
+    return {part.attr for each in statements for part in each.parts if isinstance(part, ast.Attribute)}
 
 
 def _stop_methods(candidate: _Candidate, calls: Sequence[Caller]) -> dict[str, Any]:
@@ -171,15 +194,13 @@ def _handles(candidate: _Candidate, record: Record, calls: Sequence[Caller]) -> 
     return names | {name for name, value in own_attributes(obj) if holds(value, {id(subject)}, avoiding=obj)}
 
 
-def _names_used(cls: type, outer: Sequence[Caller], users_code: Sequence[CodeType]) -> set[str]:
+def _names_used(cls: type, outer: Sequence[Caller], statements: Sequence[Statement]) -> set[str]:
     """Return the attributes that the user's code names, on any object, and the exits if a `with` is about this one."""
-    statements = [each for code in users_code for each in statements_of(code)]
-    names = {part.attr for each in statements for part in each.parts if isinstance(part, ast.Attribute)}
     caller = next((each for each in outer if each.info.user and each.cls is not cls), None)
     near = statements_around(caller.info.code, caller.offset) if caller else []
     makers = [each for each in statements if _calls_of(cls, each.parts)]
     is_entered = any(isinstance(each.node, ast.With | ast.AsyncWith) for each in near + makers)
-    return names | ({"__exit__", "__aexit__"} if is_entered else set())
+    return _attributes_in(statements) | ({"__exit__", "__aexit__"} if is_entered else set())
 
 
 def _calls_of(cls: type, nodes: Sequence[ast.AST]) -> list[ast.Call]:

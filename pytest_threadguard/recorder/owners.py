@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import CodeType
 from typing import Any, Literal
 
 from ..model.policy import Policy
@@ -20,6 +21,8 @@ class Lifetime:
     """A note with one of these serials, or a higher one, was taken after that moment."""
     rating: Any = None
     """The judge keeps here the gravest rating of anything that it left."""
+    cut_short_at: Mapping[CodeType, int] = {}
+    """For a test that failed or was skipped, this has the line at which the exception left each function."""
 
     def __init__(self, policy: Policy, test: str | None = None, node: str = "") -> None:
         self.policy = policy

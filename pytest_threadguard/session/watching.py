@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+from traceback import walk_tb
 from typing import Any
 
 import pytest
@@ -64,9 +65,13 @@ def _start(recorder: Recorder, watcher: str, imported: object) -> None:
 
 
 def _on_error(recorder: Recorder, cls: type, /, exc_info: Any, *args: object, **kwargs: object) -> None:
-    item: Any = recorder.test and recorder.test.body
-    is_failure = not issubclass(exc_info[0], pytest.skip.Exception | pytest.xfail.Exception)
-    if item is not None and is_failure and pytest_private.is_making_a_report(observed_caller()):
+    test = recorder.test
+    item: Any = test and test.body
+    if test is None or item is None or not pytest_private.is_making_a_report(observed_caller()):
+        return
+    lines = {frame.f_code: line for frame, line in walk_tb(exc_info[2]) if line}
+    test.lifetime.cut_short_at = {**test.lifetime.cut_short_at, **lines}
+    if not issubclass(exc_info[0], pytest.skip.Exception | pytest.xfail.Exception):
         moment = what_runs(recorder)
         from .failures import Failures  # Only now, since other threads run during an import.
 

@@ -251,8 +251,38 @@ def test_called_by_with():
 
 def test_own_called(): Mine().close()
 def test_own_not_called(): Mine()
+
+def test_own_called_despite_a_failure():
+    mine = Mine()
+    try:
+        assert False
+    finally:
+        mine.close()
+
+def test_own_called_before_a_failure():
+    Mine().close()
+    assert False
+
+@pytest.mark.parametrize("end", [pytest.fail, pytest.skip], ids=["fail", "skip"])
+def test_cut_short(end):
+    mine = Mine()
+    end()
+    mine.close()
+
+@pytest.fixture
+def half_made():
+    mine = Mine()
+    assert False
+    yield
+    mine.close()
+
+def test_set_up_cut_short(half_made): ...
 """
     fixes = advice_of(run(source, {}, grace="0"))
+    for test in "test_cut_short[fail]", "test_cut_short[skip]", "test_set_up_cut_short":
+        assert fixes.pop(test).startswith("call Mine.close() in a finally block or a fixture's teardown")
+    for test in "test_own_called_despite_a_failure", "test_own_called_before_a_failure":
+        assert fixes.pop(test) == fixes["test_own_called"]
     assert fixes.pop("test_own_called") == "change Mine.close(): it must end this thread and wait for it"
     assert fixes.pop("test_own_not_called").startswith("call Mine.close(), ")
     assert [fix.partition(", in the test")[0] for fix in fixes.values()] == [
