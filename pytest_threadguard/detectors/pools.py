@@ -116,10 +116,13 @@ class JobRecord(NotedRecord[JobNote]):
         worker, pool = self.note.worker, self.note.runs_on
         stack: RawStack = self._stacks.stack_of_thread(worker) if worker else ()
         state = "running" if worker else "queued" if pool.kind == "thread" else "unfinished"
+        # Cancelling does nothing to a job that has begun, and multiprocessing's jobs cannot be cancelled at all.
+        can_be_cancelled = state == "queued" and self.note.is_pending is not cpython.pool_result_is_pending
+        remedy = "wait for its result or cancel it" if can_be_cancelled else "let it finish and wait for its result"
         return Description(
             stack=stack,
             notes=[Note("pool", (f"{state} on {pool.target}",))],
-            fix="wait for its result or cancel it, in the test or in a fixture's teardown",
+            fix=f"{remedy}, in the test or in a fixture's teardown",
         )
 
 

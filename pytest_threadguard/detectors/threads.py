@@ -6,6 +6,7 @@ from types import MethodType
 from ..introspection.stacks import Stacks
 from ..judging.monitor import BuiltInDetector
 from ..model.detector import Monitor
+from ..model.findings import Note
 from ..ownership.records import Creation, Description, NotedRecord, Record, State
 from ..recorder.code_info import RawStack
 from ..recorder.instrumentation import unwrapped
@@ -89,7 +90,10 @@ class ThreadRecord(NotedRecord[ThreadNote]):
             fix = "cancel the timer, in the test or in a fixture's teardown"
         else:
             fix = "signal it to stop and join it, in the test or in a fixture's teardown"
-        return Description(stack=self.stack(), fix=fix)
+        # Its name and stack do not show that it is a timer, and the advice may be replaced by its holder's.
+        is_armed = self.note.due_at is not None and self.fired_at() is None
+        notes = [Note("state", ("a threading.Timer that nobody cancelled",))] if is_armed else []
+        return Description(stack=self.stack(), notes=notes, fix=fix)
 
 
 class RawThreadRecord(NotedRecord[RawThreadNote]):

@@ -37,7 +37,7 @@ class _Candidate(NamedTuple):
 
 def best_places(findings: Sequence[Finding]) -> list[Place]:
     """Errors count first. A place with a single finding says nothing that the finding does not."""
-    alike = Counter((each.owner, each.created, each.severity is Severity.ERROR) for each in findings)
+    alike = Counter((_answerable(each), each.created, each.severity is Severity.ERROR) for each in findings)
     left = [(dict(_candidates(owner, created)), is_error, count) for (owner, created, is_error), count in alike.items()]
     places: list[Place] = []
     while len(places) < _MOST_PLACES:
@@ -55,6 +55,15 @@ def best_places(findings: Sequence[Finding]) -> list[Place]:
         )
         left = [each for each in left if best not in each[0]]
     return places
+
+
+def _answerable(finding: Finding) -> OwnerName:
+    """A fixture owns the work that tests start through it, but no edit of the fixture fixes that work's errors."""
+    owner = finding.owner
+    is_started_by_a_test = owner.type == "fixture" and all(frame.function != owner.name for frame in finding.created)
+    if finding.kind == "lost-error" and is_started_by_a_test and finding.during:
+        return OwnerName("test", finding.during)
+    return owner
 
 
 def _candidates(owner: OwnerName, created: Sequence[Frame]) -> Iterator[tuple[_Candidate, int]]:

@@ -61,6 +61,7 @@ def test_timers(suite):
             pass
     """)
     outcome.assert_blames(("thread", "test_forgets"), ("thread", "test_rearms"))
+    assert "a threading.Timer that nobody cancelled" in outcome.text
 
 
 def test_a_failed_or_skipped_test_is_judged_too(suite):
@@ -186,7 +187,7 @@ def test_judging_a_leak_starts_no_collection_that_would_end_it(suite):
 
 
 def test_jobs_on_a_shared_pool_belong_to_their_submitter(suite):
-    suite("""
+    outcome = suite("""
         from multiprocessing.pool import ThreadPool
 
         @pytest.fixture(scope="module")
@@ -217,7 +218,9 @@ def test_jobs_on_a_shared_pool_belong_to_their_submitter(suite):
         @pytest.mark.threadguard(grace=30)
         def test_last(pools):
             pass
-    """).assert_blames(
+    """)
+    assert not [each for each in outcome.errors if each["kind"] == "job" and "cancel" in each["fix"]]
+    outcome.assert_blames(
         ("job", "test_executor_job"),
         ("job", "test_pool_job"),
         ("thread", "test_job_starts_thread"),

@@ -1,3 +1,4 @@
+import dataclasses
 import tomllib
 
 import iniconfig
@@ -47,6 +48,13 @@ def test_errors_come_before_any_number_of_warnings():
     text = lines([*many(9, fixture="noisy", severity=Severity.WARN), *many(2, name="grave", fixture="client")])
     assert "fixture 'client'" in text[0]
     assert [line.split(":")[0] for line in text if "outlived" in line] == ["error", "warn"]
+
+
+def test_a_fixture_is_not_the_place_for_errors_in_work_that_tests_start_through_it():
+    owner = finding(fixture="client").owner
+    by_tests = [dataclasses.replace(each, owner=owner) for each in many(2, kind="lost-error")]
+    assert lines(by_tests)[0] == "2 findings, 1 cause. Fixing the use of start() (app/poller.py:6) removes 2."
+    assert "fixture 'client'" in lines(many(2, kind="lost-error", fixture="client"))[0]
 
 
 def test_a_helper_of_several_fixtures_is_the_place():
