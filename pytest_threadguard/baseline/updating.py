@@ -22,7 +22,10 @@ def update_baseline(path: Path, update: Callable[[Baseline], Update]) -> str:
             files.write_whole(path, baseline.render(after))
     except OSError as error:
         raise BadValue(f"cannot write {path}: {error.strerror}.") from None
-    added, removed = len(after.keys() - before.keys()), len(before.keys() - after.keys())
+    new, gone = after.keys() - before.keys(), before.keys() - after.keys()
+    # An entry that only gains the name of its fixture's function lets nothing more pass.
+    qualified = {entry for entry in new if entry.unqualified in gone}
+    added, removed = len(new - qualified), len(gone - {entry.unqualified for entry in qualified})
     recounted = sum(before.get(entry, count) != count for entry, count in after.items())
     counts = f"{len(after)} in all, {added} added, {removed} removed"
     return f"baseline written to {path}: {counts}" + (f", {recounted} with a new count" if recounted else "")

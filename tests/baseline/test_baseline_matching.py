@@ -148,3 +148,10 @@ def test_a_file_that_cannot_be_read_or_written_is_named(tmp_path):
         baseline.load(tmp_path / "known.json")
     with pytest.raises(BadValue, match=r"cannot write .*below"):
         update_baseline(tmp_path / "known.json" / "below.json", lambda before: Update({}, (), ()))
+
+
+def test_an_entry_that_only_gains_its_fixtures_function_is_neither_added_nor_removed(tmp_path):
+    old, path = entry("conftest.py::db")._replace(owner_type="fixture"), tmp_path / "known.json"
+    path.write_text(baseline.render({old: 1}))
+    update = Update({old._replace(defined_as="db"): 1, entry(): 1}, (), [old])
+    assert update_baseline(path, lambda before: update).endswith("2 in all, 1 added, 0 removed")
