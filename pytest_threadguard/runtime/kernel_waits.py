@@ -12,7 +12,14 @@ import sys
 from .real import Real, read_file
 
 _NUMBERS_BY_MACHINE = {
-    "x86_64": {"io": (0, 1), "poll": (7,), "futex": (202,), "sleep": (230,), "peer": (43, 61, 247, 288)},
+    "x86_64": {
+        "io": (0, 1),
+        "poll": (7,),
+        "ppoll": (271,),
+        "futex": (202,),
+        "sleep": (230,),
+        "peer": (43, 61, 247, 288),
+    },
     "aarch64": {"io": (63, 64), "ppoll": (73,), "futex": (98,), "sleep": (115,), "peer": (95, 202, 242, 260)},
 }
 """Of system calls. "io" is read and write, and "peer" the untimed waits for a child or for a new connection."""

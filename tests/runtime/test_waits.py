@@ -5,7 +5,9 @@ import contextlib
 import math
 import multiprocessing.connection
 import os
+import select
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -86,3 +88,12 @@ def test_a_pipe_is_waited_on_for_good_and_a_socket_is_not():
     ours, theirs = socket.socketpair()
     with ours, waiting(lambda: os.read(ours.fileno(), 1), theirs.close) as thread:
         assert not any(by_kernel(thread) or time.sleep(0.001) for _ in range(20))
+
+
+@ON_LINUX
+def test_a_child_and_a_polled_pipe_are_waited_on_for_good():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        (poll := select.poll()).register(child.stdout)
+        with waiting(child.wait, child.kill) as waiter, waiting(poll.poll, child.kill) as poller:
+            assert comes_to(by_kernel, waiter, math.inf)
+            assert comes_to(by_kernel, poller, math.inf)

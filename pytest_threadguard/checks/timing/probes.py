@@ -10,7 +10,7 @@ from typing import Any
 
 from ...recorder.guard import CrashGuard
 from ...runtime import cpython
-from ...runtime.cpython import get_frame
+from ...runtime.cpython import IMMUTABLE_TYPE, get_frame
 from ...runtime.known_code import TESTING_PACKAGES
 from ...runtime.patching import Function, Patcher
 from ...runtime.real import Real
@@ -90,8 +90,11 @@ class Probes:
         def patch(paths: str, module: ModuleType) -> None:
             for path in paths.split():
                 cls, _, name = path.rpartition(".")
+                holder = getattr(module, cls, None) if cls else module
+                if isinstance(holder, type) and holder.__flags__ & IMMUTABLE_TYPE:
+                    continue  # gevent has put a class of its own there.
                 with self._guard:
-                    self._patcher.wrap(getattr(module, cls, None) if cls else module, name, make_wrapper)
+                    self._patcher.wrap(holder, name, make_wrapper)
 
         for module_name, paths in table.items():
             self._patcher.when_imported(module_name, functools.partial(patch, paths))

@@ -115,11 +115,14 @@ class LoopWatcher(Watcher):
 
         def run_loop(loop: Any, /) -> Any:
             __tracebackhide__ = True
-            note = self.note_of(loop)
-            if note.running_in is not None:
+            work = None
+            with self.guard:
+                note = self.note_of(loop)
+                work = None if note.running_in is not None else recorder.fill(LoopWorkNote(note), None)
+            if work is None:
                 return original(loop)
             # A callback that we did not see registered must not count against whichever test is running.
-            previous = recorder.act_as(recorder.fill(LoopWorkNote(note), None))
+            previous = recorder.act_as(work)
             note.running_in, began = current_ident(), Real.monotonic()
             try:
                 return original(loop)

@@ -130,6 +130,24 @@ def test_consumer_has_ended():  # says: thread 'consumer', started at
     consumer.join()
     jobs.join()
 
+def test_semaphore():  # says: thread 'holder'
+    with held_by_a_thread(threading.Semaphore()):
+        pass
+
+def test_sleeper():  # says: thread 'worker' sleeps, and may be polling
+    start(lambda: time.sleep(600)).join()
+
+def test_loop_runs_for_ever():  # says: nothing has stopped the loop of thread 'worker'
+    start(asyncio.new_event_loop().run_forever).join()
+
+def test_queued_behind_another_job():  # says: a job that is queued behind that of thread
+    stop, pool = threading.Event(), ThreadPoolExecutor(1)
+    pool.submit(stop.wait)
+    try:
+        pool.submit(int).result()
+    finally:
+        stop.set()
+
 def test_simple_queue():  # says: waits for an item from a queue, and no live thread or task is seen to put one
     inbox = queue.SimpleQueue()
     inbox.get()
@@ -281,6 +299,33 @@ def test_grandchild(child):  # says: process 'cat - --token=***' keeps a pipe op
 
 def test_full_pipe(child):  # says: a child's pipe is full
     child("yes").wait()
+
+def test_waitpid(child):  # says: process 'cat' goes on
+    import os
+    pid = child("cat").pid
+    os.waitpid(pid, 0)
+
+def test_wait_for_a_child(child):  # says: process 'cat' goes on
+    child("cat").wait()
+
+def test_lines_of_a_child(child):  # says: process 'cat' keeps a pipe open
+    pipes = [child("cat").stdout]
+    for line in pipes[0]:
+        pass
+
+def test_communicate_with_a_grandchild(child):  # says: reads the output of a child that has exited
+    keeper = child("cat")
+    pipes = {"stdin": keeper.stdout, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    subprocess.Popen("exec 3<&0; cat <&3 &", shell=True, **pipes).communicate()
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_forked_under_a_lock(request):  # says: a child was forked while thread 'holder'
+    import multiprocessing
+    lock = held_by_a_thread(threading.Lock())
+    forked = multiprocessing.get_context("fork").Process(target=lock.acquire)
+    forked.start()
+    request.addfinalizer(forked.kill)
+    forked.join()
 """
 
 
