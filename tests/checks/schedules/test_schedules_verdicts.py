@@ -274,6 +274,24 @@ def test_nothing_shared_before_it_is_built():
             assert order.item
     together(bill, lambda: orders.put(Order()), lambda: orders.put(Order()))
 
+@pytest.mark.explore_schedules(count=12)
+@pytest.mark.parametrize("kept_in", ["attribute", "variable"])
+def test_a_sleep_that_was_kept_outlasts_a_hold(short, kept_in, sleep=time.sleep):
+    clock, answers = threading.Event(), []
+    clock.sleep = sleep
+    def answer(seconds=0.003):
+        if kept_in == "attribute":
+            clock.sleep(seconds)
+        else:
+            sleep(seconds)
+        answers.append(1)
+    thread = threading.Thread(target=answer)
+    thread.start()
+    try:
+        assert short == 30 or not answers
+    finally:
+        thread.join()
+
 def test_looking_at_data_changes_nothing():
     class Lazy:
         reads = 0
@@ -346,8 +364,8 @@ def test_findings_name_what_was_really_touched(suite):
 def test_only_schedules_that_passed_are_counted_so(suite):
     outcome = suite(SOUND, *ASYNCIO, "-v", grace="30")
     assert outcome.errors == outcome.report["unchecked"] == []
-    said = dict(re.findall(r"explored: test_it.py::(\w+): (.*)", outcome.text))
-    assert len(said) == 9
+    said = dict(re.findall(r"explored: test_it.py::(\S+): (.*)", outcome.text))
+    assert len(said) == 11
     for test, text in said.items():
         assert ("--threadguard-timing" in text) == test.startswith("test_late"), test
         assert text.endswith("no untried conflict is left") or not test.startswith("test_nothing_shared"), test

@@ -35,7 +35,7 @@ class Mode(enum.Enum):
     READ = enum.auto()
     WRITE = enum.auto()
     CALL = enum.auto()
-    """The path ends in a method, and `argument` is its first one."""
+    """The path ends in a method, or is a variable that is called. `argument` is the first one."""
 
 
 class Access(NamedTuple):
@@ -98,7 +98,7 @@ class _Lines(ast.NodeVisitor):
         self._visit_parts(node.func)
         for argument in (*node.args, *node.keywords):
             self.visit(argument)
-        if isinstance(node.func, ast.Attribute):
+        if isinstance(node.func, ast.Attribute | ast.Name):
             self._note(node.func, Mode.CALL, _end(node), node.args[0] if node.args else None)
 
 
@@ -154,12 +154,18 @@ class CodeAccesses:
         return calls
 
     def _is_variable(self, access: Access) -> bool:
-        return not access.path.steps and access.path.variable in self._private
+        return not access.path.steps and (access.mode is Mode.CALL or access.path.variable in self._private)
+
+    def _belongs(self, access: Access) -> bool:
+        code = self._code
+        if access.mode is Mode.WRITE:  # a comprehension only shares its line with the assignment
+            return ".0" not in code.co_varnames and not self._is_variable(access)
+        is_called_by_name = access.mode is Mode.CALL and not access.path.steps
+        return not is_called_by_name or access.path.variable in (*code.co_varnames, *code.co_freevars)
 
     def of_line(self, line: int) -> list[Access]:
         accesses = self._file.accesses.get((line, "<lambda>" in self._code.co_qualname), ())
-        assigns = ".0" not in self._code.co_varnames  # a comprehension only shares its line with the assignment
-        return [each for each in accesses if each.mode is not Mode.WRITE or (assigns and not self._is_variable(each))]
+        return list(filter(self._belongs, accesses))
 
     def before_calls(self, line: int) -> list[Access]:
         first = self.first_calls.get(line)

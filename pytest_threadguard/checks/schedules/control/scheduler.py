@@ -136,12 +136,16 @@ class Scheduler(Supervisor):
             if frame is not None and is_worth_a_look and self._begin_touches(me):
                 point.looks_left -= 1
                 with self.setting.guard:
-                    self.recorder.note_line(frame, point.accesses)
+                    point.really_sleeps |= self.recorder.note_line(frame, point.accesses)
             if point.frame is not None:
                 me.point = point
                 if point.changes_state:
                     me.changes.pop(point, None)
                     me.changes[point] = me.doer()
+            if point.really_sleeps:  # no thread may stay held meanwhile, or it would lose that time
+                with self._mutex:
+                    if self.in_control and self.running is me:
+                        self._go_on_without(me)
         finally:
             me.inside = False
         if me.is_doomed and not me.was_unwound:
@@ -215,6 +219,11 @@ class Scheduler(Supervisor):
         if visit == 1:
             self.visited.add(point.key)
         return me.key, point.key, visit
+
+    def _go_on_without(self, own_thread: OwnThread) -> None:
+        self._away.append(own_thread)
+        self.clock.is_doubtful = True
+        self._dispatch(awaits_io=False)
 
     def _come_back(self, me: OwnThread) -> bool:
         if self.running is me:
@@ -381,7 +390,7 @@ class Scheduler(Supervisor):
                 self._blocked.remove(own_thread)
                 self._ready.append(own_thread)
 
-    def _dispatch(self) -> None:
+    def _dispatch(self, awaits_io: bool = True) -> None:
         """Give the turn to the next thread. If none can run yet, the ticker comes back here."""
         if (leaving := self.running) is not None and leaving.changes and leaving not in self._away:
             self.tell(leaving, leaving.name, Action.WAITS, None, "")
@@ -394,7 +403,8 @@ class Scheduler(Supervisor):
                 self._pass_time()
         elif not self._ready and self._timers and self._last_parked and self._last_parked[0] is self._parked[0]:
             self._offer_stalls(*self._last_parked[1:])  # these waits began only once it was held
-        if self.in_control and (queue := self._ready or self._parked) and (self._ready or self._has_io_settled()):
+        queue = self._ready or self._parked
+        if self.in_control and queue and (self._ready or not awaits_io or self._has_io_settled()):
             self.steps += 1
             self.clock.end_idling()
             self._stuck_since = None
@@ -404,7 +414,7 @@ class Scheduler(Supervisor):
 
     def _has_io_settled(self) -> bool:
         """A thread that was just sent its data is about to come back, so a held one must not go on yet."""
-        if not self._away:
+        if all(each.point and each.point.really_sleeps for each in self._away):
             return True
         self._stuck_since = self._stuck_since or Real.monotonic()
         is_coming = any(is_asleep(each.native_id) is False for each in self._away)
@@ -588,8 +598,6 @@ class Scheduler(Supervisor):
             if not self.in_control:
                 return
             if running is not None and is_stuck and self.steps == steps and self.running is running:
-                self._away.append(running)
-                self.clock.is_doubtful = True
-                self._dispatch()
+                self._go_on_without(running)
             elif self.running is None:
                 self._dispatch()

@@ -59,6 +59,8 @@ class SwitchPoint:
         self.has_inner = False
         """There are more points within this line."""
         self.is_loop = False
+        self.really_sleeps = False
+        """The line has called a `time.sleep` that we could not replace."""
         self.runs_threads = False
         """The operation only starts or awaits work, so its locks are the standard library's own."""
 

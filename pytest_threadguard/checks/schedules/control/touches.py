@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from ....runtime import cpython_sync
 from ....runtime.attributes import instance_dict
 from ....runtime.identity import IdentityMap
+from ....runtime.real import Real
 from .accesses import Access, Key, Mode, Path
 
 WHOLE: Any = ...
@@ -93,22 +94,27 @@ class TouchRecorder:
     def note_file(self, path: str, writes: bool, name: str) -> None:
         self.touches.append(Touch(*self.step, path, WHOLE, writes, name))
 
-    def note_line(self, frame: FrameType, accesses: Sequence[Access]) -> None:
+    def note_line(self, frame: FrameType, accesses: Sequence[Access]) -> bool:
+        """Return whether the line calls the real `time.sleep`, through a reference that is older than the run."""
         # Up to 3.11 a comprehension has a frame of its own, which lacks the variable that it iterates over.
         outer = frame.f_back if ".0" in frame.f_code.co_varnames else None
         variables = (cpython_sync.traced_locals(outer) if outer else {}) | cpython_sync.traced_locals(frame)
         code = frame.f_code
         is_constructor = code.co_name == "__init__" and code.co_argcount > 0
         self._under_construction = id(variables.get(code.co_varnames[0])) if is_constructor else 0
+        called = []
         for path, mode, _, argument in accesses:
-            if mode is Mode.CALL:
+            if mode is not Mode.CALL:
+                value, name = self._follow(frame, variables, path, mode is Mode.WRITE)
+                # Whoever replaces a container drops what others put in it meanwhile.
+                if issubclass(type(value), _CONTAINERS):
+                    self._note(value, WHOLE, mode is Mode.WRITE, name)
+            elif path.steps:
                 value, name = self._follow(frame, variables, Path(path.variable, path.steps[:-1]))
-                self._note_call(value, str(path.steps[-1]), self._key(frame, variables, argument), name)
-                continue
-            value, name = self._follow(frame, variables, path, mode is Mode.WRITE)
-            # Whoever replaces a container drops what others put in it meanwhile.
-            if issubclass(type(value), _CONTAINERS):
-                self._note(value, WHOLE, mode is Mode.WRITE, name)
+                called.append(self._note_call(value, str(path.steps[-1]), self._key(frame, variables, argument), name))
+            else:
+                called.append(variables.get(path.variable))
+        return any(each is Real.sleep for each in called)
 
     def _note(self, holder: object, member: object, writes: bool, name: str) -> None:
         # An id is used again once its object is gone, so it serves only for what has no weak references.
@@ -180,20 +186,22 @@ class TouchRecorder:
         is_index = cls in (list, tuple) and type(key) is int and -len(holder) <= key < len(holder)
         return holder[key] if is_index else WHOLE
 
-    def _note_call(self, holder: object, method: str, key: object, name: str) -> None:
+    def _note_call(self, holder: object, method: str, key: object, name: str) -> object:
+        """Return what is called, where that is known."""
         cls = type(holder)
         if holder is WHOLE or issubclass(cls, _NO_DATA):
-            return
+            return WHOLE
         function = _class_attribute(cls, method)[1]
         if issubclass(cls, _CONTAINERS):
             is_keyed = method in _KEYED and issubclass(cls, dict)
             self._note(holder, key if is_keyed else WHOLE, method in _CHANGING, name)
         elif function is WHOLE or _class_attribute(type(function), "__set__")[0]:  # a slot or property is no method
-            self._note(holder, (method,), False, method)
+            return self._attribute(holder, method, False, method)
         elif type(function) not in (staticmethod, classmethod) and not (
             type(function) is FunctionType and self._is_explored(function)
         ):
             self._note(holder, WHOLE, True, "")  # we do not see inside a socket, say, so any method may change it
+        return function
 
 
 def _class_attribute(cls: type, name: str) -> tuple[type | None, Any]:
