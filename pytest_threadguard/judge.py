@@ -94,7 +94,8 @@ def _register_hooks(config: pytest.Config, run: Run) -> None:
     if settings.json_path or settings.html_path:
         from .session.timeline import TimelineRecorder
 
-        plugins["timeline"] = results.timeline = TimelineRecorder(config, inventory, policies.base, policies.kinds)
+        kinds = [kind for kind in policies.kinds if policies.looks_for(kind, [])]
+        plugins["timeline"] = results.timeline = TimelineRecorder(config, inventory, policies.base, kinds)
         queue.on_resource = results.timeline.follow
     if results.is_worker:
         plugins["sender"] = Sender(results)

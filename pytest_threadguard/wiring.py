@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from .model.kinds import KINDS, OPTIONAL
+from .model.kinds import BUILT_IN, KINDS, OPTIONAL
 from .model.parsing import is_stall_token
 from .model.severity import Severity
 from .recorder.recorder import Recorder
@@ -33,7 +33,8 @@ def configure(config: pytest.Config) -> None:
     kinds = list(dict.fromkeys([*KINDS, *(detector.kind for detector in detectors)]))
     settings = read_settings(config, kinds)
     is_dry_run = any(config.getoption(name, False) for name in ("collectonly", "setuponly", "setupplan"))
-    policies = Policies(settings.policy, kinds, is_dry_run)
+    not_asked_for = [kind.name for kind in BUILT_IN if kind.option and config.getoption(kind.option) is None]
+    policies = Policies(settings.policy, kinds, is_dry_run, not_asked_for)
     recorder = config.stash[RECORDER] = Recorder(policies.base, str(config.rootpath))
     beginning = (settings, policies, extensions, Real.monotonic(), pytest_private.command_line_frame())
     building = RLock()

@@ -17,6 +17,10 @@ class Kind(NamedTuple):
     """The detector is loaded when something first outlives its owner."""
     needs_judge: bool = False
     """The recorder takes no notes for the detector, so the import of one of `once_imported` loads the judge."""
+    option: str = ""
+    """It is looked for only in a run with this command-line option, or in a test with `marker`."""
+    marker: str = ""
+    """A test with this marker is checked for it, although the run is not."""
 
 
 POOL_MODULES = ("concurrent.futures.thread", "concurrent.futures.process", "multiprocessing.pool")
@@ -39,10 +43,10 @@ BUILT_IN = (
     Kind("late-log", "late_logs:LateLogs", once_leaked=True),
     Kind("race"),
     Kind("starvation"),
-    Kind("timing"),
-    Kind("blocked-loop", is_optional=True, check="blocked_loop"),
-    Kind("interleaving"),
-    Kind("deadlock"),
+    Kind("timing", option="threadguard_timing"),
+    Kind("blocked-loop", is_optional=True, check="blocked_loop", marker="no_loop_blocking"),
+    Kind("interleaving", option="threadguard_explore", marker="explore_schedules"),
+    Kind("deadlock", option="threadguard_explore", marker="explore_schedules"),
     Kind("hang"),
     Kind("lock-order", is_optional=True, check="lock_order"),
     Kind("thread", "qt.threads:QtThreads", QT_MODULES, needs_judge=True),

@@ -48,6 +48,9 @@ class Rule(NamedTuple):
     def matches(self, facts: Facts) -> bool:
         return all(any(map(_matcher(pattern), facts[field])) for field, pattern in self.pairs)
 
+    def covers_kind(self, kind: str) -> bool:
+        return all(_matcher(pattern)(kind) for field, pattern in self.pairs if field == "kind")
+
     def names(self, field: str) -> bool:
         return any(field == named for named, _ in self.pairs)
 

@@ -20,7 +20,6 @@ from ..baseline.known_leaks import KnownLeaks
 from ..judging.rating import Rater
 from ..model.baseline import Baseline, Entry, Update, larger, owner_key
 from ..model.findings import Finding
-from ..model.severity import Severity
 from ..model.test_ids import without_parameters
 from ..settings import markers
 
@@ -129,14 +128,10 @@ class BaselineReview:
         for entry in self._baseline:
             name = entry.owner.rpartition("::")[2] if entry.owner_type == "fixture" else entry.owner
             items = by_owner[entry.owner_type, name] if entry.owner_type != "session" or is_whole else []
-            if entry.kind in self._policies.kinds and all(self._is_checked(item, entry.kind) for item in items):
+            is_checked = all(self._policies.looks_for(entry.kind, markers.markers_of(item)) for item in items)
+            if entry.kind in self._policies.kinds and is_checked:
                 tests.append((entry, [item.nodeid for item in items]))
         return tests
-
-    def _is_checked(self, item: pytest.Item, kind: str) -> bool:
-        marked = markers.markers_of(item)
-        is_asked_for = kind == "blocked-loop" and any(mark.name == "no_loop_blocking" for _, mark in marked)
-        return is_asked_for or self._policies.policy_of(marked)[0].severity(kind) is not Severity.OFF
 
     def compare(
         self, parts: Summaries, findings: Sequence[Finding], ran: set[str], skipped: set[str], finished: bool

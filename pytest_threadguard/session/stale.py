@@ -108,9 +108,12 @@ class StaleExemptions:
         if self._config.getoption("lf", False) or ("::" in arguments and "[" in arguments):
             return {}  # some tests are left out without being deselected
         for item in self._allowing:
-            policy, _ = self._policies.policy_of(markers.markers_of(item))
+            marked = markers.markers_of(item)
+            policy, _ = self._policies.policy_of(marked)
             for allowance in policy.allowances if policy.strictest is not Severity.OFF else ():
-                if "::" not in arguments or allowance.node == item.nodeid:
+                kinds = filter(allowance.rule.covers_kind, self._policies.kinds)
+                could_be_used = any(self._policies.looks_for(kind, marked) for kind in kinds)
+                if could_be_used and ("::" not in arguments or allowance.node == item.nodeid):
                     tests[_marker_name(allowance)].append(item.nodeid)
         return tests
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ..model.kinds import OPTIONAL
+from ..model.kinds import BUILT_IN, OPTIONAL
 from ..model.parsing import BadValue, not_one_of, parse_duration, parse_severity
 from ..model.policy import Policy
 from ..model.severity import Severity
@@ -113,7 +113,11 @@ def allowance(node: Any, mark: pytest.Mark, kinds: Collection[str]) -> Allowance
 class Policies:
     """The run's policy, and what markers make of it."""
 
-    def __init__(self, base: Policy, kinds: Iterable[str], is_dry_run: bool) -> None:
+    def __init__(
+        self, base: Policy, kinds: Iterable[str], is_dry_run: bool, not_asked_for: Collection[str] = ()
+    ) -> None:
+        self._not_asked_for = not_asked_for
+        """The options that look for these kinds were not given."""
         self.is_dry_run = is_dry_run
         """No test body runs, so nothing has its chance to clean up."""
         self._disabled = {kind for kind in OPTIONAL if kind in base.disabled}
@@ -142,6 +146,12 @@ class Policies:
         except MarkerError as error:
             return self.base, str(error)
         return (self.base if self.is_dry_run else policy), None
+
+    def looks_for(self, kind: str, marked: Marked) -> bool:
+        """Tell whether a test with these markers could have a finding of that kind in this run."""
+        if any(each.name == kind and each.marker == mark.name for _, mark in marked for each in BUILT_IN):
+            return True
+        return kind not in self._not_asked_for and self.policy_of(marked)[0].severity(kind) is not Severity.OFF
 
 
 def _read_threadguard(mark: pytest.Mark, policy: Policy) -> Policy:

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from harness import XDIST
 
+from pytest_threadguard.model import baseline
+
 DATA = Path(__file__).parent.parent / "data"
 FORMAT_1 = (DATA / "baseline-format-1.json").read_text()
 """As the first release wrote it. Every later release must read it, so never regenerate it."""
@@ -346,3 +348,27 @@ def test_a_lost_error_is_baselined_like_a_leak(suite):
     suite(source, *WRITE)
     outcome = suite(source + source.replace("old", "new"), USE)
     assert (outcome.blamed(), outcome.blamed("info")) == ([("lost-error", "test_new")], [("lost-error", "test_old")])
+
+
+def test_an_exemption_is_stale_only_in_a_run_that_looks_for_its_kind(suite):
+    source = """
+        def test_timing(): ...
+        def test_interleaving(): ...
+
+        @pytest.mark.explore_schedules(count=1)
+        def test_deadlock(): ...
+
+        @pytest.mark.allow_leak(kind="timing")
+        @pytest.mark.allow_leak(kind="unclosed")
+        def test_marked(): ...
+    """
+    kinds = "timing", "interleaving", "deadlock"
+    entries = {baseline.Entry(f"test_it.py::test_{kind}", "test", kind, "", "", ""): 1 for kind in kinds}
+    suite.file("known.json", baseline.render(entries))
+    plain = suite(source, USE).report
+    assert plain["stale"] == ["baseline entry test_it.py::test_deadlock: deadlock"]
+    assert set(kinds).isdisjoint(plain["checked"]["kinds"])
+    assert suite.run(*WRITE, "--threadguard-timing").report["stale"] == [
+        "allow_leak(kind=timing) on test_it.py::test_marked allowed nothing"
+    ]
+    assert owners(suite) == ["test_interleaving"]
