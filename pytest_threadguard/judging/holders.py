@@ -93,12 +93,18 @@ class Holders:
             description = description._replace(notes=(*description.notes, Note("holder", tuple(lines))))
             if not creation.why_it_leaks:
                 return description._replace(fix="if it must end, stop it in a session fixture's teardown")
+            # A test that stopped it would leave a dead object in the holder for the next test.
+            fix = "stop it when its holder drops it, and stop what is still kept in a session fixture's teardown"
+            return self._advised(record, description)._replace(fix=fix)
+        return self._advised(record, description)
+
+    def _advised(self, record: Record, description: Description) -> Description:
         if not record.may_have_holder:
             return description
         with self._guard:
             from ..ownership.stop_advice import advice_for
 
-            if advice := advice_for(record, self._stacks, self._fixtures_of(creation.owner)):
+            if advice := advice_for(record, self._stacks, self._fixtures_of(record.creation.owner)):
                 return description._replace(object=advice.object, fix=advice.fix)
         return description
 

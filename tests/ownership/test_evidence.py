@@ -221,6 +221,7 @@ def test_what_a_cache_has_dropped_is_a_warning(suite):
         def test_second(): get("kept")
     """)
     assert (outcome.status, [each["name"] for each in outcome.at("warn")]) == (0, ["evicted"])
+    assert outcome.at("warn")[0]["fix"].startswith("stop it when its holder drops it")
 
 
 def test_a_cache_that_is_cleared_before_each_test_hides_nothing(suite):
