@@ -1,5 +1,7 @@
 """A check that cannot work in a run says so, and changes nothing."""
 
+import sys
+
 import pytest
 from harness import ASYNCIO, needs
 
@@ -118,3 +120,80 @@ def test_exploring_lets_unusual_uses_of_threads_through(suite):
     )
     assert outcome.blamed() == [("interleaving", "test_raw_threads_lose_an_update")]
     assert outcome.failed == {"test_raw_threads_lose_an_update"}
+
+
+def test_what_exploring_can_and_cannot_conclude(suite):
+    source = """
+        import itertools, os
+        from unittest import mock
+
+        pytestmark = pytest.mark.explore_schedules(count=12)
+        # The state of a counter is not put back before a schedule, as that of a dict would be.
+        SKIPPED, ONCE, SUBTEST = (itertools.count() for _ in range(3))
+
+        def two_workers():
+            done = []
+            together(lambda: done.append(1), lambda: done.append(2))
+            return done
+
+        def test_skipped_when_repeated():
+            two_workers()
+            if next(SKIPPED):
+                pytest.skip()
+
+        def test_fails_once():
+            two_workers()
+            assert next(ONCE) != 3
+
+        def test_subtest_fails_when_repeated(subtests):
+            two_workers()
+            with subtests.test():
+                assert not next(SUBTEST)
+
+        def test_needs_real_time():
+            two_workers()
+            began = time.clock_gettime(time.CLOCK_MONOTONIC)
+            time.sleep(0.05)
+            assert time.clock_gettime(time.CLOCK_MONOTONIC) - began > 0.04
+
+        class Lazy:
+            @classmethod
+            def get(cls):
+                if not hasattr(cls, "made"):
+                    cls.made = object()
+                return cls.made
+
+        @pytest.mark.explore_schedules(count=100)
+        def test_class_attribute_made_on_first_use():
+            made = []
+            together(lambda: made.append(Lazy.get()), lambda: made.append(Lazy.get()))
+            assert made[0] is made[1]
+
+        def test_start_refused_by_the_system():
+            thread = threading.Thread()
+            starter = "_start_joinable_thread" if sys.version_info >= (3, 13) else "_start_new_thread"
+            with mock.patch.object(threading, starter, side_effect=RuntimeError), pytest.raises(RuntimeError):
+                thread.start()
+            two_workers()
+
+        @pytest.mark.filterwarnings("ignore:.*fork")
+        def test_forks():
+            two_workers()
+            if not (child := os.fork()):
+                os._exit(len(two_workers()))
+            assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2
+
+        def test_under_a_debugger(request):
+            request.config.hook.pytest_enter_pdb(config=request.config, pdb=None)
+            sys.settrace(lambda *args: None)
+    """
+    if sys.platform == "win32" or pytest.version_tuple < (9,):
+        pytest.skip("it needs fork and subtests")
+    outcome = suite(source, "-p", "timeout", "--timeout=100", grace="30")
+    said = {each["test"].split("::")[1]: each["reason"] for each in outcome.report["unchecked"]}
+    assert outcome.blamed() == [("interleaving", "test_class_attribute_made_on_first_use")]
+    assert "it is skipped when it runs again" in said.pop("test_skipped_when_repeated")
+    assert "the same schedule did not do that again" in said.pop("test_fails_once")
+    assert "cannot be repeated" in said.pop("test_subtest_fails_when_repeated")
+    assert "a debugger is attached" in said.pop("test_under_a_debugger")
+    assert said == {}

@@ -1,3 +1,5 @@
+import sys
+
 from harness import ASYNCIO
 
 # Each test_leaks_* leaves a worker that does what a later test asks of it, which makes the moment certain.
@@ -175,3 +177,22 @@ def test_named_it_fails_the_run_but_not_the_victim(suite):
     """
     levels = ["-o", "threadguard_kind_severity=interference=error"]
     suite(HELPERS + source, *levels, level="warn").assert_blames(("interference", "test_leaks"), failed=())
+
+
+def test_a_leak_that_acts_from_a_deleted_folder_or_with_no_tmp_path_to_harm(suite):
+    source = """
+    def test_leaks():
+        start("a"), start("b")
+
+    def test_has_no_tmp_path(tmp_path_factory):
+        run("a", (tmp_path_factory.getbasetemp() / "own").touch)
+
+    @pytest.mark.skipif(sys.platform == "win32", reason="a folder in use cannot be deleted")
+    def test_in_a_deleted_folder(tmp_path, monkeypatch):
+        (folder := tmp_path / "gone").mkdir()
+        monkeypatch.chdir(folder)
+        folder.rmdir()
+        run("b", (tmp_path / "draft").touch)
+    """
+    expected = ["test_leaks changed 'draft' in the tmp_path of test_in_a_deleted_folder"]
+    assert acts(suite(HELPERS + source)) == ([] if sys.platform == "win32" else expected)

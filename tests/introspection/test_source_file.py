@@ -33,3 +33,13 @@ def test_parsing_neither_warns_nor_raises():
     with warnings.catch_warnings(action="error"):
         assert source.parse(r"'\d'") is not None
     assert source.parse("def") is None
+
+
+def test_without_columns_the_nodes_lead_to_the_statement(monkeypatch):
+    position = source._position
+    monkeypatch.setattr(source, "_position", lambda *place: (*position(*place)[:2], None, None))
+
+    def function():
+        return [here()]
+
+    assert [type(node) for node in function()[0]] == [ast.FunctionDef, ast.Return]

@@ -239,3 +239,18 @@ def test_what_a_leak_does_later_is_reported_once_unless_either_is_ignored(run, s
         run.checker.judge()
     run.checker.finish()
     assert [each.kind for each in run.queue.drain()[0]] == kinds
+
+
+def test_a_generator_is_closed_when_a_coroutine_raises(monitor):
+    seen = []
+
+    def on_take(lease, *wrong):
+        try:
+            yield
+        finally:
+            seen.append("closed")
+
+    monitor.observe(f"{__name__}:Lease.take", on_take)
+    with pytest.raises(TypeError):
+        asyncio.run(Lease().take("one too many"))
+    assert seen == ["closed"]

@@ -1,13 +1,18 @@
 """The helpers that look at the user's objects and at the system hold up when those misbehave."""
 
+import io
+import logging
 import os
 import signal
 import sys
+from unittest import mock
 
 import pytest
 
+from pytest_threadguard.recorder import code_info
 from pytest_threadguard.recorder.code_info import CodeTable
 from pytest_threadguard.recorder.failures.failure import is_error, note_error
+from pytest_threadguard.recorder.failures.onlookers import reads_log
 from pytest_threadguard.runtime import names, own_modules, real, references
 from pytest_threadguard.runtime.interrupter import Interruption
 
@@ -76,3 +81,18 @@ def test_an_earlier_handler_of_our_signal_is_still_called():
         interruption.close()
         signal.signal(signal.SIGURG, before)
     assert calls == ["ours", "theirs"]
+
+
+def test_a_suite_that_keeps_making_code_does_not_fill_the_table(monkeypatch):
+    monkeypatch.setattr(code_info, "_MOST_CODE_KNOWN", 10)
+    table = CodeTable(os.getcwd())
+    for number in range(50):
+        table.of(eval(f"({number}, sys._getframe())")[1])
+    assert 0 < len(table.known) <= 11
+
+
+def test_an_error_that_is_logged_to_a_mock_or_to_a_buffer_may_be_read():
+    logger = logging.Logger("alone")
+    assert (reads_log(None, logger), reads_log(None, mock.Mock())) == (False, True)
+    logger.addHandler(logging.StreamHandler(io.StringIO()))
+    assert reads_log(None, logger)

@@ -3,7 +3,9 @@ import sys
 
 import pytest
 
+from pytest_threadguard.introspection.stacks import Stacks
 from pytest_threadguard.model.rules import Rule
+from pytest_threadguard.recorder.code_info import CodeTable
 from pytest_threadguard.runtime.project import UsersCode, portable_path
 
 
@@ -48,3 +50,13 @@ def test_paths_compare_without_regard_to_case(tmp_path, spell):
 @pytest.mark.parametrize("pattern", [r"q:\shop\*", "Q:/shop/*"])
 def test_a_rules_drive_letter_has_no_case(pattern):
     assert Rule.parse(f"started_by={pattern}", ()).matches({"started_by": [portable_path("q:/shop/cart.py")]})
+
+
+def test_a_rule_may_name_an_installed_project_by_its_path_in_site_packages(tmp_path):
+    source = "import sys\nframe = sys._getframe()"
+    for file in (installed := tmp_path / "site-packages/shop/cart.py"), tmp_path / "root/shop/cart.py":
+        file.parent.mkdir(parents=True)
+        file.write_text(source)
+    exec(compile(source, str(installed), "exec"), namespace := {"__name__": "shop.cart"})
+    stacks = Stacks(CodeTable(str(tmp_path / "root")))
+    assert stacks.starters([(stacks.of(namespace["frame"]), 0)])[-1] == "shop/cart.py"

@@ -48,7 +48,7 @@ def test_another_plugins_kind_of_the_same_name_takes_precedence(suite, folder):
                 return [Resource(key=name, name=name) for name in OPEN]
 
         def pytest_threadguard_detectors():
-            return [Theirs("lost-error"), Theirs("unclosed")]
+            return [Theirs("lost-error"), Theirs("unclosed"), Theirs("interference")]
     """
     suite.file(f"{folder}/conftest.py", plugin)
     leaks = """
@@ -57,5 +57,5 @@ def test_another_plugins_kind_of_the_same_name_takes_precedence(suite, folder):
         conftest.OPEN.append("theirs")
     """
     suite.write(LOSES + leaks, f"{folder}/test_it.py")
-    assert suite.run().blamed() == [("lost-error", "test_leaks"), ("unclosed", "test_leaks")]
+    assert suite.run().blamed() == [(kind, "test_leaks") for kind in ("interference", "lost-error", "unclosed")]
     assert suite.run("-k", "loses").findings == []

@@ -79,3 +79,25 @@ def test_the_signal_of_pytest_timeout_is_explained_and_turns_nothing_red(suite):
 def test_a_run_that_stops_early_is_incomplete_and_has_no_hang(suite, ending):
     outcome = suite(f"def test_first():\n    {ending}\ndef test_second():\n    pass", "-x")
     assert (outcome.report["complete"], outcome.findings) == (False, [])
+
+
+@pytest.mark.skipif(pytest.version_tuple < (9,), reason="pytest 8 has no such setting")
+def test_faulthandlers_exit_comes_with_the_explanation(suite):
+    options = ("-o", "faulthandler_timeout=0.5", "-o", "faulthandler_exit_on_timeout=true")
+    outcome = suite("def test_stuck(): NEVER.wait()", "--threadguard-timeout=100", *options)
+    assert (outcome.status, outcome.report["complete"]) == (1, False)
+    assert "was stuck when faulthandler_timeout ended it" in outcome.text
+
+
+def test_a_fault_in_following_the_chain_still_shows_where_the_test_is(suite):
+    source = """
+        from pytest_threadguard.checks.hang.chain import Chain
+
+        Chain.explain = lambda self: 1 / 0
+
+        def test_stuck():
+            asyncio.run(asyncio.Event().wait())
+    """
+    outcome = suite(source, "--threadguard-timeout=0.3")
+    assert outcome.blamed() == [("hang", "test_stuck")]
+    assert "the chain could not be followed" in outcome.text

@@ -44,6 +44,11 @@ def test_safe(threadguard, value, change, read):
         assert eval(source, {"it": box.it}) == eval(source, {"it": plain})
     assert box.it == plain
 
+def test_racy_list_that_is_added_later(threadguard):
+    box = threadguard.watch(Box(it=[]))
+    box.it.extend([[1], [2]])
+    together(quietly("it[0].append(1)", box), quietly("[[x for x in each] for each in it]", box))
+
 def test_racy_deletion(threadguard):
     box = threadguard.watch(Box(it=1))
     together(lambda: delattr(box, "it"), lambda: getattr(box, "it", None))
@@ -77,6 +82,10 @@ def test_unwatchable(threadguard):
     threadguard.watch(Box(pair=([], 1), custom=Registry()))
     threadguard.watch(Registry())
     threadguard.watch(threading.local())
+    chain = None
+    for _ in range(3000):
+        chain = Box(rest=chain)
+    threadguard.watch(chain)
     threadguard.watch(Box(**{f"pair{number}": ([], 1) for number in range(20)}))
 """
 
@@ -95,6 +104,7 @@ def test_changes_to_containers(suite):
         "it is a Registry",
         "only the attributes of Registry",
         "threading.local",
+        r"only the first \d+ objects",
         r"\d+ more containers",
     ]
     assert [each for each in said if not re.search(each, reasons)] == []

@@ -4,6 +4,7 @@ import sys
 import time
 
 import pytest
+from harness import ASYNCIO
 
 from pytest_threadguard.checks.timing.extra_runs import Hung, TimeLimit
 
@@ -60,25 +61,41 @@ SOURCE = """
 """
 DISTURBED = """
     def test_fragile_in_the_background():
-        sent = []
+        sent, checked = [], []
         def check():
             time.sleep(0.15)  # origin
-            sent.append(1) if sent else 1 / 0
+            checked.append(sent[0])
         threads = [threading.Thread(target=each) for each in (check, lambda: sent.append(1))]
         for thread in threads:
             thread.start()
         for thread in threads:
             thread.join()
-        assert len(sent) == 2
+        assert checked
+
+    async def test_fragile_on_a_loop():
+        async def check(sent):
+            await asyncio.sleep(0.15)
+            assert sent
+        async def send(sent):
+            await asyncio.sleep(0.01)
+            sent.append(1)
+        async with asyncio.TaskGroup() as group:
+            group.create_task(check(sent := [])), group.create_task(send(sent))
+
+    def test_fragile_with_a_timeout_that_must_run_out():
+        late = threading.Event()
+        timer = threading.Timer(0.3, late.set)
+        timer.start()
+        assert not late.wait(0.01)
+        timer.cancel(), timer.join()
 """
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="a wait for a lock cannot be interrupted there")
 def test_timers_pools_jobs_and_tasks_are_ended(suite):
-    outcome = suite(SOURCE + DISTURBED, "--threadguard-timing", "test_it.py", grace="2")
+    outcome = suite(SOURCE + DISTURBED, "--threadguard-timing", "test_it.py", *ASYNCIO, grace="2")
     assert {kind for kind, _ in outcome.blamed()} == {"timing"}
-    assert "test_fragile" in outcome.failed
-    assert "test_nothing_is_left" not in outcome.failed
+    assert outcome.failed == {case.get("name") for case in outcome.junit} - {"test_nothing_is_left"}
     assert outcome.report["unchecked"] == []
 
 
