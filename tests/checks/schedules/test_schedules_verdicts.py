@@ -172,6 +172,19 @@ async def test_late_work_drops_what_came_meanwhile(guard):
     await task
     assert state["hits"] == [1]
 
+async def test_a_stalled_loop_loses_an_update(guard):
+    state = {"hits": []}
+    async def tidy():
+        hits = state["hits"].copy()
+        await asyncio.sleep(0.001)
+        await asyncio.sleep(0.001)
+        state["hits"] = hits
+    task = asyncio.create_task(tidy())
+    await (asyncio.sleep(0.2) if isinstance(guard, contextlib.nullcontext) else task)
+    state["hits"].append(1)
+    await task
+    assert state["hits"] == [1]
+
 @pytest.mark.explore_schedules(count=100)
 async def test_a_thread_outlasts_a_deadline_and_a_pause(guard):
     state = {"sent": 0}

@@ -195,11 +195,11 @@ def _conflicts_at(
         )
 
 
-def loses_an_update(visits: Sequence[Visit], touches: Sequence[Touch], meanwhile: Sequence[Touch]) -> bool:
-    """Return whether one function read data before one of these changes, and wrote over the change afterwards."""
+def loses_an_update(visits: Sequence[Visit], touches: Sequence[Touch], stalled_at: int) -> bool:
+    """Return whether one function read data, and then wrote over a change that came after the stall began."""
     updates = _lost_updates(visits, [touch for touch in touches if touch.name])
     return any(
-        change in meanwhile and visits[read.visit][2].code is visits[write.visit][2].code
+        change.time > stalled_at and visits[read.visit][2].code is visits[write.visit][2].code
         for change, read, write in (update.touches for update in updates)
     )
 

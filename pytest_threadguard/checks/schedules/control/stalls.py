@@ -45,7 +45,7 @@ class StallRecord:
     others_wrote: bool = False
     """Shared data was changed meanwhile."""
     lost_an_update: bool = False
-    """The late work wrote over such a change, and only then did the test fail."""
+    """The late work wrote over a change that it had not seen, and only then did the test fail."""
     cancellation: BaseException | None = None
     cancelled: tuple[str, SwitchPoint] | None = None
     """The task that the timer cancelled, and where it was."""

@@ -224,11 +224,11 @@ def _add_schedule(trial: Trial, scheduler: Scheduler) -> None:
         trial.failure, trial.doubt = None, scheduler.doubt
     if trial.failure is not None and trial.stall is not None:
         trial.stall.find_other_places(scheduler.visits, scheduler.points.test)
-        if trial.stall.has_lost_time and trial.stall.stalled_at is not None:
-            meanwhile = during_hold(trial.visits, trial.touches, trial.stall.stalled_at)
+        if (stalled_at := trial.stall.stalled_at) is not None:
+            meanwhile = during_hold(trial.visits, trial.touches, stalled_at) if trial.stall.has_lost_time else []
             trial.stall.others_wrote = any(touch.writes and touch.name for touch in meanwhile)
             before_failure = scheduler.recorder.touches[: scheduler.test_raised[2]]
-            trial.stall.lost_an_update = loses_an_update(trial.visits, before_failure, meanwhile)
+            trial.stall.lost_an_update = loses_an_update(trial.visits, before_failure, stalled_at)
     if trial.failure is not None and scheduler.is_confirming:
         trial.log = _explain(trial, trial.failure, scheduler)
 

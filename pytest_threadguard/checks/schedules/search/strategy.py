@@ -26,6 +26,8 @@ _SECOND_LOOK = 1.0
 """A place goes this far back in the sweep when it is tried as the second of two switches."""
 _MOST_LOOKS = 40
 _CHANCES_OF_A_TIMER = 4
+_PAIRS_ON_A_GUESS = 1
+"""A call on an object that we do not see inside, such as a queue, only may conflict, so it gets this many pairs."""
 _LOOP_KINDS = (PointType.TASK, PointType.MOCK, PointType.TIMER, PointType.IO)
 
 
@@ -58,7 +60,7 @@ class Conflicts:
         return _steps_after(visits, {index for index, visit in enumerate(visits) if visit[2].key in self.changes})
 
 
-def with_held(trial: Trial) -> set[Step]:
+def with_held(trial: Trial, times_paired: Counter[Step]) -> set[Step]:
     """Return the steps that others took while a thread was held, on data that it touched once it went on.
 
     The step after a change counts too, since the held thread may then see the work half done.
@@ -68,8 +70,9 @@ def with_held(trial: Trial) -> set[Step]:
         each for each in trial.touches if each.visit >= hold and visits[each.visit][1][0] == visits[hold][1][0]
     )
     meanwhile = during_hold(visits, trial.touches, hold)
-    contested = [each for each in meanwhile if each.name and later.conflicts(each, unless_locked=True)]
-    changes = {each.visit for each in contested if each.writes}
+    meanwhile = [each for each in meanwhile if each.name or times_paired[visits[each.visit][1]] < _PAIRS_ON_A_GUESS]
+    contested = [each for each in meanwhile if later.conflicts(each, unless_locked=True)]
+    changes = {each.visit for each in contested if each.writes and each.name}
     return {visits[each.visit][1] for each in contested} | _steps_after(visits, changes)
 
 
@@ -190,7 +193,7 @@ class Strategy:
             waiting, self._set_aside = [*self._sweep, *self._set_aside], []
             self._sweep = [each._replace(score=each.handicap + self._unlikeliness(each.offer)) for each in waiting]
             heapq.heapify(self._sweep)
-        paired = with_held(trial) if trial.holds and depth == 1 else set()
+        paired = with_held(trial, self._times_paired) if trial.holds and depth == 1 else set()
         self._queue_pairs(plan, [offer for offer in offers if offer.step in paired])
         self._queue(plan, [offer for offer in offers if offer.step not in paired], depth, trial)
 
