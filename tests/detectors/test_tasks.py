@@ -472,6 +472,7 @@ def test_async_no_leaks(suite):
             async with threadguard.no_leaks():
                 task = forget(asyncio.sleep(0.01))
                 assert task in threadguard.snapshot().tasks
+                await asyncio.to_thread(int)  # The runner shuts down this executor with its loop.
                 await tidy()
         """,
         *ASYNCIO,

@@ -55,7 +55,12 @@ def test_another_plugins_kind_of_the_same_name_takes_precedence(suite, folder):
     def test_leaks():
         import conftest
         conftest.OPEN.append("theirs")
+
+    def test_loses_no_detector_of_ours():
+        import multiprocessing.shared_memory
+        assert "pytest_threadguard.detectors.unclosed.shared_memory" not in sys.modules
     """
     suite.write(LOSES + leaks, f"{folder}/test_it.py")
     assert suite.run().blamed() == [(kind, "test_leaks") for kind in ("interference", "lost-error", "unclosed")]
-    assert suite.run("-k", "loses").findings == []
+    outcome = suite.run("-k", "loses", "--threadguard-enable=unclosed")
+    assert (outcome.findings, outcome.failed) == ([], set())

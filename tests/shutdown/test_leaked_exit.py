@@ -110,3 +110,40 @@ def test_a_leak_that_exits_with_0_after_pytests_end_keeps_the_red_status(suite):
             assert False
     """
     assert suite(source, level="warn").status == 1
+
+
+@pytest.mark.parametrize("hook", ["runtest_call", "runtestloop"])
+def test_the_main_thread_waits_while_a_leaks_exit_is_reported(suite, hook):
+    conftest = f"""
+        from pytest_threadguard.runtime import cpython
+
+        EXITS, REPORTING = threading.Event(), threading.Event()
+
+        @pytest.hookimpl(wrapper=True)
+        def pytest_{hook}():
+            result = yield
+            if len(KEPT) == 2:
+                EXITS.set()
+                REPORTING.wait()
+            return result
+
+        def pytest_threadguard_finding(finding):
+            if finding.kind == "interference":
+                REPORTING.set()
+                while cpython.current_frames()[threading.main_thread().ident].f_code.co_name != "pause":
+                    time.sleep(0.001)
+    """
+    suite.write(conftest, "conftest.py")
+    source = """
+        import conftest, os
+
+        def test_leaks():
+            threading.Thread(target=lambda: (conftest.EXITS.wait(), os._exit(0)), daemon=True).start()
+            conftest.KEPT.append(1)
+
+        def test_later():
+            conftest.KEPT.append(2)
+    """
+    outcome = suite(source, level="warn")
+    assert (outcome.status, outcome.report["complete"]) == (1, False)
+    assert ("interference", "test_leaks") in outcome.blamed("warn")
