@@ -30,7 +30,9 @@ _TOKEN_PREFIX = r"(?:gh[pousr]_|github_pat_|glpat-|xox[abprs]-|sk-|sk_live_|pypi
 _URL_PASSWORD = r"""://[^\s/:@\[]*:(?!\d{1,5}/)(?P<bare>[^\s{@]{1,500}+(?:@[^\s/{@"']*+(?=@))*)@"""
 _HOW_IT_FAILED = "(?:returned non-zero|timed out after|died with)"
 # The errors of subprocess quote the child's whole command, of which only the program is kept.
-_FAILED_COMMAND = rf"(?s)\bCommand '(?:[^\s=]++ )?+(?!{_HOW_IT_FAILED})(?P<bare>.+?)[\])]?' {_HOW_IT_FAILED}"
+_FAILED_COMMAND = (
+    rf"""(?s)\bCommand ['"]?+(?:[^\s=]++ )?+(?!{_HOW_IT_FAILED})(?P<bare>.+?)[\])]?['"]? {_HOW_IT_FAILED}"""
+)
 _PRIVATE_KEY = r"PRIVATE KEY-----\s*(?P<bare>[^-]+)"
 # In a source line, `token=token` names a variable and hides nothing. So only a literal counts there.
 _IN_ANY_LINE = (

@@ -248,13 +248,13 @@ def test_a_whole_run_drops_the_entry_of_a_removed_test(suite):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (FORMAT_1[:60], "is corrupt: not valid JSON at line 4"),
+        (FORMAT_1[:60], "is not valid JSON at line 4"),
         ("", "is empty"),
         ("[]", 'has no "format" number'),
         (FORMAT_1.replace('"kind"', '"knid"'), "entry 1 has no text for 'kind'"),
         (FORMAT_1.replace('"fixture"', '"Fixture"'), "entry 1 has an unknown owner_type 'Fixture'. Did you mean"),
         (FORMAT_1.replace("  ]", "<<<<<<< HEAD\n=======\n>>>>>>> other\n  ]"), "merge conflict at line 7"),
-        (FORMAT_1.replace('"format": 1', '"format": 2'), "has format 2, newer than this release reads"),
+        (FORMAT_1.replace('"format": 1', '"format": 2'), "has a newer format than this release reads"),
     ],
     ids=["cut", "empty", "other JSON", "bad entry", "bad owner", "conflict", "newer"],
 )

@@ -63,6 +63,7 @@ def test_prose_loses_its_secret_and_nothing_else(text):
         (("dump", "swordfish"), "('dump', ***)"),
         ("dump -a swordfish | gzip", "dump ***"),
         ("PG=swordfish dump", "***"),
+        ("dump -a 'swordfish' -v", "dump ***"),
         (["dump"], "['dump']"),
     ],
 )
