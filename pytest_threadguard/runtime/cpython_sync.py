@@ -15,6 +15,7 @@ from types import FrameType
 from typing import Any
 
 from .cpython import frame_values
+from .real import Real
 
 Lock: Any = _thread.LockType
 RLock: Any = _thread.RLock
@@ -103,10 +104,21 @@ def set_metaclass(cls: type, metaclass: type) -> None:
     type_changed(cls)
 
 
+class _Raised(BaseException):
+    pass
+
+
 def raise_in_thread(ident: int, error: type[BaseException]) -> None:
     """The error is raised when that thread next runs Python code."""
     _, raise_in = _c_api()
+    own = Real.get_ident()
     raise_in(ident, error)
+    if sys.version_info < (3, 12) and ident != own:
+        # Until some thread raises such an error, every traced one, as under coverage, spins at its next Python call.
+        try:  # noqa: SIM105
+            raise_in(own, _Raised)
+        except _Raised:
+            pass
 
 
 def open_with_statements(frame: FrameType) -> list[int]:

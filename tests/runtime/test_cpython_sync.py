@@ -3,8 +3,11 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
 import inspect
+import operator
 import pkgutil
+import sys
 import threading
 from unittest import mock
 
@@ -141,3 +144,34 @@ def test_on_an_untested_python_what_needs_ctypes_is_unchecked(suite):
     """)
     outcome.assert_clean()
     assert ["is not tested on cpython" in each["reason"] for each in outcome.report["unchecked"]] == [True, True]
+
+
+def test_a_traced_thread_goes_on_while_a_blocked_one_has_yet_to_raise():
+    def wait():
+        try:
+            list(map(operator.call, [inside.release, functools.partial(lock.acquire, timeout=20)]))
+            while True:
+                pass
+        except KeyError:
+            raised.set()
+
+    lock, inside, raised, before = threading.Lock(), threading.Lock(), threading.Event(), sys.gettrace()
+    with lock:
+        inside.acquire()
+        (thread := threading.Thread(target=wait, daemon=True)).start()
+        inside.acquire()  # It runs no Python code between this release and its wait.
+        sys.settrace(before or (lambda *args: None))
+        try:
+            cpython.raise_in_thread(thread.ident, KeyError)
+            assert not raised.is_set()
+        finally:
+            sys.settrace(before)
+    thread.join()
+    assert raised.is_set()
+
+
+def test_the_known_callers_do_not_grow_without_limit(monkeypatch):
+    monkeypatch.setattr(callers, "_MAX_CODES", 2)
+    for _ in range(9):
+        assert callers.use_in(eval("sys._getframe()")) is callers.Use.EXCLUDES
+    assert len(callers._known) <= 3
