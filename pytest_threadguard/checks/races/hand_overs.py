@@ -59,6 +59,7 @@ class HandOvers:
                 # In a loop's thread the callback may have finished an asyncio future, which we cannot follow.
                 if is_by_chance and (self._calls.hand_overs > hand_overs or not _runs_a_loop()):
                     strand.clock = before
+                    before[strand.slot] = strand.epoch  # A tracer or a finalizer may have released a lock meanwhile.
 
             return add_done_callback
 

@@ -214,6 +214,13 @@ def test_callback_on_a_finished_future(box, safe):
             future.result()
         box.bump()
 
+def test_callback_while_a_tracer_takes_a_lock(box, safe, monkeypatch):
+    def traced():
+        with Lock():
+            return False
+    monkeypatch.setattr("pytest_threadguard.checks.races.hand_overs._runs_a_loop", traced)
+    test_callback_on_a_finished_future(box, safe)
+
 async def test_awaiting_a_finished_job(box, safe):
     with ThreadPoolExecutor(2) as pool:
         future = without_learning_of_its_end(pool.submit(box.bump))
@@ -342,9 +349,10 @@ def test_setdefault(box, safe):
     together(add, add)
     assert not safe or box.items == {"key": [1, 1]}
 
-def test_keys_by_worker_thread(box, safe):
+@pytest.mark.parametrize("key_of_thread", [threading.get_ident, threading.current_thread])
+def test_keys_by_worker_thread(box, safe, key_of_thread):
     def count(_):
-        key = threading.get_ident() if safe else "all"
+        key = key_of_thread() if safe else "all"
         box.items[key] = box.items.get(key, 0) + 1
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(count, range(8)))
