@@ -10,6 +10,7 @@ from ...detectors.pools import PoolRecord
 from ...detectors.processes.family import Family
 from ...ownership.records import Record, State
 from ...recorder.owners import Owner
+from ...recorder.pools import JobNote
 from ...recorder.processes import ProcessNote, ProcessWatcher
 from ...recorder.threads import RawThreadNote, ThreadNote
 from ...run import Run
@@ -39,7 +40,7 @@ class Leftovers:
         self._inventory.notify("sweep")
         self._spare_replacements()
         self._wait(patience, self._has_only_idle_pools)
-        for record in self._left():
+        for record in sorted(self._left(), key=_is_queued, reverse=True):  # It would begin as the one before it ends.
             with contextlib.suppress(Exception):  # It may be ending by itself.
                 self._end(record)
         self._wait(_TIME_TO_END, self._have_all_ended)
@@ -100,6 +101,8 @@ class Leftovers:
             self._end_thread(cpython.thread_ident(subject))
         elif isinstance(note, RawThreadNote):
             self._end_thread(note.ident)
+        elif _is_queued(record):
+            getattr(subject, "future", subject).cancel()
         elif record.kind == "job":
             self._end_thread(note.worker)
         elif record.kind == "task":
@@ -129,3 +132,7 @@ class Leftovers:
         interrupter.wake(ident)
         if (blocked_on := self._probes.sockets.get(ident)) is not None:
             blocked_on.shutdown(socket.SHUT_RDWR)
+
+
+def _is_queued(record: Record) -> bool:
+    return isinstance(note := record.creation.note, JobNote) and note.worker is None

@@ -46,7 +46,7 @@ SOURCE = """
         KEPT.append(pool)
         timer.start()
         _thread.start_new_thread(lambda: (stop.wait(), ended.set()), ())
-        job = shared_pool.submit(stop.wait)
+        _, job = shared_pool.submit(stop.wait), shared_pool.submit(stop.wait)
         armed = asyncio.run_coroutine_threadsafe(arm(), loop).result()
         relies_on_a_sleep()
         stop.set(), timer.cancel(), timer.join(), ended.wait(), job.result(), pool.terminate(), pool.join()
@@ -70,6 +70,8 @@ DISTURBED = """
             thread.start()
         for thread in threads:
             thread.join()
+        with ThreadPoolExecutor() as pool:
+            pool.submit(lambda: checked[0])
         assert checked
 
     async def test_fragile_on_a_loop():
@@ -82,12 +84,23 @@ DISTURBED = """
         async with asyncio.TaskGroup() as group:
             group.create_task(check(sent := [])), group.create_task(send(sent))
 
+    @pytest.mark.allow_leak(kind="thread", name="service")
     def test_fragile_with_a_timeout_that_must_run_out():
         late = threading.Event()
         timer = threading.Timer(0.3, late.set)
         timer.start()
         assert not late.wait(0.01)
         timer.cancel(), timer.join()
+        restart()
+
+    def restart():
+        if "service" in globals():
+            service.stop.set(), service.join()
+        globals()["service"] = leak("service", until=(stop := threading.Event()))
+        service.stop = stop
+
+    def test_the_restarted_service_is_spared():
+        assert service.is_alive()
 """
 
 
@@ -95,7 +108,7 @@ DISTURBED = """
 def test_timers_pools_jobs_and_tasks_are_ended(suite):
     outcome = suite(SOURCE + DISTURBED, "--threadguard-timing", "test_it.py", *ASYNCIO, grace="2")
     assert {kind for kind, _ in outcome.blamed()} == {"timing"}
-    assert outcome.failed == {case.get("name") for case in outcome.junit} - {"test_nothing_is_left"}
+    assert outcome.failed == {case.get("name") for case in outcome.junit if case.get("name").startswith("test_fragile")}
     assert outcome.report["unchecked"] == []
 
 
