@@ -106,10 +106,10 @@ class BlockingCalls:
             return
         if any(mark.name == MARKER for _, mark in markers_of(test.body)):
             return  # The marker's threshold decides.
-        self._reported.add((test.name, line))
         creation = ownership.creation(caller)
         if creation.owner.type == "session" or creation.owner.lifetime.ended_at is not None:
             return  # It is an import's work, or that of a leak, which has its own finding.
+        self._reported.add((test.name, line))
         name = line[0].code.co_qualname  # One helper that many tests call is then one cause.
         inside = [] if stack[0] is line else [Note("inside", frames=self._run.stacks.resolve(stack[:1]))]
         message = f"'{name}' called {function}() on the event loop in {creation.owner}"

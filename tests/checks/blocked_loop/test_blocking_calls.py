@@ -4,7 +4,7 @@ import pytest
 from harness import ASYNCIO
 
 SOURCE = """
-    import socket
+    import multiprocessing, socket
     import early
 
     CHILD = [sys.executable, "-c", ""]
@@ -30,6 +30,31 @@ SOURCE = """
 
     async def test_child():
         subprocess.run(CHILD, timeout=60)  # origin
+
+    async def test_process():
+        context = multiprocessing.get_context("spawn" if sys.platform == "win32" else "fork")
+        reader, writer = context.Pipe()
+        (child := context.Process(target=reader.poll, args=[60])).start()
+        child.join(0)
+        writer.send(None)
+        child.join()  # origin
+        child.join()
+
+    GO = threading.Event()
+
+    @pytest.mark.allow_leak(kind="thread")
+    def test_leaves_a_thread():
+        async def main():
+            early.pause()
+        KEPT.append(threading.Thread(target=lambda: GO.wait() and asyncio.run(main())))
+        KEPT[-1].start()
+
+    def test_beside_that_thread():
+        GO.set()
+        KEPT[-1].join()
+        async def main():
+            early.pause()
+        asyncio.run(main())
 
     async def test_sockets_that_do_not_wait():
         near, far = socket.socketpair()
@@ -68,6 +93,7 @@ def test_blocking_calls(suite, is_enabled):
     suite.file("conftest.py", "import early")
     outcome = suite(SOURCE, *ASYNCIO, *["--threadguard-enable=blocked-loop"] * is_enabled)
     guilty = ("sleep", "imported_before_the_run", "callback_in_another_thread", "socket", "child")
+    guilty += ("process", "beside_that_thread")
     outcome.assert_blames(*(("blocked-loop", f"test_{name}") for name in guilty if is_enabled))
     assert ("early.pause" in [each["target"] for each in outcome.errors]) == is_enabled
 
