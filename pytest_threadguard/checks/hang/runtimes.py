@@ -13,6 +13,7 @@ from types import AsyncGeneratorType, CodeType, CoroutineType, GeneratorType, Si
 from typing import Any, NamedTuple
 
 from ...introspection.tracebacks import LiveFrame, position_of
+from ...model.kinds import QT_MODULES
 from ...recorder.aio import coroutines
 from ...runtime import cpython
 from ...runtime.attributes import instance_dict
@@ -231,7 +232,8 @@ def _abort_trio_task(task: Any, error: BaseException) -> None:
 
 
 def _runs_qt_loop(core: Any) -> bool:
-    application = core.QCoreApplication.instance()
+    cls: Any = getattr(core, "QCoreApplication", None)
+    application = cls.instance() if getattr(cls, "__module__", None) in QT_MODULES else None  # Suites do stub Qt.
     return application is not None and bool(application.thread().loopLevel())
 
 
