@@ -11,6 +11,11 @@ from ..reports.text import counted, printable
 FOUND, PASSED, INCONCLUSIVE, NO_CHOICE = "found", "passed", "inconclusive", "no choice"
 
 
+def of_failure(text: str, is_reported: bool) -> tuple[str, str]:
+    """Return what to tell of a test that was made to fail. A failure that a rule ignores is no finding."""
+    return (FOUND, text) if is_reported else (PASSED, f"ignored: {text}")
+
+
 class Progress:
     def __init__(self, config: pytest.Config, done: str = "explored", passed_over: str = "without a choice") -> None:
         """The count ends with `done` for the tests that were run again, and `passed_over` for those of NO_CHOICE."""

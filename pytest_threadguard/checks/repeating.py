@@ -41,6 +41,15 @@ def replay_command(item: pytest.Item, token: object) -> str:
     return f"{command_line(['pytest', test])} --threadguard-replay={token}"
 
 
+def recover_path(config: pytest.Config, given: str) -> bool:
+    """In `--threadguard-timing tests/`, the parser takes the path for the value. Return whether `given` was a path."""
+    if not given or not (config.invocation_params.dir / given.partition("::")[0]).exists():
+        return False
+    others = config.args if config.args_source is pytest.Config.ArgsSource.ARGS else []
+    config.args = list(dict.fromkeys([given, *others]))
+    return True
+
+
 def cancel_timeout(item: pytest.Item) -> None:
     """The limit of pytest-timeout was meant for one run, and the extra runs have limits of their own."""
     if cancel := getattr(item.config.hook, "pytest_timeout_cancel_timer", None):

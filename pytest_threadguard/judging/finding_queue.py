@@ -37,13 +37,14 @@ class FindingQueue:
         self._unchecked: list[Unchecked] = []
         self.guard = ownership.recorder.guard
 
-    def report(self, event: Event, description: Description) -> None:
-        """Rate something that happened, and queue it unless it is ignored."""
+    def report(self, event: Event, description: Description) -> bool:
+        """Rate something that happened, and queue it unless it is ignored. Return whether it was queued."""
         rating = self._rater.rate(event)
         if rating.severity is not Severity.OFF:
             finding = self._rater.finding(event, rating, description)
             lifetime = event.creation.owner.lifetime
             (lifetime.findings if lifetime.ended_at is None else self._findings).append(finding)
+        return rating.severity is not Severity.OFF
 
     def add(self, finding: Finding, record: Record | None = None) -> None:
         """Queue a finding that is rated already. With its `record`, it can say what holds the resource."""

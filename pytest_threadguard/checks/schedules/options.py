@@ -12,6 +12,7 @@ from ...model.parsing import BadValue, not_one_of, parse_boolean, parse_severity
 from ...model.severity import Severity
 from ...settings.settings import Source, blaming
 from .. import marker_arguments
+from ..repeating import recover_path
 
 _GRANULARITIES = ("line", "opcode")
 
@@ -88,10 +89,7 @@ def options_of_flag(config: pytest.Config, defaults: Options) -> Options | None:
     if given is None or given is True:
         return given and defaults
     text = unquote(given)
-    if text and not text.isdecimal() and (config.invocation_params.dir / given.partition("::")[0]).exists():
-        # In `--threadguard-explore tests/`, the parser took the path for the count.
-        others = config.args if config.args_source is pytest.Config.ArgsSource.ARGS else []
-        config.args = list(dict.fromkeys([given, *others]))
+    if not text.isdecimal() and recover_path(config, given):
         return defaults
     with blaming("--threadguard-explore"):
         return replace(defaults, count=marker_arguments.count(int(text) if text.isdecimal() else given))

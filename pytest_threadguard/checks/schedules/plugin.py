@@ -248,8 +248,8 @@ class ExploredTest:
     def _end_normal_run(self) -> None:
         self.normal.close()
         if (failure := deadlock_of(self.normal)) is not None:
-            self._tell(progress.FOUND, "deadlock on its normal run")
-            self._report(failure, "on its normal run", (), ())
+            is_reported = self._report(failure, "on its normal run", (), ())
+            self._tell(*progress.of_failure("deadlock on its normal run", is_reported))
 
     def end_and_explore(self, tear_down: Callable[[], None], stash: dict[Any, Any]) -> None:
         __tracebackhide__ = True
@@ -301,20 +301,21 @@ class ExploredTest:
             if self._is_marked or late:
                 self._run.results.remarks.append(f"explored: {item.nodeid}: {passed}{late}{result.remark}")
         else:
-            self._tell(progress.FOUND, f"{failed.failure.kind} under schedule {result.schedules}")
             token = Token(key_of(item), failed.code, failed.plan)
             notes = (Note("schedule", tuple(failed.log)), Note("replay", (replay_command(item, token),)))
             when = "under the replayed schedule" if self._token else f"under schedule {result.schedules}"
             is_cancelled = failed.stall is not None and failed.stall.cancelled is not None
-            self._report(failed.failure, when, notes, stack, "cancelled" if is_cancelled else "")
+            is_reported = self._report(failed.failure, when, notes, stack, "cancelled" if is_cancelled else "")
+            self._tell(*progress.of_failure(f"{failed.failure.kind} under schedule {result.schedules}", is_reported))
 
     def _report(
         self, failure: TrialFailure, when: str, notes: tuple[Note, ...], stack: RawStack, cause: str = ""
-    ) -> None:
+    ) -> bool:
         item = self._item
         creation = self._run.ownership.creation_for(self._owner)
         creation.stack = stack
         target = target_of(item)
         message = f"{failure.kind} in {item.nodeid}, {when}: {failure.summary}"
         description = Description(message=message, notes=(*failure.notes, *notes), fix=_FIXES[cause or failure.kind])
-        self._run.queue.report(Event(failure.kind, item.name, creation, target, self._options.severity), description)
+        event = Event(failure.kind, item.name, creation, target, self._options.severity)
+        return self._run.queue.report(event, description)

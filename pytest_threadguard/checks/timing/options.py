@@ -4,6 +4,7 @@ import pytest
 
 from ...model.parsing import BadValue, is_stall_token, parse_duration
 from ...settings.settings import blaming
+from ..repeating import recover_path
 from .stalls import Token
 
 DEFAULT_LIMIT = 0.5
@@ -20,11 +21,8 @@ def limit_of(config: pytest.Config) -> float | None:
         try:
             seconds = parse_duration(given)
         except BadValue:
-            if not given or not (config.invocation_params.dir / given.partition("::")[0]).exists():
+            if not recover_path(config, given):
                 raise
-            # In `--threadguard-timing tests/`, the parser took the path for the value.
-            others = config.args if config.args_source is pytest.Config.ArgsSource.ARGS else []
-            config.args = list(dict.fromkeys([given, *others]))
             return DEFAULT_LIMIT
         if not 0 < seconds <= _LONGEST_LIMIT:
             raise BadValue(f"{given!r} is no length of a stall. Allowed: over 0 and up to 60 s, such as 0.5 or 200ms.")

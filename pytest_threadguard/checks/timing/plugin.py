@@ -240,18 +240,18 @@ class TimedTest:
     def _conclude(self, verdict: Verdict, stalls: int, cost: str) -> None:
         check = self._check
         if verdict.stall is not None:
-            check.progress.tell(progress.FOUND, f"fails under a stall of {verdict.margin:.2g} s ({cost})")
-            self._report(verdict.stall, verdict.margin)
+            text = f"fails under a stall of {verdict.margin:.2g} s ({cost})"
+            check.progress.tell(*progress.of_failure(text, self._report(verdict.stall, verdict.margin)))
         elif verdict.doubt is not None:
             check.give_up(verdict.doubt)
         elif check.token is not None:
             check.give_up("it passes under the replayed stall. If it has been changed, run --threadguard-timing again")
         else:
-            check.progress.tell(progress.PASSED, f"bears {counted(min(stalls, _MOST_STALLS), 'stall')} ({cost})")
+            check.progress.tell(progress.PASSED, f"still passes under a stall of {check.limit:g} s ({cost})")
             if stalls > _MOST_STALLS:
                 self._run.queue.cannot_check(f"timing: only the {_MOST_STALLS} likeliest stalls were tried")
 
-    def _report(self, stall: Stall, margin: float) -> None:
+    def _report(self, stall: Stall, margin: float) -> bool:
         item, resolve, failed = self._item, self._run.stacks.resolve, self._failures[stall]
         staller: Any = failed.staller
         origin = relied_on(failed.trace, staller, staller.step, self._normal, self._body)
@@ -274,6 +274,6 @@ class TimedTest:
         )
         creation = self._run.ownership.creation_for(self._owner)
         creation.stack = origin.stack
-        self._run.queue.report(
+        return self._run.queue.report(
             Event("timing", item.name, creation, target_of(item), _severity(self._owner)), description
         )

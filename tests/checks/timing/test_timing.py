@@ -263,6 +263,7 @@ def test_extra_runs_leave_nothing_although_the_test_skips_its_clean_up(suite):
 
         def test_fragile():
             child = subprocess.Popen("sleep 60 & wait", shell=True, start_new_session=True)
+            bare = os.posix_spawnp("sleep", ["sleep", "60"], os.environ)
             stop, sent, pool = threading.Event(), [], ThreadPoolExecutor()
             KEPT.append(pool)
             pool.submit(int).result()
@@ -281,6 +282,8 @@ def test_extra_runs_leave_nothing_although_the_test_skips_its_clean_up(suite):
             pool.shutdown()
             os.killpg(child.pid, 9)
             child.wait()
+            os.kill(bare, 9)
+            os.waitpid(bare, 0)
 
         def test_nothing_is_left():
             assert threading.active_count() == 1
@@ -365,16 +368,22 @@ def test_what_runs_once_what_cannot_be_repeated_and_what_leaks(suite):
 
         def test_uses_slow(slow):
             pass
+
+        def test_under_a_debugger():
+            sys.modules["pydevd"] = sys
+            sys.settrace(sys.gettrace() or (lambda *args: None))
+            time.sleep(0)
     """
     outcome = suite(briefly(source), TIMING)
     leaks, meets = "test_leaks_and_sleeps", "test_meets_what_extra_runs_wrote"
     outcome.assert_blames(("thread", leaks), ("timing", leaks), failed=[leaks, meets])
     assert outcome.text.count("threadguard: earlier tests were run again") == 1
     reasons = {each["test"].partition("::")[2]: each["reason"] for each in outcome.report["unchecked"]}
-    assert reasons.keys() == {"test_passes_once", "test_uses_slow", "test_leak_ends_meanwhile"}
+    assert reasons.keys() == {"test_passes_once", "test_uses_slow", "test_leak_ends_meanwhile", "test_under_a_debugger"}
+    assert reasons["test_under_a_debugger"] == "inconclusive: a debugger is attached"
     assert reasons["test_leak_ends_meanwhile"].startswith("thread 'brief' outlived the test")
     assert reasons["test_passes_once"].startswith("inconclusive")
-    assert "2 tests stalled (1 with a finding), 1 inconclusive, 3 with nothing to stall" in outcome.text
+    assert "2 tests stalled (1 with a finding), 2 inconclusive, 3 with nothing to stall" in outcome.text
 
 
 def test_xdist_order_replay_rules_baseline_and_other_checks(suite):
@@ -389,8 +398,9 @@ def test_xdist_order_replay_rules_baseline_and_other_checks(suite):
     assert re.findall(r"error: timing: test_it.py::(\w+)", summary)[:2] == ["test_sleeps", "test_a_roomy"]
     assert "2 tests stalled (2 with a finding)" in outcome.text
 
-    replay = suite.run(*shlex.split(re.search(r"replay +pytest (.*test_sleeps.*)", summary)[1]))
-    assert "1 failed" in replay.text
+    command = shlex.split(re.search(r"replay +pytest (.*test_sleeps.*)", summary)[1])
+    replay = suite.run(*command, "test_it.py::test_a_roomy")
+    assert "1 failed, 1 passed" in replay.text
     assert "AssertionError: nothing was sent" in replay.text
 
     suite.write(briefly(source + SLEEPS))
@@ -399,6 +409,8 @@ def test_xdist_order_replay_rules_baseline_and_other_checks(suite):
     known = suite.run(*options, "--threadguard-explore=3", "--threadguard-timeout=2")
     assert known.status == 0
     assert [(each["name"], each["baselined"]) for each in known.findings] == [("test_sleeps", True)]
+    assert "test_a_roomy: ignored: fails under a stall" in known.text
+    assert "2 tests stalled (1 with a finding)" in known.text
 
 
 @pytest.mark.parametrize("library", ["freezegun", "time_machine"])
