@@ -40,6 +40,13 @@ SOURCE = """
     def test_global_instance():
         overlap(patching(lambda: mock.patch.object(CLIENT, "send")))
 
+    def test_module():
+        overlap(patching(lambda: mock.patch("colorsys.rgb_to_hls")))
+
+    def test_own_module():
+        KEPT.append(module := type(sys)("colorsys"))
+        overlap(patching(lambda: mock.patch.object(module, "__doc__")))
+
     def test_multiple():
         overlap(patching(lambda: mock.patch.multiple(Settings, multiple="fake")))
 
@@ -93,7 +100,7 @@ SOURCE = """
 
 def test_only_a_mock_that_later_tests_would_meet_is_a_finding(suite):
     outcome = suite(SOURCE, *["--deselect=test_it.py::test_decorated"] * REFUSES_A_SECOND_START)
-    guilty = ("threads", "global_instance", "multiple", "foreground", "tasks", "environment", "other_keys")
+    guilty = ("threads", "global_instance", "module", "multiple", "foreground", "tasks", "environment", "other_keys")
     guilty += () if REFUSES_A_SECOND_START else ("decorated",)
     outcome.assert_blames(*(("interference", f"test_{name}") for name in guilty))
     assert "test_it.CLIENT.send stays mocked" in outcome.text

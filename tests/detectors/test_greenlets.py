@@ -120,8 +120,23 @@ SOURCE = """
         spawn(poll).kill(KeyError)
         gevent.spawn(poll).kill(KeyError)
 
+    def test_error_of_a_plain_callback():
+        gevent.get_hub().loop.run_callback(fail)
+        gevent.sleep(0.001)
+
+    def test_traceback_that_is_no_greenlets():
+        from gevent._tblib import Traceback
+        assert Traceback(pytest.raises(KeyError, fail).tb).as_traceback()
+
     def test_thread():
-        threading.Thread(target=threading.Event().wait, daemon=True).start()  # origin
+        def work():
+            greenlet = gevent.spawn(poll)  # origin
+            begun.set()
+            threading.Event().wait()
+
+        begun = threading.Event()
+        threading.Thread(target=work, daemon=True).start()  # origin
+        begun.wait()
 """
 
 
@@ -131,7 +146,7 @@ def test_greenlets(suite, prelude):
     suite.write(SOURCE, prelude=prelude)
     outcome = suite.run("--threadguard-enable=unclosed")
     unread = ["unread_on_a_pool", "unread_after_a_log_record", "unread_beside_a_loggers_exception"]
-    alive = ["polls", "spins", "breeds", "scheduled", "not_begun", "on_an_older_pool"]
+    alive = ["polls", "spins", "breeds", "scheduled", "not_begun", "on_an_older_pool", "thread"]
     outcome.assert_blames(
         *(("task", f"test_{each}") for each in alive),
         *(("lost-error", f"test_{each}") for each in ("unread", "only_joined", *unread)),

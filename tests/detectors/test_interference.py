@@ -51,6 +51,16 @@ def test_what_a_leak_does_to_a_later_test(suite):
     def test_leaks_b():
         start("b")
 
+    def write(folder):
+        (folder / "draft").write_text("")
+
+    def test_file_before(tmp_path):
+        WORKERS["b"][0].put(lambda: write(tmp_path))
+        WORKERS["b"][0].join()
+
+    def test_file_again(tmp_path):
+        test_file_before(tmp_path)
+
     def test_file(tmp_path):
         run("b", lambda: (tmp_path / "draft").write_text(""))
 
@@ -86,6 +96,7 @@ def test_what_a_leak_does_to_a_later_test(suite):
         "test_leaks_a called the mock 'getlogin' of test_mock",
         "test_leaks_a_task called a mock of test_on_the_same_loop",
         "test_leaks_b changed 'draft' in the tmp_path of test_file",
+        "test_leaks_b changed 'draft' in the tmp_path of test_file_before",
         "test_leaks_c changed 'cache' in the tmp_path of test_folder_and_environment",
         "test_leaks_c changed the environment variable REGION during test_folder_and_environment",
         "test_leaks_c changed the working directory during test_folder_and_environment",

@@ -1,9 +1,14 @@
 """Qt's threads, jobs, timers and slots, with both bindings."""
 
 import re
+import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from harness import needs
+
+from pytest_threadguard.detectors.qt.slot_errors import SlotErrors
 
 PYTEST_QT = ("-p", "pytest-qt")
 HEAD = """
@@ -293,6 +298,22 @@ def test_timers(suite, qt):
             shoot(4, int)
             kept(QTimer(singleShot=True)).start(4)
 
+        def test_shot_that_qt_refuses():
+            shoot(-1, int)
+
+        def test_shot_in_a_thread_with_no_loop():
+            (thread := threading.Thread(target=shoot, args=[60_000, int])).start()
+            thread.join()
+
+        def test_thread_started_by_a_thread():
+            (outer := threading.Thread(target=lambda: threading.Thread().start())).start()
+            outer.join()
+
+        def test_shot_with_no_delay_that_is_still_pending(threadguard):
+            before = threadguard.snapshot()
+            shoot(0, int)
+            assert not threadguard.leaks_since(before)
+
         def test_a_signal_gets_the_real_slot():
             edit, timer = QLineEdit(), QTimer(interval=700)
             edit.textChanged.connect(timer.start)
@@ -409,3 +430,16 @@ def test_pysides_features_still_work(suite):
             timer.stop()
     """
     suite(source, "-W", "error").assert_clean()
+
+
+def test_a_second_binding_adds_no_second_hook():
+    detector, hooks = SlotErrors(), [sys.excepthook]
+    detector.start_monitoring(mock.Mock())
+    try:
+        for name in "PyQt6.QtCore", "PySide6.QtCore":
+            detector.bindings[name] = binding = SimpleNamespace(name=name)
+            detector.watch(binding)
+            hooks.append(sys.excepthook)
+    finally:
+        detector.stop_monitoring()
+    assert hooks[0] is not hooks[1] is hooks[2]

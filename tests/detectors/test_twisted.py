@@ -79,6 +79,15 @@ def test_under_pytest_twisted(suite):
             loop.start(1)
             KEPT.append(loop)
 
+        def test_reactor_of_its_own():
+            from twisted.internet.selectreactor import SelectReactor
+            KEPT.append(own := SelectReactor())
+            own.callLater(60, int)
+
+        def test_call_from_another_thread():
+            (thread := threading.Thread(target=later)).start()
+            thread.join()
+
         def test_no_delay():
             later(0)
 
@@ -208,6 +217,7 @@ def test_under_pytest_twisted(suite):
         *(("thread", f"test_{each}") for each in ("job_that_starts_a_thread", "thread_with_an_asyncio_loop")),
         *(("job", f"test_job_{each}") for each in ("with_no_deferred", "that_fails_later")),
         *(("loop-timer", f"test_{each}") for each in ("call", "deferred_call", "loop", "loop_that_waits", "chain")),
+        ("loop-timer", "test_call_from_another_thread"),
         *(("unclosed", f"test_{each}") for each in ("port", "connection")),
         *(("lost-error", f"test_{each}") for each in ("dropped_failure", "kept_failure", "failure_in_the_background")),
     ]

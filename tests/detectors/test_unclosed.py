@@ -1,7 +1,10 @@
+import sqlite3
 import sys
 
 import pytest
 from harness import ASYNCIO, XDIST, needs
+
+from pytest_threadguard.detectors.unclosed.detector import _connection_is_open
 
 ENABLED = "--threadguard-enable=unclosed"
 HELPERS = """
@@ -214,6 +217,19 @@ def test_whose_it_is(suite):
     async def test_runs_that_turn():
         await asyncio.sleep(0)
 
+    @pytest.fixture(scope="module")
+    def idle_loop():
+        with contextlib.closing(asyncio.new_event_loop()) as loop:
+            yield loop
+            loop.run_until_complete(asyncio.sleep(0))
+
+    def test_its_transport_is_closed_but_the_loop_has_stopped(idle_loop):
+        async def main():
+            ours, theirs = socket.socketpair()
+            with theirs:
+                return await idle_loop.create_connection(asyncio.Protocol, sock=ours)
+        idle_loop.run_until_complete(main())[0].close()
+
     def test_tools(capfd, caplog, monkeypatch, tmp_path_factory):
         tmp_path_factory.mktemp("folder")
 
@@ -365,3 +381,10 @@ def test_it_is_not_even_imported_until_named_and_works_with_xdist_and_the_baseli
     outcome = suite.run(*options)
     outcome.assert_clean()
     assert [each["kind"] for each in outcome.findings if each["baselined"]] == ["unclosed"]
+
+
+def test_a_connection_may_be_closed_by_another_thread_while_we_look():
+    connection = sqlite3.connect(":memory:")
+    assert _connection_is_open(connection)
+    connection.close()
+    assert not _connection_is_open(connection)

@@ -40,6 +40,14 @@ def test_async_generators(suite):
     async def test_breaks():
         await first_of(pages())
 
+    async def test_breaks_after_many_that_ended():
+        ended = [quick() for _ in range(300)]
+        for generator in ended:
+            await first_of(generator)
+            await generator.aclose()
+        ended.clear()
+        await first_of(pages())
+
     def test_breaks_under_asyncio_run():
         asyncio.run(first_of(pages()))
 
@@ -84,6 +92,7 @@ def test_async_generators(suite):
         await first_of(stream)
     """
     guilty = ("breaks", "breaks_under_asyncio_run", "nested_is_one_finding", "loop_closed_under_it")
+    guilty += ("breaks_after_many_that_ended",)
     outcome = suite(GENERATORS + source, ENABLE, *ASYNCIO)
     outcome.assert_blames(*(("unclosed", f"test_{name}") for name in (*guilty, "kept_on_a_shared_loop")))
 

@@ -59,11 +59,10 @@ class ModuleGlobals:
             frame = frame.f_back
 
     def close(self) -> None:
+        """Each thread's trace function takes itself off at the next call that it sees."""
         self.is_open = False
         self.modules.clear()
         cpython_sync.trace_for_new_threads(self._outer_for_threads)
-        if isinstance(trace := sys.gettrace(), _ThreadTrace):
-            sys.settrace(trace.outer)
 
     def _begin_thread(self, frame: FrameType, event: str, argument: object) -> Any:
         sys.settrace(trace := _ThreadTrace(self, self._outer_for_threads))

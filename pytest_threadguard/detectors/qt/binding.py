@@ -1,5 +1,6 @@
 """What the detectors for Qt share. PySide6 and PyQt6 differ in little that matters here."""
 
+import abc
 import traceback
 from collections.abc import Iterator
 from types import CodeType, FrameType, MethodType, ModuleType
@@ -68,8 +69,9 @@ class QtDetector(Detector):
             self.bindings[core.__name__] = _BINDINGS[core.__name__]
             self.watch(self.bindings[core.__name__])
 
+    @abc.abstractmethod
     def watch(self, qt: Binding) -> None:
-        raise NotImplementedError
+        """Begin to observe this binding."""
 
 
 _BINDINGS: dict[str, Binding] = {}

@@ -19,7 +19,7 @@ def test_trio_gevent_and_hypothesis(suite):
     for library in ("trio", "gevent", "hypothesis"):
         needs(library)
     source = """
-        import gevent, hypothesis, hypothesis.strategies, trio, unittest
+        import gevent, hypothesis, gevent.queue, hypothesis.strategies, trio.testing, unittest
         from pytest_threadguard.checks.hang import watchdog
         watchdog._INTERRUPTS_AFTER = (0, 0.3, 0.6, 2.4, 2.7, 3)
 
@@ -30,7 +30,9 @@ def test_trio_gevent_and_hypothesis(suite):
         def test_nursery():
             async def main():
                 async with trio.open_nursery() as nursery:
-                    nursery.start_soon(child, trio.Lock())
+                    nursery.start_soon(child, lock := trio.Lock())
+                    await trio.testing.wait_all_tasks_blocked()
+                    await lock.acquire()
             trio.run(main)
 
         def test_polls():
@@ -56,7 +58,11 @@ def test_trio_gevent_and_hypothesis(suite):
         def test_greenlet():
             def work():
                 gevent.sleep(100)  # root
-            workers = [gevent.spawn(work)]
+            def consume():
+                for item in inbox:
+                    pass
+            inbox = gevent.queue.Queue()
+            workers = [gevent.spawn(work), gevent.spawn(consume)]
             gevent.joinall(workers)
 
         @hypothesis.settings(deadline=None, database=None)
@@ -74,6 +80,7 @@ def test_trio_gevent_and_hypothesis(suite):
     hangs, rooted = messages(outcome), {"test_nursery", "test_thread_in_a_nursery", "test_greenlet"}
     assert set(hangs) == {"test_polls", "test_subtests", "test_examples", *rooted}
     assert {name for name in rooted if "# root" in hangs[name]} == rooted
+    assert "for item in inbox:" in hangs["test_greenlet"]
     assert "PluggyTeardownRaisedWarning" not in outcome.text
 
 

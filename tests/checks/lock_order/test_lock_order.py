@@ -2,9 +2,11 @@
 
 import itertools
 import random
+from unittest import mock
 
 from harness import XDIST
 
+from pytest_threadguard.checks.lock_order import plugin
 from pytest_threadguard.checks.lock_order.levels import Levels, Ranked
 
 SOURCE = """
@@ -113,6 +115,21 @@ def test_bug_two_wait_under_an_inner_lock():
             condition.wait(0)
     in_turn((wait,), (wait,))
 
+def test_a_cycle_that_needs_one_thread_twice(pair):
+    third = Lock()
+    def alone():
+        forward(*pair), backward(*pair), forward(pair[1], third)
+    in_turn((alone,), (forward, third, pair[0]))
+
+def test_bug_a_refused_release_frees_nothing(pair):
+    def refuse():
+        with pytest.raises(RuntimeError):
+            pair[1].release()
+    with pair[1]:
+        together(refuse)
+        take(pair[0])
+    in_turn((forward, *pair))
+
 def test_one_thread(pair):
     forward(*pair)
     backward(*pair)
@@ -152,7 +169,7 @@ def test_cycles_are_reported_with_both_stacks(suite):
     bugs = sorted(case.get("name") for case in outcome.junit if case.get("name").startswith("test_bug"))
     assert outcome.blamed() == [("lock-order", name) for name in bugs]
     assert outcome.failed == set(bugs)
-    assert len(bugs) == 8
+    assert len(bugs) == 9
     assert outcome.report["unchecked"] == []
     (finding,) = (each for each in outcome.errors if each["test"].endswith("opposite_orders"))
     lines = [note["frames"][0]["source"] for note in finding["notes"]]
@@ -180,3 +197,11 @@ def test_every_order_on_a_cycle_is_searched():
             for reached in reaches.values():
                 if first in reached:
                     reached |= reaches[second]
+
+
+def test_on_a_python_that_is_not_tested_it_says_so_and_patches_nothing(monkeypatch):
+    monkeypatch.setattr(plugin, "why_untested", lambda: "it is too new")
+    monkeypatch.setattr(plugin, "OrderWatch", None)
+    run = mock.Mock()
+    plugin.LockOrder(mock.Mock(stash={plugin.RUN: run}))
+    run.queue.cannot_check.assert_called_once_with("the order of locks is not checked: it is too new")

@@ -5,7 +5,8 @@ import re
 SOURCE = """
 import _thread, collections, contextlib, queue
 
-EARLY = threading.Condition()
+def early(condition=threading.Condition()):
+    return condition  # Unlike a global's, its methods are not bound afresh for a watch.
 
 
 class Box:
@@ -53,6 +54,64 @@ def test_racy_deletion(threadguard):
     box = threadguard.watch(Box(it=1))
     together(lambda: delattr(box, "it"), lambda: getattr(box, "it", None))
 
+def test_racy_in_a_thread_with_no_code_of_its_own(threadguard):
+    box = threadguard.watch(Box(it=1))
+    _thread.start_new_thread(setattr, (box, "it", (2,)))
+    while object.__getattribute__(box, "it") == 1:
+        time.sleep(0.001)
+    box.it = 3
+
+def test_racy_in_several_pairs(threadguard):
+    box = threadguard.watch(Box(it=1))
+    together(
+        lambda: setattr(box, "it", 2),
+        lambda: setattr(box, "it", 3),
+        lambda: setattr(box, "it", 4),
+    )
+
+def test_safe_when_watched_twice(threadguard):
+    table = threadguard.watch({})
+    assert threadguard.watch(table) is table
+
+def test_safe_beside_a_holder_that_came_before_the_watch(threadguard):
+    box, lock, inside, go = Box(it=1), threading.Lock(), threading.Event(), threading.Event()
+    def work():
+        for _ in range(2):
+            with lock:
+                inside.set()
+                go.wait()
+                box.it += 1
+    (thread := threading.Thread(target=work)).start()
+    inside.wait()
+    threadguard.watch(box)
+    go.set()
+    with lock:
+        box.it += 1
+    thread.join()
+
+def test_safe_once_a_lock_is_seen_to_be_free(threadguard):
+    box, lock = threadguard.watch(Box(it=1)), threading.Lock()
+    def work():
+        box.it = 2
+        lock.release()
+    def poll():
+        while lock.locked():
+            time.sleep(0.001)
+        box.it = 3
+    lock.acquire()
+    together(poll, work)
+
+def test_safe_with_an_alias_that_outlives_the_watch(threadguard):
+    box = threadguard.watch(Box(kept=[], dropped=[]))
+    cycle = [box.dropped]
+    cycle.append(cycle)
+    KEPT[:] = box, box.kept
+
+def test_safe_after_that_watch():
+    box, alias = KEPT
+    together(lambda: alias.append(1), lambda: alias.clear())
+    assert box.kept is alias and type(box.dropped) is list
+
 def test_safe_when_off(threadguard):
     box = threadguard.watch(Box(it=1), severity="off")
     together(lambda: setattr(box, "it", 2), lambda: box.it)
@@ -61,9 +120,13 @@ def test_safe_through_a_raw_thread_and_an_early_condition(threadguard):
     box, done = threadguard.watch(Box(it=1)), queue.SimpleQueue()
     box.it = 2
     def bump():
-        with EARLY:
+        with early():
             box.it += 1
-    together(bump, bump)
+    def bump_by_hand():
+        early().acquire()
+        box.it += 1
+        early().release()
+    together(bump, bump_by_hand)
     _thread.start_new_thread(lambda: done.put_nowait(box.it), ())
     assert done.get() == 4
 
@@ -98,6 +161,8 @@ def test_changes_to_containers(suite):
         ("race", name) for name in outcome.failed
     }
     assert {each["test"] for each in outcome.report["unchecked"]} == {"test_it.py::test_unwatchable"}
+    (several,) = (each for each in outcome.errors if each["test"].endswith("several_pairs"))
+    assert several["notes"][-1]["label"] == "likewise"
     reasons = "\n".join(each["reason"] for each in outcome.report["unchecked"])
     said = [
         "in a tuple",

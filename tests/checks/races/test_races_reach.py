@@ -2,8 +2,11 @@
 
 import json
 
+from pytest_threadguard.checks.races.module_globals import _uses_in
+
 SHOP = """
-import contextlib, threading
+import contextlib, sys, threading
+from queue import Queue
 
 hits, table, stopping = 0, {}, False
 LOCK = threading.Lock()
@@ -19,6 +22,14 @@ def count(safe):
 def store(safe):
     with guard(safe):
         table["key"] = 1
+
+def watch_and_count(watch, safe):
+    global hits
+    watch(sys.modules[__name__])
+    (thread := threading.Thread(target=count, args=[safe])).start()
+    with guard(safe):
+        hits += 1
+    thread.join()
 
 def stop():
     global stopping
@@ -91,6 +102,9 @@ def test_global(threadguard, safe):
     threadguard.watch(shop)
     twice(shop.count, safe)
 
+def test_global_in_the_function_that_watches(threadguard, safe):
+    shop.watch_and_count(threadguard.watch, safe)
+
 def test_global_container(threadguard, safe):
     threadguard.watch(shop)
     twice(shop.store, safe)
@@ -101,6 +115,7 @@ def test_global_from_outside(threadguard, safe):
 
 def test_class_of_a_module(threadguard, safe):
     threadguard.watch(shop)
+    assert type(shop.Queue) is type
     twice(shop.Registry.add, safe)
 
 def test_flag_hands_over_what_came_before(till, safe):
@@ -156,6 +171,7 @@ RACES = {
     "class_attribute": "shop.Registry.total",
     "class_container": "shop.Registry.names",
     "global": "shop.hits",
+    "global_in_the_function_that_watches": "shop.hits",
     "global_container": "shop.table",
     "global_from_outside": "shop.hits",
     "class_of_a_module": "shop.Registry.total",
@@ -175,3 +191,9 @@ def test_each_race_is_found_beside_coverage_and_no_fix_is_blamed(suite):
     assert outcome.failed == {test for test, _ in found}
     assert outcome.report["unchecked"] == []
     assert json.loads((suite.path / "coverage.json").read_text())["files"]["shop.py"]["missing_lines"] == []
+
+
+def test_a_global_with_a_long_argument_is_known_at_its_prefix_too():
+    function = eval(f"lambda: ({', '.join(f'name{number}' for number in range(200))})")
+    names = [use.name for use in _uses_in(function.__code__).values()]
+    assert (names.count("name0"), names.count("name199")) == (1, 2)
