@@ -11,6 +11,7 @@ import pytest
 from fake_run import FakeRun
 
 from pytest_threadguard.checks.blocked_loop.plugin import BlockingLimits, LoopBlockingCheck
+from pytest_threadguard.runtime.cpython import has_gil
 
 
 @contextlib.contextmanager
@@ -53,4 +54,4 @@ def test_a_callback_in_c_that_follows_a_nested_one_is_still_timed():
         thread.join()
     assert len(stopwatches) == 1
     (finding,) = (each for each in run.ownership.test.lifetime.findings if "acquire" in each.name)
-    assert "no Python code of the callback's was running" in str(finding.notes)
+    assert ("no Python code of the callback's" if has_gil() else "not seen") in str(finding.notes)
