@@ -207,9 +207,18 @@ def trace_for_new_threads(trace: Callable[..., Any] | None) -> Any:
 
 def allow_opcode_tracing() -> None:
     """3.12 sends opcode events only if some frame asked for them before sys.settrace was called."""
-    frame: FrameType = sys._getframe()
-    frame.f_trace_opcodes = True
-    frame.f_trace_opcodes = False
+    never_run: Any = (each for each in "")  # See `stop_opcode_events` for why no running frame may ask.
+    never_run.gi_frame.f_trace_opcodes = True
+
+
+def stop_opcode_events(frame: FrameType | None, with_callers: bool = True) -> None:
+    """Call this before a frame may run in a thread with no trace function.
+
+    3.12 crashes if such a frame wants opcodes while any other thread is traced.
+    """
+    while frame is not None and sys.version_info[:2] == (3, 12):
+        frame.f_trace_opcodes = False
+        frame = frame.f_back if with_callers else None
 
 
 def traced_locals(frame: FrameType) -> dict[str, Any]:

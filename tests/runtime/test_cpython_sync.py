@@ -7,6 +7,7 @@ import functools
 import inspect
 import operator
 import pkgutil
+import subprocess
 import sys
 import threading
 from unittest import mock
@@ -175,3 +176,38 @@ def test_the_known_callers_do_not_grow_without_limit(monkeypatch):
     for _ in range(9):
         assert callers.use_in(eval("sys._getframe()")) is callers.Use.EXCLUDES
     assert len(callers._known) <= 3
+
+
+OPCODES_BESIDE_A_TRACED_THREAD = """
+import sys, threading
+from pytest_threadguard.runtime import cpython_sync
+
+def trace(frame, event, argument):
+    return trace
+
+def stay_traced():
+    cpython_sync.allow_opcode_tracing()
+    sys.settrace(trace)
+    is_traced.set()
+    threading.Event().wait()
+
+def lose_the_trace_function():
+    cpython_sync.stop_opcode_events(sys._getframe())
+    sys.settrace(None)
+
+def want_opcodes():
+    sys._getframe().f_trace_opcodes = True
+    lose_the_trace_function()
+
+is_traced = threading.Event()
+threading.Thread(target=stay_traced, daemon=True).start()
+is_traced.wait()
+cpython_sync.allow_opcode_tracing()
+sys.settrace(trace)
+want_opcodes()
+"""
+
+
+def test_a_thread_survives_without_its_trace_function_while_another_has_one():
+    """Python 3.12 would call the missing function."""
+    assert subprocess.run([sys.executable, "-c", OPCODES_BESIDE_A_TRACED_THREAD], check=False).returncode == 0

@@ -84,6 +84,8 @@ class ModuleGlobals:
                 just_read = ""
             if outer is not None and (event != "opcode" or outer_wants_opcodes):
                 outer = outer(frame, event, argument) or outer
+            if event == "return" and not outer_wants_opcodes:  # A generator may be resumed in any thread.
+                cpython_sync.stop_opcode_events(frame, with_callers=False)
             if event == "opcode" and (use := uses.get(frame.f_lasti)) is not None:
                 kind = type(frame.f_globals.get(use.name))
                 if use.is_write:
@@ -112,5 +114,7 @@ class _ThreadTrace:
                 self.outer = sys.gettrace()
                 sys.settrace(self)
         if not self._watched.is_open:
+            if self.outer is None:
+                cpython_sync.stop_opcode_events(frame)
             sys.settrace(self.outer)
         return self._watched.trace_of(frame, local)

@@ -16,6 +16,7 @@ from pathlib import PosixPath, WindowsPath
 from types import BuiltinFunctionType, FrameType, ModuleType
 from typing import Any
 
+from ....runtime import cpython_sync
 from ....runtime.cpython import get_frame
 from ....runtime.identity import IdentityMap
 from ....runtime.known_code import ON_REAL_TIME
@@ -167,6 +168,7 @@ def tracer_for(scheduler: Scheduler) -> Trace:
 
     def on_call(frame: FrameType, event: str, argument: object) -> Trace | None:
         if Hooks.controller is not scheduler:
+            cpython_sync.stop_opcode_events(frame)
             sys.settrace(None)  # in a thread that outlived the run, or a forked child
             return None
         if id(frame.f_code) in never_traced or not points.is_traced(frame):
@@ -192,8 +194,14 @@ def tracer_for(scheduler: Scheduler) -> Trace:
                 frame.f_trace_opcodes = point.has_inner or points.by_opcode
         elif event == "exception":
             scheduler.note_error(frame, argument[1])
+        elif frame.f_trace_opcodes:  # It returns, and a generator may be resumed in any thread.
+            cpython_sync.stop_opcode_events(frame, with_callers=False)
         if point is not None and Hooks.controller is scheduler and (me := scheduler.me()) is not None:
-            reach(me, point, frame=frame)
+            try:
+                reach(me, point, frame=frame)
+            except BaseException:  # CPython then drops this thread's trace function.
+                cpython_sync.stop_opcode_events(frame)
+                raise
         return on_step
 
     return on_call
