@@ -42,10 +42,14 @@ XDIST = ("-p", "xdist", "-n", "2")
 PATIENT = "--threadguard-grace=30"
 """For what should end within grace: the wait stops as soon as it does."""
 UNDER_WINE = sys.platform == "win32" and hasattr(ctypes.windll.ntdll, "wine_get_version")
+SECONDS_FOR_A_RUN = 480 if UNDER_WINE else 120
+"""Under Wine, a suite that starts many children can take minutes."""
 
 
 def needs(library):
     """Skip without it. Importing it here could change this process: dask's imports replace the entry point finder."""
+    if library in ("PySide6", "PyQt6") and UNDER_WINE:
+        pytest.skip("Qt's DLLs do not load under Wine")
     if importlib.util.find_spec(library) is None:
         pytest.skip(f"{library} is not installed")
     if library == "trio" and UNDER_WINE:
@@ -130,7 +134,7 @@ class Suite:
         options += [f"--threadguard-grace={grace}"] if grace else []
         options += [f"--threadguard-json={self.path / 'report.json'}", f"--junitxml={self.path / 'junit.xml'}"]
         (self.path / "report.json").unlink(missing_ok=True)
-        result = self.pytester.runpytest_subprocess("-p", "threadguard", *options, *args, timeout=120)
+        result = self.pytester.runpytest_subprocess("-p", "threadguard", *options, *args, timeout=SECONDS_FOR_A_RUN)
         outcome = Outcome(result, self.path)
         assert "INTERNALERROR" not in outcome.text
         return outcome
