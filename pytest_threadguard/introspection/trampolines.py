@@ -3,6 +3,7 @@
 This runs in the judge, for survivors, and runs none of the user's code.
 """
 
+import ast
 import dis
 import functools
 import gc
@@ -14,12 +15,14 @@ from typing import Any
 from ..recorder.code_info import CodeInfo, RawStack
 from ..runtime.attributes import find_attribute, own_attributes
 from ..runtime.names import is_cython_function
+from .source import paths_in, source_of
 from .stacks import Stacks
 
 _MOST_LAYERS = 6
 """tornado's periodic callback takes three. The limit also ends a cycle."""
 _CALLBACK_ATTRIBUTES = ("callback", "function", "func", "fn", "target")
 """A library's callable under any other name is taken for a tool of the method, such as its clock."""
+_LOOPS = (ast.While, ast.For, ast.AsyncFor)
 
 
 def behind_trampolines(function: Any, arguments: Iterable[object], stacks: Stacks, layers: int = _MOST_LAYERS) -> Any:
@@ -86,5 +89,9 @@ def _closure_of(function: Any) -> list[object]:
 
 
 def _has_loop(code: CodeType | None) -> bool:
+    """A jump back is only a hint: Python 3.12 also makes one for a comprehension, and to leave an exception handler."""
     jumps = (step.opname for step in dis.get_instructions(code)) if code else ()
-    return any("JUMP_BACKWARD" in name and not name.endswith("NO_INTERRUPT") for name in jumps)
+    if code is None or not any("JUMP_BACKWARD" in name and not name.endswith("NO_INTERRUPT") for name in jumps):
+        return False
+    function = source_of(code).function_of(code)
+    return function is None or any(isinstance(path[-1], _LOOPS) for path in paths_in(function))

@@ -29,6 +29,23 @@ class Periodic:
     def tick(self): self.clock(), self.on_tick()
     def __call__(self): self.callback()
 """
+JUMPS_BACK = """
+def handles(call):
+    try: call()
+    except KeyError: pass
+    print(), print(), print()
+
+def locks(call):
+    with LOCK: call()
+    print(), print(), print()
+
+def lists(call): call([each for each in "ab"])
+
+def retries(call):
+    while True:
+        try: return call()
+        except KeyError: pass
+"""
 lib = type(os)("lib")
 exec(compile(LIBRARY, os.path.join(os.sep, "site-packages", "lib.py"), "exec"), vars(lib))
 STACKS = Stacks(CodeTable(str(Path(__file__).parent)))
@@ -76,6 +93,15 @@ def named(function, *arguments):
 )
 def test_what_is_named(call, name):
     assert named(*call) == name
+
+
+def test_only_a_real_loop_makes_a_worker(tmp_path):
+    (file := tmp_path / "site-packages" / "lib.py").parent.mkdir()
+    file.write_text(JUMPS_BACK)
+    exec(compile(JUMPS_BACK, file, "exec"), functions := {"__name__": "lib"})
+    for name in "handles", "locks", "lists":
+        assert named(functions[name], EVENT.set) == "threading.Event.set"
+    assert named(functions["retries"], EVENT.set) == "lib.retries"
 
 
 def test_a_cycle_ends_and_a_mock_is_left_alone():
