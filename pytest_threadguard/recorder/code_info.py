@@ -50,13 +50,16 @@ class CodeInfo:
             if not self.hidden and module not in known_code.PASSING_ON and cpython.can_read_locals(code):
                 self.receiver_name = code.co_varnames[0] if code.co_argcount else "*"
         self._users_code = users_code
+        # Cython gives its frames the path that their source had on the machine that built them.
+        binary = frame.f_globals.get("__file__")
+        self._file = binary if type(binary) is str and binary.endswith((".so", ".pyd")) else code.co_filename
 
     @property
     def in_project(self) -> bool:
         """This may have to read the checkout, so it waits until somebody asks."""
         if self._in_project is None:
             is_testing = self.package in known_code.TESTING_PACKAGES
-            self._in_project = not is_testing and self._users_code.is_users(self.code.co_filename)
+            self._in_project = not is_testing and self._users_code.is_users(self._file)
         return self._in_project
 
     @property

@@ -288,13 +288,20 @@ def test_a_crash_in_a_librarys_own_thread_is_an_error_only_in_the_users_code(sui
     source = """
         import library
 
+        def as_cython_builds(file):
+            variables = {"__name__": "built", "__file__": file}
+            exec(compile("def crash(): 1 / 0", "src/built.pyx", "exec"), variables)
+            return variables["crash"]
+
         def test_librarys_own(): library.run()
+        def test_librarys_binary(): library.run(as_cython_builds(library.__file__ + "d"))
+        def test_users_binary(): library.run(as_cython_builds(__file__.replace(".py", ".so")))
         def test_users_code(): library.run(lambda: 1 / 0)
         def test_users_thread(): together(library.crash)
     """
     outcome = suite(source, "-o", "pythonpath=site-packages")
-    assert outcome.blamed() == [("lost-error", "test_users_code"), ("lost-error", "test_users_thread")]
-    assert outcome.blamed("warn") == [("lost-error", "test_librarys_own")]
+    assert outcome.blamed() == [("lost-error", f"test_users_{name}") for name in ("binary", "code", "thread")]
+    assert outcome.blamed("warn") == [("lost-error", "test_librarys_binary"), ("lost-error", "test_librarys_own")]
 
 
 def test_a_fixture_owns_the_work_of_what_its_factory_keeps(suite):
