@@ -58,6 +58,7 @@ WORK_ITEM = "_WorkItem"
 ADD_POOL_WORKER = "_adjust_thread_count"
 MAP_ASYNC = "_map_async"
 RUN_HANDLE = "_run"
+MAKES_A_SOCKET_PAIR = ("socket.socketpair", "socket._fallback_socketpair")
 CANCEL_ALL_TASKS = "_cancel_all_tasks"
 TASK_STEP = "TaskStepMethWrapper"
 EXECUTE_CHILD = "_execute_child"

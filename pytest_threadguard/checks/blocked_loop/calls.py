@@ -104,6 +104,8 @@ class BlockingCalls:
         line = next((raw for raw in stack if raw[0].user), None)
         if line is None or (test.name, line) in self._reported or not _is_the_users(stack):
             return
+        if stack[0][0].dotted in cpython.MAKES_A_SOCKET_PAIR:
+            return  # On Windows it accepts a connection that it has just made itself.
         if any(mark.name == MARKER for _, mark in markers_of(test.body)):
             return  # The marker's threshold decides.
         creation = ownership.creation(caller)

@@ -206,11 +206,15 @@ def _stack_of(stacks: Stacks, ident: int, is_still: bool) -> RawStack:
 
 def _is_tools_work(stack: RawStack) -> bool:
     """Return whether pytest, a debugger or this plugin is at work, nearer than any code of the user's."""
+    called = ""
     for info, _ in stack:
         if info.user:
             return False
         if f"{info.module}.".startswith(_TOOLS) and not info.module.startswith(_OUR_WRAPPERS):
             return True
+        if called == "traceback" and info.package == "asyncio":
+            return True  # In debug mode, which unittest turns on, each future reads the stack that made it.
+        called = info.module
     return any(f"{info.module}.".startswith(_RUNNERS) for info, _ in stack)
 
 

@@ -67,6 +67,10 @@ SOURCE = """
             datagrams.bind(("127.0.0.1", 0))
             datagrams.connect(datagrams.getsockname())
 
+    async def test_socket_pair_as_on_windows():
+        for each in getattr(socket, "_fallback_socketpair", socket.socketpair)():
+            each.close()
+
     async def test_off_the_loop():
         await asyncio.to_thread(time.sleep, 0.001)
         await (await asyncio.create_subprocess_exec(*CHILD)).wait()

@@ -80,7 +80,7 @@ def test_every_way_to_hold_a_loop_is_reported_with_its_line(suite):
 @linux_only
 def test_time_that_is_not_the_callbacks_own_is_not_blamed(suite):
     source = """
-        import gc, os
+        import gc, os, slow_disk
         pytestmark = pytest.mark.no_loop_blocking(threshold=0.1)
 
         def compute(seconds):
@@ -123,6 +123,13 @@ def test_time_that_is_not_the_callbacks_own_is_not_blamed(suite):
             stop.set()
             await asyncio.to_thread(thread.join)
 
+        def test_makes_a_future_in_debug_mode(monkeypatch):
+            async def work():
+                with monkeypatch.context() as patch:
+                    patch.setattr("linecache.checkcache", slow_disk.checkcache)
+                    asyncio.get_running_loop().create_future()
+            asyncio.run(work(), debug=True)
+
         @pytest.fixture(scope="module")
         def slow_to_start():
             async def start(): time.sleep(0.2)
@@ -130,7 +137,8 @@ def test_time_that_is_not_the_callbacks_own_is_not_blamed(suite):
 
         def test_comes_first_in_its_module(slow_to_start): pass
     """
-    suite(source, *ASYNCIO).assert_clean()
+    suite.file("site-packages/slow_disk.py", "import time\ndef checkcache(file): time.sleep(0.04)")
+    suite(source, *ASYNCIO, "-o", "pythonpath=site-packages").assert_clean()
 
 
 def test_a_loop_that_an_earlier_test_left_is_not_this_tests(suite):
