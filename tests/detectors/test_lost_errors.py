@@ -555,7 +555,7 @@ def test_a_cancel_that_comes_after_the_crash(suite):
     async def test_lost_in_a_servers_handler():
         async def handle(reader, writer):
             writer.close()
-            fail()
+            raise KeyError("gone")  # origin
 
         async with await asyncio.start_server(handle, "127.0.0.1", 0) as server:  # origin
             reader, writer = await asyncio.open_connection(*server.sockets[0].getsockname())
@@ -611,6 +611,8 @@ def test_a_cancel_that_comes_after_the_crash(suite):
     """
     found = assert_only_lost_tests_are_blamed(suite(HELPERS + source, *ASYNCIO, grace="30"))
     assert "before cancel()" in found["test_lost_and_kept"]["notes"][-1]["lines"][0]
+    if sys.platform != "win32":  # Windows' loop does not show who began to listen, so the line that raised stands in.
+        assert "start_server" in found["test_lost_in_a_servers_handler"]["origin"]["source"]
 
 
 def test_whatever_is_handed_to_the_loops_handler(suite):
@@ -653,7 +655,10 @@ def test_whatever_is_handed_to_the_loops_handler(suite):
     async def test_lost_in_a_protocol():
         class Protocol(asyncio.Protocol):
             def data_received(self, data):
+                self.transport.close()  # Windows' loop would keep it open.
                 1 / 0  # origin
+            def connection_made(self, transport):
+                self.transport = transport
             def connection_lost(self, error):
                 closed.set()
         closed, (ours, theirs) = asyncio.Event(), __import__("socket").socketpair()
