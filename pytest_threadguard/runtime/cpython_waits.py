@@ -36,6 +36,7 @@ POOL_WORKER = "concurrent.futures.thread._worker"
 _TAKES_A_TIMEOUT = ("threading.Condition.wait", "threading.Thread.join", "multiprocessing.connection.wait")
 """Events, queues, semaphores, futures and timers all wait in the first."""
 _RUN_LOOP_ONCE = "asyncio.base_events.BaseEventLoop._run_once"
+_PROACTOR = "asyncio.windows_events.IocpProactor."
 
 
 def timeout_of_wait(ident: int | None) -> float:
@@ -43,7 +44,9 @@ def timeout_of_wait(ident: int | None) -> float:
     frame = cpython.current_frames().get(ident or 0)
     if frame is not None and _name_of(frame) == POOL_WORKER:
         return math.inf
-    is_selecting = frame is not None and _name_of(frame).startswith("selectors.")
+    if frame is not None and _name_of(frame) == f"{_PROACTOR}_poll":
+        frame = frame.f_back
+    is_selecting = frame is not None and _name_of(frame).startswith(("selectors.", f"{_PROACTOR}select"))
     if frame is not None and (is_selecting or _name_of(frame) == "threading.Thread._wait_for_tstate_lock"):
         inner, frame = frame, frame.f_back
     if frame is None:
@@ -61,7 +64,9 @@ def _name_of(frame: FrameType) -> str:
 
 
 def _files_selected(frame: FrameType) -> int:
-    return len(instance_dict(cpython.first_argument(frame)).get("_fd_to_key", ()))
+    """A selector lists its files, and a proactor its pending operations."""
+    fields = instance_dict(cpython.first_argument(frame))
+    return len(fields.get("_fd_to_key", fields.get("_cache", ())))
 
 
 def rlock_owner(lock: object) -> int | None:

@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 import time
-from typing import Any
+from typing import Any, TextIO
 
 from .known_code import GREEN_THREAD_PACKAGES
 
@@ -54,6 +54,11 @@ def read_file(path: str) -> bytes | None:
         return None
     finally:
         Real.close(descriptor)
+
+
+def uncaptured_stderr() -> TextIO | None:
+    """Call this while pytest is not capturing. In an xdist worker on Windows, the original stream leads nowhere."""
+    return sys.stderr if sys.platform == "win32" and "PYTEST_XDIST_WORKER" in Real.environ else sys.__stderr__
 
 
 def has_children() -> bool:

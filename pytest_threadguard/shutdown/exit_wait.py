@@ -7,7 +7,6 @@ Whatever we cannot see into counts as running.
 
 import contextlib
 import math
-import sys
 import threading
 from collections.abc import Sequence
 
@@ -19,7 +18,7 @@ from ..recorder.threads import RawThreadNote
 from ..reports.text import first_few, printable
 from ..runtime import cpython, cpython_waits, kernel_waits, thread_clocks
 from ..runtime.process_table import open_table
-from ..runtime.real import Real
+from ..runtime.real import Real, uncaptured_stderr
 
 _CPU_SECONDS_WHEN_IDLE = 0.005
 """The helpers that we leave out may use this much between two looks."""
@@ -102,4 +101,4 @@ def named(blockers: Sequence[Record], verbose: bool) -> Sequence[str]:
 def _say(heading: str, stuck: Sequence[Record]) -> None:
     lines = [f"threadguard: {heading}{':' if stuck else ''}", *named(stuck, verbose=False)]
     with contextlib.suppress(OSError, ValueError):  # nobody reads the stream any longer
-        print(*map(printable, lines), sep="\n", file=sys.__stderr__, flush=True)
+        print(*map(printable, lines), sep="\n", file=uncaptured_stderr(), flush=True)

@@ -8,7 +8,6 @@
 
 import contextlib
 import os
-import sys
 import threading
 from collections.abc import Generator
 from types import FrameType
@@ -22,7 +21,7 @@ from ..model.findings import Note
 from ..ownership.records import Creation, Description, Event
 from ..reports.text import frame_lines, printable
 from ..runtime import cpython, pytest_private
-from ..runtime.real import is_main_thread
+from ..runtime.real import is_main_thread, uncaptured_stderr
 from ..session.results import Results
 from .forced_exit import Ending, end_now
 from .session_end import SessionEnd
@@ -115,7 +114,7 @@ class LeakedExit:
         for label, stack in ("started", actor.stack), ("acted", stacks.capture(caller)):
             lines += [f"  {label:9} {line}" for line in frame_lines(stacks.resolve(stack))]
         pytest_private.stop_capturing(config)
-        print("", *map(printable, lines), sep="\n", file=sys.__stderr__, flush=True)
+        print("", *map(printable, lines), sep="\n", file=uncaptured_stderr(), flush=True)
         if self._finished is None:
             end_now(final, lambda: self._write_reports(actor, status, caller), _SECONDS_FOR_REPORTS)
 

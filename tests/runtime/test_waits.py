@@ -62,21 +62,22 @@ def test_waits_with_and_without_a_limit(read):
     assert read(threading.current_thread()) == 0
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="its loop and its pipes use no selector")
 def test_a_loop_waits_for_good_only_while_it_listens_to_nothing():
     loop = asyncio.new_event_loop()
     ours, theirs = socket.socketpair()
     with contextlib.closing(loop), ours, theirs:
         with waiting(loop.run_forever, lambda: loop.call_soon_threadsafe(loop.stop)) as thread:
             assert comes_to(by_frames, thread, math.inf)
-            asyncio.run_coroutine_threadsafe(listen(ours), loop).result()
+            ours.setblocking(False)
+            received = asyncio.run_coroutine_threadsafe(loop.sock_recv(ours, 1), loop)
+            asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result()
             assert not any(by_frames(thread) or time.sleep(0.001) for _ in range(20))
-        with waiting(lambda: multiprocessing.connection.wait([ours]), theirs.close) as thread:
+            theirs.send(b"x")
+            received.result()
             assert comes_to(by_frames, thread, math.inf)
-
-
-async def listen(sock):
-    asyncio.get_running_loop().add_reader(sock, int)
+        if sys.platform != "win32":  # There, this wait uses no selector.
+            with waiting(lambda: multiprocessing.connection.wait([ours]), theirs.close) as thread:
+                assert comes_to(by_frames, thread, math.inf)
 
 
 @ON_LINUX
