@@ -1,9 +1,15 @@
+import contextlib
+import os
 import sys
 import threading
 from types import SimpleNamespace
 
+import pytest
+
 from pytest_threadguard.checks.sync.callers import Use, use_in
 from pytest_threadguard.checks.sync.held_locks import HeldLocks
+from pytest_threadguard.checks.sync.hooks import Hooks, SyncListener
+from pytest_threadguard.checks.sync.primitives import Instrumentation
 
 
 def holder(name):
@@ -45,3 +51,27 @@ def test_locks_that_die_while_held_do_not_pile_up_or_pass_for_new_ones():
 def test_no_check_sees_the_lock_that_coverage_takes_in_its_callbacks():
     frame = eval("sys._getframe()", {"__name__": "coverage.sysmon", "sys": sys})
     assert use_in(frame) is Use.BOOKKEEPING
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_no_check_hears_of_the_locks_that_a_child_takes_in_earlier_fork_hooks():
+    """`threading` has such a hook. A check could wait there for a mutex that another thread held at the fork."""
+    heard_in = set()
+
+    class Listener(SyncListener):
+        def acquired(self, *args):
+            heard_in.add(os.getpid())
+
+        releasing = acquired
+
+    with contextlib.closing(Instrumentation()):
+        Hooks.add(listener := Listener())
+        try:
+            if not (child := os.fork()):
+                os._exit(os.getpid() in heard_in)
+            with threading.Lock():
+                pass
+        finally:
+            Hooks.remove(listener)
+    assert (os.waitpid(child, 0)[1], heard_in) == (0, {os.getpid()})

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from types import FrameType
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from ...runtime import forks
+from ...runtime.real import Real
 
 Attempt = Callable[[float], bool]
 """An attempt does a blocking operation for real, and waits at most that many seconds. -1 means for ever."""
@@ -39,6 +40,8 @@ class Hooks:
 
     listeners: tuple[SyncListener, ...] = ()
     controller: Controller | None = None
+    forking: ClassVar[dict[int, int]] = {}
+    """For each thread that is in the middle of a fork, this has the id of the parent process."""
 
     @classmethod
     def add(cls, listener: SyncListener) -> None:
@@ -49,8 +52,26 @@ class Hooks:
         cls.listeners = tuple(each for each in cls.listeners if each is not listener)
 
 
-def _leave_child_alone() -> None:
+def leave_child_alone() -> None:
+    """In a forked child, let go of the checks. One might wait there for a thread that only the parent has.
+
+    The fork hooks that are older than ours run before it and use locks, so the locks call this too.
+    """
+    if Hooks.forking.get(Real.get_ident()) not in (None, Real.getpid()):
+        _in_child()
+
+
+def _before_fork() -> None:
+    Hooks.forking[Real.get_ident()] = Real.getpid()
+
+
+def _in_parent() -> None:
+    Hooks.forking.pop(Real.get_ident(), None)
+
+
+def _in_child() -> None:
     Hooks.listeners, Hooks.controller = (), None
+    Hooks.forking.clear()
 
 
-LEAVE_CHILD_ALONE = forks.ForkListener(after_in_child=_leave_child_alone)
+LEAVE_CHILD_ALONE = forks.ForkListener(_before_fork, _in_parent, _in_child)

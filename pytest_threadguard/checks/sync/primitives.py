@@ -16,7 +16,7 @@ from ...runtime.cpython import get_frame, is_running, thread_ident
 from ...runtime.patching import Function, Patcher
 from ...runtime.raw_locks import Mutex, original
 from ...runtime.real import Real
-from .hooks import LEAVE_CHILD_ALONE, Hooks
+from .hooks import LEAVE_CHILD_ALONE, Hooks, leave_child_alone
 
 _MISSING = object()
 _acquire_rlock = original(cpython_sync.RLock, "acquire")
@@ -82,6 +82,8 @@ def _acquire(real: Function, replaced: Function) -> Function:
 
     def acquire(lock: object, /, blocking: Any = True, timeout: Any = -1) -> Any:
         __tracebackhide__ = True
+        if Hooks.forking:
+            leave_child_alone()
         controller = Hooks.controller
         if controller is not None and (timeout == -1 or (blocking and is_timeout(timeout))):
             got = controller.acquire(lock, functools.partial(real, lock, True), timeout if blocking else 0, _caller())
@@ -97,6 +99,8 @@ def _acquire(real: Function, replaced: Function) -> Function:
 def _release(fully: bool, real: Function) -> Function:
     def release(lock: object, /, *args: Any) -> Any:
         __tracebackhide__ = True
+        if Hooks.forking:
+            leave_child_alone()
         for listener in Hooks.listeners:
             listener.releasing(lock, _caller(), fully)
         result = real(lock, *args)
