@@ -230,8 +230,11 @@ class Watchdog:
         self._follow(phase.limit and (Real.monotonic() if phase.stuck_at else phase.began + phase.limit))
 
     def _overdue_body(self, phase: Phase, now: float) -> Phase | None:
-        if not cpython.has_gil() and now < self._looked_for_bodies_at + _LONGEST_IDLE_TICK:
-            return None  # it is not safe to follow the frames of a running thread, so do it seldom
+        # Without the GIL it is not safe to follow the frames of a running thread, so we do it seldom. Nor do we before
+        # the limit: a frame that we have seen keeps its locals after it returns, until this thread next runs.
+        is_early = self._clock - self._seen_at < phase.limit
+        if not cpython.has_gil() and (is_early or now < self._looked_for_bodies_at + _LONGEST_IDLE_TICK):
+            return None
         self._looked_for_bodies_at, innermost = now, self._innermost()
         if phase.includes(innermost) or is_debugger_attached():
             return None

@@ -37,8 +37,9 @@ def test_a_prompt_restarts_the_clock_of_a_body_outside_its_phase(idle, request, 
     policies = SimpleNamespace(policy_of=lambda markers: [SimpleNamespace(timeout=5)])
     idle.bodies = watchdog.Bodies(policies)
     idle.bodies.items, between = [request.node], Phase(BETWEEN_PHASES, None, 5, 0)
-    assert idle._overdue_body(between, 10) is None
     idle._clock = 10
+    assert idle._overdue_body(between, 10) is None
+    idle._clock = 20
     assert (idle._overdue_body(between, 20) is None) == is_at_a_prompt
 
 
