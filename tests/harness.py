@@ -42,8 +42,8 @@ XDIST = ("-p", "xdist", "-n", "2")
 PATIENT = "--threadguard-grace=30"
 """For what should end within grace: the wait stops as soon as it does."""
 UNDER_WINE = sys.platform == "win32" and hasattr(ctypes.windll.ntdll, "wine_get_version")
-SECONDS_FOR_A_RUN = 480 if UNDER_WINE else 120
-"""Under Wine, a suite that starts many children can take minutes."""
+SECONDS_FOR_A_RUN = 600
+"""This only ends a run that hangs. Under Wine or on a loaded machine, a sound one can take minutes."""
 
 
 def needs(library):

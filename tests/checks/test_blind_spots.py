@@ -127,7 +127,7 @@ def test_what_exploring_can_and_cannot_conclude(suite):
         import itertools, os
         from unittest import mock
 
-        pytestmark = pytest.mark.explore_schedules(count=12)
+        pytestmark = pytest.mark.explore_schedules(count=12, time_limit=90)
         # The state of a counter is not put back before a schedule, as that of a dict would be.
         SKIPPED, ONCE, SUBTEST = (itertools.count() for _ in range(3))
 

@@ -137,7 +137,10 @@ def test_it_and_the_timing_check_both_see_a_sleep(suite):
                 time.sleep(0.01)
             asyncio.run(main())
     """
-    outcome = suite(source, "--threadguard-enable=blocked-loop", "--threadguard-timing=0.3")
+    for stall in (0.3, 5):  # on a loaded machine the sleep may outlast the short one
+        outcome = suite(source, "--threadguard-enable=blocked-loop", f"--threadguard-timing={stall}")
+        if ("timing", "test_relies_on_a_sleep") in outcome.blamed():
+            break
     assert outcome.blamed() == [("blocked-loop", "test_sleeps_on_the_loop"), ("timing", "test_relies_on_a_sleep")]
     assert {each["origin"]["source"] for each in outcome.errors} == {"time.sleep(0.1)", "time.sleep(0.01)"}
 

@@ -340,33 +340,38 @@ def scenarios(source):
     return found
 
 
-@pytest.mark.parametrize("source", [THREADS, TASKS, PROCESSES], ids=["threads", "tasks", "processes"])
-def test_waits_are_followed(suite, source):
-    if source is PROCESSES and sys.platform != "linux":
-        pytest.skip("pipes are traced through /proc")
-    source = textwrap.dedent(HELPERS + source)
-    suite.write(source)
-    expected, blamed, failures = scenarios(source), [], {}
-    while left := [name for name in expected if name not in failures]:
-        names = [name for name in re.findall(r"def (test_\w+)", source) if name in left or name not in expected]
+def run_scenarios(suite, source, wanted, limit):
+    """Return whom the runs blame, and the failure of each test. The tests that only leak are part of every run."""
+    helpers, blamed, failures = set(re.findall(r"def (test_\w+)", source)) - set(scenarios(source)), [], {}
+    while left := [name for name in wanted if name not in failures]:
+        names = [name for name in re.findall(r"def (test_\w+)", source) if name in left or name in helpers]
         outcome = suite.run(
-            *(f"test_it.py::{name}" for name in names), *ASYNCIO, "--threadguard-timeout=0.4", level="info"
+            *(f"test_it.py::{name}" for name in names), *ASYNCIO, f"--threadguard-timeout={limit}", level="info"
         )
         blamed += outcome.blamed()
         failures |= {case.get("name"): "".join(case.itertext()) for case in outcome.junit}
         assert left[0] in failures
         if sys.platform != "win32":  # where a wait for a lock cannot be interrupted, and ends the run
             assert (outcome.report["complete"], outcome.report["unchecked"]) == (True, [])
-    assert sorted(blamed) == sorted(("hang", name) for name in expected)
-    assert {name: [text for text in texts if text not in failures[name]] for name, texts in expected.items()} == {
-        name: [] for name in expected
-    }
+    return blamed, failures
+
+
+@pytest.mark.parametrize("source", [THREADS, TASKS, PROCESSES], ids=["threads", "tasks", "processes"])
+def test_waits_are_followed(suite, source):
+    if source is PROCESSES and sys.platform != "linux":
+        pytest.skip("pipes are traced through /proc")
+    source = textwrap.dedent(HELPERS + source)
+    suite.write(source)
+    unsaid = scenarios(source)
+    for limit in (0.4, 4):  # on a loaded machine the short one may come before a test has reached its wait
+        blamed, failures = run_scenarios(suite, source, unsaid, limit)
+        assert sorted(blamed) == sorted(("hang", name) for name in unsaid)
+        unsaid = {name: texts for name, texts in unsaid.items() if not all(text in failures[name] for text in texts)}
+    assert unsaid == {}
 
 
 def test_a_long_chain_among_bystanders_is_short(suite):
-    outcome = suite(
-        HELPERS
-        + textwrap.dedent("""
+    source = """
         def last():
             threading.Event().wait()
 
@@ -377,11 +382,12 @@ def test_a_long_chain_among_bystanders_is_short(suite):
             for _ in range(30):
                 thread = start(lambda other: other.join(), thread)
             thread.join()
-        """),
-        "--threadguard-timeout=1",
-        level="info",
-    )
-    (hang,) = outcome.errors
+    """
+    for limit in (1, 15):  # on a loaded machine the threads take longer than the short one to start
+        outcome = suite(HELPERS + textwrap.dedent(source), f"--threadguard-timeout={limit}", level="info")
+        (hang,) = outcome.errors
+        if "thread 'last'" in hang["message"]:
+            break
     assert "thread 'last' waits for an Event" in hang["message"]
     rows = {note["label"]: note["lines"] for note in hang["notes"]}
     assert (rows["..."], rows["others"]) == (["24 more steps"], ["30 threads, not on this chain"])

@@ -17,7 +17,7 @@ class Counter:
         seen = self.value
         self.value = seen + 1
 
-@pytest.mark.explore_schedules(count=20)
+@pytest.mark.explore_schedules(count=20, time_limit=300)
 @pytest.mark.parametrize("locked", [False, True])
 def test_bump(locked, request):
     counter, lock = Counter(), threading.Lock()

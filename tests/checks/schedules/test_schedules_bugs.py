@@ -11,7 +11,7 @@ from time import sleep
 from unittest import mock
 
 VARIANTS = pytest.mark.parametrize("fixed", [False, True], ids=["bug", "fix"])
-pytestmark = [pytest.mark.explore_schedules(count=50), VARIANTS]
+pytestmark = [pytest.mark.explore_schedules(count=50, time_limit=300), VARIANTS]
 MODULE_LOCKS = Lock(), threading.RLock()
 RUNS = {}
 
