@@ -95,13 +95,16 @@ def test_coverage_data_survives(suite):
 
 def test_a_timer_that_keeps_replacing_itself(suite):
     suite.file("conftest.py", IMPATIENT)
-    suite("""
+    outcome = suite("""
         def heartbeat():
             threading.Timer(0.02, heartbeat).start()  # origin
 
         def test_leaks():
             heartbeat()
-    """).assert_blames(("thread", "test_leaks"))
+    """)
+    # These releases refuse to start a thread while the exit waits for the others.
+    is_refused = (3, 12) <= sys.version_info < (3, 12, 3) and "can't create new thread" in outcome.text
+    outcome.assert_blames(("thread", "test_leaks"), *[("lost-error", "test_leaks")] * is_refused)
 
 
 @pytest.mark.parametrize(
