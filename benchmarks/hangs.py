@@ -73,7 +73,7 @@ def main():
     explaining()
     if not options.no_instructions:
         runs = ([], ["--threadguard-timeout=600"])
-        without, limited = (instructions(WORKLOADS["trivial-awake"], [*GUARDED, *more]) for more in runs)
+        without, limited = (instructions(WORKLOADS["trivial"], [*GUARDED, *more]) for more in runs)
         print(f"{TESTS} trivial tests: {without / 1e9:.3f} G instructions, {limited / without - 1:+.2%} with a timeout")
 
 
