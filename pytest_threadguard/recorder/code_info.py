@@ -119,8 +119,9 @@ class CodeTable:
     def capture(self, frame: FrameType | None, limit: int = 40) -> list[RawFrame]:
         """Return the stack from `frame` out to whatever runs it."""
         stack: list[RawFrame] = []
+        known = self.known
         while frame is not None and len(stack) < limit:
-            info = self.of(frame)
+            info = known.get(id(frame.f_code)) or self.learn(frame)
             if info.runs_body and not info.is_ours:
                 break
             stack.append((info, frame.f_lasti))
