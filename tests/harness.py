@@ -134,6 +134,8 @@ class Suite:
         options += [f"--threadguard-grace={grace}"] if grace else []
         options += [f"--threadguard-json={self.path / 'report.json'}", f"--junitxml={self.path / 'junit.xml'}"]
         (self.path / "report.json").unlink(missing_ok=True)
+        if any("pythonpath=" in arg for arg in map(str, args)):
+            (self.path / "pytest.ini").touch()  # pytest 8.0 needs a settings file for a path, even from -o.
         result = self.pytester.runpytest_subprocess("-p", "threadguard", *options, *args, timeout=SECONDS_FOR_A_RUN)
         outcome = Outcome(result, self.path)
         assert "INTERNALERROR" not in outcome.text

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from harness import ASYNCIO
+from harness import ASYNCIO, HAS_LOOP_SCOPE
 
 LISTS_MODULES = "import sys\ndef pytest_unconfigure(): print(*sys.modules, sep='\\n')"
 
@@ -14,6 +14,7 @@ def run(suite, source, *args):
     return suite.pytester.runpytest_subprocess("-p", "threadguard", *options, *args, timeout=120)
 
 
+@pytest.mark.skipif(not HAS_LOOP_SCOPE, reason="an old pytest-asyncio does not wait for its loop's executor")
 def test_a_clean_run_loads_no_judge(suite):
     suite.file("conftest.py", LISTS_MODULES)
     result = run(

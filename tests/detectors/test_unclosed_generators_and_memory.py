@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from harness import ASYNCIO, needs
+from harness import ASYNCIO, HAS_LOOP_SCOPE, needs
 
 ENABLE = "--threadguard-enable=unclosed"
 GENERATORS = """
@@ -94,6 +94,8 @@ def test_async_generators(suite):
     guilty = ("breaks", "breaks_under_asyncio_run", "nested_is_one_finding", "loop_closed_under_it")
     guilty += ("breaks_after_many_that_ended",)
     outcome = suite(GENERATORS + source, ENABLE, *ASYNCIO)
+    if not HAS_LOOP_SCOPE:  # An old pytest-asyncio closes its loop before any cleanup has run.
+        guilty = (*guilty, "cleanup_without_await")
     outcome.assert_blames(*(("unclosed", f"test_{name}") for name in (*guilty, "kept_on_a_shared_loop")))
 
 

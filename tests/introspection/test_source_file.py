@@ -22,7 +22,8 @@ def test_the_nodes_lead_from_the_function_to_the_call():
 
     kinds = [type(node) for node in decorated(True)]
     assert kinds == [ast.FunctionDef, ast.If, ast.Return, ast.Subscript, ast.List, ast.BoolOp, ast.Call]
-    assert [type(node) for node in (lambda: here())()] == [ast.Lambda, ast.Call]
+    in_a_lambda = (lambda: here())()
+    assert [type(node) for node in in_a_lambda] == [ast.Lambda, ast.Call]
 
 
 def test_code_without_source_has_no_nodes():

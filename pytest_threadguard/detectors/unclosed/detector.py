@@ -167,6 +167,7 @@ class Unclosed(Detector):
             self._busy.discard(handle.thread)
         calls = self._monitor.calls(handle.creation)
         if not is_the_users(calls) or not counts(calls):
+            handle.is_given_up = True
             return ()
         if obj is not None:
             self._handles.add(obj, handle)

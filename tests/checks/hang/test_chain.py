@@ -8,7 +8,7 @@ import sys
 import textwrap
 
 import pytest
-from harness import ASYNCIO, PRELUDE
+from harness import ASYNCIO, HAS_LOOP_SCOPE, PRELUDE
 
 HELPERS = """
 import contextlib, queue
@@ -348,11 +348,13 @@ def run_scenarios(suite, source, wanted, limit):
         outcome = suite.run(
             *(f"test_it.py::{name}" for name in names), *ASYNCIO, f"--threadguard-timeout={limit}", level="info"
         )
-        blamed += outcome.blamed()
+        blamed += [each for each in outcome.blamed() if HAS_LOOP_SCOPE or each != ("hang", "session")]
         failures |= {case.get("name"): "".join(case.itertext()) for case in outcome.junit}
         assert left[0] in failures
         if sys.platform != "win32":  # where a wait for a lock cannot be interrupted, and ends the run
-            assert (outcome.report["complete"], outcome.report["unchecked"]) == (True, [])
+            # An old pytest-asyncio leaves a stuck job to hold up the exit, which the limit then cuts short.
+            assert outcome.report["complete"] or not HAS_LOOP_SCOPE
+            assert outcome.report["unchecked"] == []
     return blamed, failures
 
 
