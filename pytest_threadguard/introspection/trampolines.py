@@ -52,11 +52,13 @@ def behind_trampolines(function: Any, arguments: Iterable[object], stacks: Stack
 
 def awaited_behind_trampolines(stack: RawStack) -> CodeInfo | None:
     """Return the user's coroutine in a task's await stack, if the private ones around it do no more than pass it on."""
+    around: list[CodeType] = []
     for info, _ in reversed(stack):
         if info.user:
-            return info
-        if not info.code.co_name.startswith("_") or _has_loop(info.code):
+            return None if any(map(_has_loop, around)) else info  # That may parse a large file, so it comes last.
+        if not info.code.co_name.startswith("_"):
             break
+        around.append(info.code)
     return None
 
 
