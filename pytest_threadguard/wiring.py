@@ -15,6 +15,7 @@ from .recorder.recorder import Recorder
 from .runtime import finders, pytest_private
 from .runtime.known_code import TIMEOUT_PLUGIN
 from .runtime.real import Real
+from .runtime.references import collection_paused
 from .session.edges import Edges
 from .session.phases import Phases
 from .session.watching import start_watching
@@ -39,18 +40,22 @@ def configure(config: pytest.Config) -> None:
     beginning = (settings, policies, extensions, Real.monotonic(), pytest_private.command_line_frame())
     building = RLock()
 
+    def build_judge() -> None:
+        from . import judge
+
+        recorder.judge = run = judge.build(config, recorder, judge.Beginning(*beginning))
+        for detector in detectors:
+            policies.add_kind(detector.kind)
+            run.loader.add(detector)
+        if recorder.is_watching:
+            run.loader.start()
+
     def load_judge() -> Any:
         """Any thread may ask, since a loop may end in any. Only a judge that is ready is handed to another."""
         with building:
             if recorder.judge is None:
-                from . import judge
-
-                recorder.judge = run = judge.build(config, recorder, judge.Beginning(*beginning))
-                for detector in detectors:
-                    policies.add_kind(detector.kind)
-                    run.loader.add(detector)
-                if recorder.is_watching:
-                    run.loader.start()
+                with collection_paused():  # So many allocations would collect, and so end, what is to be judged.
+                    build_judge()
         return recorder.judge
 
     recorder.load_judge = load_judge

@@ -1,6 +1,7 @@
 """Without a report file, the judge is loaded only when there is first something to judge. Other tests ask for one."""
 
 import re
+import sys
 
 import pytest
 from harness import ASYNCIO, HAS_LOOP_SCOPE
@@ -84,6 +85,41 @@ def test_the_first_survivor_is_found(suite, body, said):
     assert result.ret == 1
     assert set(re.findall(r"^(?:ERROR|FAILED) test_it.py::(\w+)", result.stdout.str(), re.M)) == {"test_guilty"}
     result.stdout.re_match_lines([f"error: .*{said}"])
+
+
+LOADING_MOMENTS = {
+    "a wider fixture ends": ("wide", "pass"),
+    "a loop ends with a task": ("", "asyncio.run(leaves_a_task())"),
+}
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="needs the collector's three generations")
+@pytest.mark.parametrize(("fixtures", "then"), LOADING_MOMENTS.values(), ids=LOADING_MOMENTS)
+def test_loading_the_judge_does_not_collect_a_leak(suite, fixtures, then):
+    result = run(
+        suite,
+        f"""
+        import gc
+
+        @pytest.fixture(scope="module")
+        def wide():
+            yield threading.Event()
+
+        async def leaves_a_task():
+            KEPT.append(asyncio.create_task(asyncio.Event().wait()))
+
+        def test_guilty({fixtures}):
+            gc.collect()
+            gc.set_threshold(700, 5)
+            cycle = [ThreadPoolExecutor()]
+            cycle[0].submit(int).result()
+            cycle.append(cycle)
+            gc.collect(0)  # It now takes several collections to reach the cycle.
+            del cycle
+            {then}
+        """,
+    )
+    result.stdout.re_match_lines(["error: thread .* outlived test_it.py::test_guilty"])
 
 
 def test_what_an_import_left_is_found_without_any_test_leaking(suite):

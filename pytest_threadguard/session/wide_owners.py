@@ -9,6 +9,7 @@ import pytest
 from ..model.policy import Policy
 from ..recorder.owners import Lifetime, Owner
 from ..recorder.recorder import Recorder
+from ..runtime.references import collection_paused
 from ..settings import markers
 
 _SCOPES = {pytest.Directory: "package", pytest.File: "module"}
@@ -126,10 +127,11 @@ class WideOwners:
         """The judge needs the fixture's objects as they are now, to see what was started through them."""
         recorder = self._recorder
         if recorder.fixture_values.has(owner) and recorder.has_work_for_the_judge():
-            run = recorder.load_judge()
-            run.inventory.take_notes()
-            for failure in recorder.failures[:]:
-                run.ownership.decide(failure.work)
+            with collection_paused():
+                run = recorder.load_judge()
+                run.inventory.take_notes()
+                for failure in recorder.failures[:]:
+                    run.ownership.decide(failure.work)
 
 
 def _namespace_of(request: Any) -> Any:
