@@ -152,9 +152,10 @@ def test_what_exploring_can_and_cannot_conclude(suite):
 
         def test_needs_real_time():
             two_workers()
-            began = time.clock_gettime(time.CLOCK_MONOTONIC)
-            time.sleep(0.05)
-            assert time.clock_gettime(time.CLOCK_MONOTONIC) - began > 0.04
+            for _ in range(4):  # A busy machine can make one virtual sleep last long enough.
+                began = time.clock_gettime(time.CLOCK_MONOTONIC)
+                time.sleep(0.02)
+                assert time.clock_gettime(time.CLOCK_MONOTONIC) - began > 0.015
 
         class Lazy:
             @classmethod
