@@ -374,6 +374,35 @@ def test_findings_name_what_was_really_touched(suite):
     assert notes["test_raised_in_a_library"]["raised"]["frames"][0]["source"] == "jobs.pop()"
 
 
+def test_an_error_that_gets_the_id_of_an_earlier_one_is_a_new_error(suite):
+    source = """
+        class Wrong(AssertionError):
+            __slots__ = tuple(f"padding{number}" for number in range(45))  # Little else has this size.
+
+        @pytest.mark.explore_schedules(count=24)
+        def test_loses_an_update():
+            state = {"hits": []}
+            async def tidy():
+                hits = state["hits"].copy()
+                await asyncio.sleep(0.001)
+                await asyncio.sleep(0.001)
+                state["hits"] = hits
+            async def hit():
+                await asyncio.sleep(0.5)
+                state["hits"].append(1)
+            try:
+                raise Wrong
+            except Wrong:
+                pass
+            async def main():
+                await asyncio.gather(tidy(), hit())
+            asyncio.run(main())
+            if not state["hits"]:
+                raise Wrong
+    """
+    assert suite(source).blamed() == [("interleaving", "test_loses_an_update")]
+
+
 def test_only_schedules_that_passed_are_counted_so(suite):
     outcome = suite(SOUND, *ASYNCIO, "-v", grace="30")
     assert outcome.errors == outcome.report["unchecked"] == []

@@ -193,7 +193,7 @@ def tracer_for(scheduler: Scheduler) -> Trace:
             if _OPCODES_BY_FRAME:
                 frame.f_trace_opcodes = point.has_inner or points.by_opcode
         elif event == "exception":
-            scheduler.note_error(frame, argument[1])
+            scheduler.note_error(frame, argument[1], argument[2])
         elif frame.f_trace_opcodes:  # It returns, and a generator may be resumed in any thread.
             cpython_sync.stop_opcode_events(frame, with_callers=False)
         if point is not None and Hooks.controller is scheduler and (me := scheduler.me()) is not None:

@@ -2,7 +2,8 @@
 
 from collections import deque
 from os.path import basename
-from types import FrameType
+from traceback import walk_tb
+from types import FrameType, TracebackType
 
 from ....model.findings import Note
 from ....runtime import cpython, cpython_sync
@@ -161,8 +162,8 @@ class Scheduler(Supervisor):
         if self._begin_touches(me):
             self.recorder.note_file(path, writes, basename(path))
 
-    def note_error(self, frame: FrameType, error: BaseException) -> None:
-        if frame.f_code is self.points.test and self.test_raised[0] != id(error):
+    def note_error(self, frame: FrameType, error: BaseException, trace: TracebackType | None) -> None:
+        if frame.f_code is self.points.test and not (self.test_raised[0] == id(error) and _comes_again(frame, trace)):
             self.test_raised = (id(error), self.steps, len(self.recorder.touches))
         if (me := self.me()) is None or not self.in_control:
             return
@@ -601,3 +602,8 @@ class Scheduler(Supervisor):
                 self._go_on_without(running)
             elif self.running is None:
                 self._dispatch()
+
+
+def _comes_again(frame: FrameType, trace: TracebackType | None) -> bool:
+    """Tell an error that has been in this frame before from a new one that has got the id of a freed one."""
+    return trace is not None and any(each is frame for each, _ in walk_tb(trace.tb_next))
