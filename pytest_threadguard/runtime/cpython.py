@@ -18,7 +18,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from inspect import CO_VARARGS
-from types import BuiltinMethodType, CodeType, FrameType
+from types import BuiltinMethodType, CodeType, FrameType, MethodType
 from typing import Any
 
 from .real import Real
@@ -316,8 +316,11 @@ def asyncio_logger() -> object:
 def transport_is_closing(loop: object, descriptor: int | None) -> bool:
     """It was told to close, and its loop will close the socket."""
     transport = getattr(loop, "_transports", {}).get(descriptor)
-    if transport is None:
-        return False
+    if transport is None:  # Windows' default loop lists no transports, but has the last step of closing in its queue.
+        steps = (each._callback for each in list(getattr(loop, "_ready", ())))
+        closers = (each for each in steps if type(each) is MethodType and each.__name__ == "_call_connection_lost")
+        sockets = (getattr(each.__self__, "_sock", None) for each in closers)
+        return any(each is not None and each.fileno() == descriptor for each in sockets)
     tls_state = getattr(getattr(transport.get_protocol(), "_state", None), "name", "")
     return bool(transport.is_closing()) or tls_state in ("FLUSHING", "SHUTDOWN")
 

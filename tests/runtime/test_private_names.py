@@ -126,9 +126,11 @@ def test_a_transport_that_is_closing():
             assert not cpython.transport_is_closing(loop, ours.fileno())
             transport.close()
             assert cpython.transport_is_closing(loop, ours.fileno())
+            assert not cpython.transport_is_closing(loop, theirs.fileno())
 
     with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
         runner.run(main())
+    asyncio.run(main())  # On Windows this is another kind of loop.
 
 
 def test_a_mocks_fields():
