@@ -169,7 +169,7 @@ class Chooser:
             return True
         # A measurement that spans the wait is stalled at its first reading.
         is_measured = any(step.is_own and step.began < wait.began for step in self._readings)
-        if not is_measured and any(step.began > wait.began for step in self._readings):
+        if not is_measured and any(step.began >= wait.began for step in self._readings):  # Windows' clock is coarse.
             return True
         if any(step.began < wait.ended < step.ended for step in self._short):
             return True

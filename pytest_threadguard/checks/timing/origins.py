@@ -46,7 +46,7 @@ def _start_of_measurement(steps: Sequence[Step], staller: Staller) -> Step | Non
     if not readings or readings[-1].began < staller.opens:
         return None
     last = readings[-1]
-    if any(step.action is Action.SLEEP and step.began > last.began for step in own):
+    if any(step.action is Action.SLEEP and step.began >= last.began for step in own):  # Windows' clock is coarse.
         return None
     # Two readings on one line are two time stamps, and one that follows the stall cannot have measured it.
     code, line = _reader(last)
