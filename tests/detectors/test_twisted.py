@@ -82,6 +82,7 @@ def test_under_pytest_twisted(suite):
         def test_reactor_of_its_own():
             from twisted.internet.selectreactor import SelectReactor
             KEPT.append(own := SelectReactor())
+            own.waker.connectionLost(None)  # On Windows it is a pair of sockets.
             own.callLater(60, int)
 
         def test_call_from_another_thread():
