@@ -317,7 +317,7 @@ def transport_is_closing(loop: object, descriptor: int | None) -> bool:
     """It was told to close, and its loop will close the socket."""
     transport = getattr(loop, "_transports", {}).get(descriptor)
     if transport is None:  # Windows' default loop lists no transports, but has the last step of closing in its queue.
-        steps = (each._callback for each in list(getattr(loop, "_ready", ())))
+        steps = map(handle_callback, list(getattr(loop, "_ready", ())))
         closers = (each for each in steps if type(each) is MethodType and each.__name__ == "_call_connection_lost")
         sockets = (getattr(each.__self__, "_sock", None) for each in closers)
         return any(each is not None and each.fileno() == descriptor for each in sockets)
